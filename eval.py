@@ -1,0 +1,50 @@
+"""Score a model on the held-out prompts of `eval.path`, and print the result as JSON.
+
+    python eval.py CONFIG [--model.name FOLDER] [--section.key VALUE ...]
+
+During a run, the first sampler does the same every `eval.every` steps.
+"""
+
+import json
+from statistics import fmean
+
+from transformers import PreTrainedModel
+
+import models
+import processes
+import prompts
+import sampling
+from config import Config, load_config
+from task import Task, load_task, score
+from utils import UserError
+
+
+def evaluate(model: PreTrainedModel, task: Task, config: Config) -> dict[str, float | None]:
+    """Mean rewards of one completion a prompt. `accuracy` is the first reward's mean, if it gave only 0 and 1."""
+    assert task.held_out is not None
+    settings = config.infer.model_copy(update={"group_size": 1, "temperature": config.eval.temperature})
+    rows = range(len(task.held_out.dataset))
+    scores = []
+    for first in rows[:: settings.batch_size]:
+        asked = prompts.take(task.held_out, rows[first : first + settings.batch_size])
+        seeds = [(config.seed, sampling.EVAL_STREAM, 0, prompt.id) for prompt in asked]
+        completions = sampling.sample(model, task.tokenizer, [prompt.ids for prompt in asked], seeds, settings)
+        scores += score(task, asked, completions)
+
+    values = {name: [value for sample in scores if (value := sample[name]) is not None] for name in scores[0]}
+    means = {name: fmean(found) if found else None for name, found in values.items()}
+    first_reward = f"reward_{task.rewards[0].name}"
+    accuracy = means[first_reward] if set(values[first_reward]) <= {0, 1} else None
+    return {"accuracy": accuracy, **means, "prompts": len(scores), "scored": len(values["reward"])}
+
+
+def main() -> None:
+    config = load_config(description=__doc__)
+    if not config.eval.path:
+        raise UserError("eval.path is not set. Name the held-out prompts there.")
+    task = load_task(config, check_prompts=False)
+    print(json.dumps(evaluate(models.load_for_sampling(config.model), task, config), indent=2))
+
+
+if __name__ == "__main__":
+    processes.run_script(main, "eval")

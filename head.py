@@ -1,0 +1,77 @@
+"""The output layer, a chunk of tokens at a time, so that a [tokens, vocabulary] matrix never exists whole.
+
+Axes: N scored tokens, V vocabulary.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from attention import cap
+
+CHUNK_LOGITS = {"cpu": 2**23, "cuda": 2**27}  # logits alive at once, by device type
+
+ChunkLoss = Callable[[Tensor, slice], Tensor]  # logits [n, V], and which of the N tokens they are -> scalar
+
+
+def _finish(model: PreTrainedModel, raw: Tensor) -> Tensor:
+    """What architectures do after the output layer. models.py checks it against the model's own forward."""
+    config = model.config.get_text_config()
+    if getattr(config, "logit_scale", None):  # Cohere
+        raw = raw * config.logit_scale
+    if getattr(config, "logits_scaling", None):  # Granite
+        raw = raw / config.logits_scaling
+    return cap(raw, getattr(config, "final_logit_softcapping", None))  # Gemma
+
+
+def logits(model: PreTrainedModel, hidden: Tensor) -> Tensor:
+    """[N, hidden] -> [N, V]"""
+    return _finish(model, model.get_output_embeddings()(hidden))
+
+
+def chunked_loss(model: PreTrainedModel, hidden: Tensor, chunk_loss: ChunkLoss) -> Tensor:
+    """The sum of `chunk_loss` over chunks of hidden [N, hidden], differentiable."""
+    layer = model.get_output_embeddings()
+    size = max(1, CHUNK_LOGITS[hidden.device.type] // layer.weight.shape[0])
+    chunks = [slice(start, start + size) for start in range(0, len(hidden), size)]
+    if not torch.is_grad_enabled():
+        return sum((chunk_loss(logits(model, hidden[rows]), rows) for rows in chunks), hidden.new_zeros(()).float())
+    return _GradientInForward.apply(
+        hidden, layer.weight, layer.bias, chunks, lambda raw, rows: chunk_loss(_finish(model, raw), rows)
+    )
+
+
+class _GradientInForward(torch.autograd.Function):
+    """Differentiates each chunk while its logits exist, so that they are neither stored nor computed twice."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, chunks: list[slice], chunk_loss: ChunkLoss
+    ) -> Tensor:
+        total = hidden.new_zeros((), dtype=torch.float32)
+        d_hidden = torch.empty_like(hidden)
+        d_weight = torch.zeros_like(weight, dtype=torch.float32)
+        d_bias = None if bias is None else torch.zeros_like(bias, dtype=torch.float32)
+        for rows in chunks:
+            raw = torch.nn.functional.linear(hidden[rows], weight, bias).requires_grad_()
+            with torch.enable_grad():
+                loss = chunk_loss(raw, rows)
+            (d_raw,) = torch.autograd.grad(loss, raw)
+            total += loss
+            d_hidden[rows] = d_raw @ weight
+            if weight.dtype == torch.float32:
+                d_weight.addmm_(d_raw.T, hidden[rows])
+            else:
+                d_weight += d_raw.T @ hidden[rows]
+            if d_bias is not None:
+                d_bias += d_raw.sum(0, dtype=torch.float32)
+        ctx.gradients = d_hidden, d_weight, d_bias
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, *d_outputs: Tensor) -> tuple[Tensor | None, ...]:
+        gradients, ctx.gradients = ctx.gradients, None  # let go, so that autograd can add to them in place
+        return *(None if gradient is None else gradient.mul_(d_outputs[0]) for gradient in gradients), None, None

@@ -1,0 +1,120 @@
+"""Load a model and its tokenizer, choose the compute type, and find out whether our attention can drive it."""
+
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedTokenizerBase as Tokenizer
+
+import attention
+import head
+from attention import KeysValues, Layer
+from config import ModelConfig
+from utils import UserError, brief, log
+
+
+def compute_dtype(name: str, device: torch.device) -> torch.dtype:
+    """With "auto", bfloat16 only where the hardware has instructions for it. Emulated, it is several times slower."""
+    if name != "auto":
+        return getattr(torch, name)
+    if device.type == "cuda":
+        native = torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        native = torch.cpu._is_avx512_bf16_supported()
+    return torch.bfloat16 if native else torch.float32
+
+
+def _from_pretrained(auto_class: Any, name: str, **kwargs: Any) -> Any:
+    transformers.logging.disable_progress_bar()
+    try:
+        return auto_class.from_pretrained(name, trust_remote_code=False, **kwargs)
+    except (OSError, ValueError) as error:
+        raise UserError(
+            f'Cannot load "{name}" ({brief(error)}). Set model.name to the hub name or folder of a causal language '
+            "model with safetensors weights."
+        ) from None
+
+
+def load_model_config(name: str) -> PreTrainedConfig:
+    return _from_pretrained(AutoConfig, name)
+
+
+def load_tokenizer(name: str) -> Tokenizer:
+    tokenizer = _from_pretrained(AutoTokenizer, name)
+    if set(tokenizer.get_vocab()) <= set(tokenizer.all_special_tokens):  # what a folder with no tokenizer files gives
+        raise UserError(f'"{name}" has no tokenizer files. Save the tokenizer into that folder.')
+    return tokenizer
+
+
+def context_length(config: PreTrainedConfig) -> int | None:
+    return getattr(config.get_text_config(), "max_position_embeddings", None)
+
+
+def load_model(name: str, dtype: torch.dtype, device: torch.device) -> PreTrainedModel:
+    """The model in eval mode, which turns dropout off, on our attention if that gives its own results."""
+    # Load in the wanted type: a later `.to(dtype)` would round the rotary frequencies too.
+    model, report = _from_pretrained(
+        AutoModelForCausalLM, name, dtype=dtype, use_safetensors=True, output_loading_info=True
+    )
+    if report["missing_keys"]:
+        missing = ", ".join(sorted(report["missing_keys"])[:3])
+        raise UserError(f'"{name}" lacks weights ({missing}). Set model.name to a whole causal language model.')
+    model = model.to(device).eval()
+    if getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
+        model.set_attn_implementation("eager")  # HF's SDPA path leaves the cap out
+    own = model.config._attn_implementation
+    if obstacle := _obstacle(model):
+        model.set_attn_implementation(own)
+        log(f"{name} runs on the plain forward, without shared prompts or segments: {obstacle}.")
+    return model
+
+
+def load_for_sampling(settings: ModelConfig) -> PreTrainedModel:
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    return load_model(settings.name, compute_dtype(settings.dtype, device), device)
+
+
+@torch.no_grad()
+def _obstacle(model: PreTrainedModel) -> str | None:
+    """Switch to our attention, and say why it cannot drive this model exactly, if it cannot."""
+    config = model.config.get_text_config()
+    if other := set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
+        return f"it has {' and '.join(sorted(other))} layers"
+    if not model.is_backend_compatible():
+        return "its attention cannot be replaced"
+    rope = getattr(config, "rope_parameters", None) or {}
+    if any(isinstance(r, dict) and r.get("rope_type") in ("dynamic", "longrope") for r in (rope, *rope.values())):
+        return "its rotary scaling depends on the sequence length"
+
+    # One sequence in two segments must give the logits of the model's own forward. That fails if state passes between
+    # tokens outside attention, if positions are ignored, or if the output layer does something that head.py does not.
+    tokens = torch.randint(config.vocab_size, (1, 8), generator=torch.Generator().manual_seed(0)).to(model.device)
+    positions = torch.arange(8, device=model.device)
+    expected = model(input_ids=tokens, use_cache=False).logits[0].float()
+    past: KeysValues = {}
+
+    def attend(layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        if layer in past:
+            key, value = torch.cat([past[layer][0], key], 2), torch.cat([past[layer][1], value], 2)
+        past[layer] = key, value
+        seen = positions[: key.shape[2]]
+        mask = attention.visible(layer, seen[-query.shape[2] :], seen)
+        return attention.attention(layer, query, key, value, attention.as_bias(mask, query.dtype))
+
+    model.set_attn_implementation(attention.NAME)
+    try:
+        halves = zip(tokens.chunk(2, 1), positions[None].chunk(2, 1), strict=True)
+        hidden = torch.cat([attention.hidden_states(model, *half, attend)[0] for half in halves])
+        error = (head.logits(model, hidden).float() - expected).norm() / expected.norm()
+    except Exception as failure:  # whatever the architecture trips over, its own forward still works
+        return f"it fails on our attention ({brief(failure)})"
+    if not error <= (1e-4 if model.dtype == torch.float32 else 0.1):
+        return f"in segments its logits are off by {error:.2%}"
+    slides = getattr(config, "sliding_window", None) and "sliding_attention" in (
+        getattr(config, "layer_types", None) or ["sliding_attention"]
+    )
+    if slides and all(layer.window is None for layer in past):
+        return "its layers do not state their sliding window"
+    return None

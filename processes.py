@@ -1,0 +1,171 @@
+"""Processes that live and die together: the launcher's side, and each script's side.
+
+The launcher gives its children a mark in the environment, which holds its process id and the name of a file. A
+script that fails appends the cause to that file, and a script whose launcher is gone exits. At the end the launcher
+kills whatever carries its mark, which also reaches the ranks that torchrun starts outside any process group of ours.
+
+Run as a script, this file is torchrun, with one line in place of its failure report.
+"""
+
+import contextlib
+import json
+import logging
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import psutil
+
+from utils import UserError, printable
+
+MARK = "FLATGRPO_LAUNCHER"  # "<process id>:<file for causes>"
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+
+@dataclass
+class Child:
+    name: str
+    arguments: list[str]  # for Python
+    environment: dict[str, str]  # on top of ours
+
+
+def supervise(children: list[Child]) -> int:
+    """Run the children until all succeed, one fails or we get a signal. Returns our exit status."""
+    received: list[int] = []
+    for number in STOP_SIGNALS:
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as nohup leaves it
+            signal.signal(number, lambda number, _: received.append(number))
+
+    with tempfile.NamedTemporaryFile("r", prefix="flatgrpo-causes-") as causes:
+        mark = f"{os.getpid()}:{causes.name}"
+        running: dict[str, subprocess.Popen[bytes]] = {}
+        try:
+            for child in children:
+                running[child.name] = subprocess.Popen(
+                    [sys.executable, *child.arguments],
+                    env=os.environ | child.environment | {MARK: mark},
+                    stdin=subprocess.DEVNULL,
+                    start_new_session=True,  # Ctrl-C reaches only us, so no child prints a traceback for it
+                )
+            while True:
+                codes = {name: process.poll() for name, process in running.items()}
+                if received or any(codes.values()) or None not in codes.values():
+                    break
+                time.sleep(0.05)
+            reported = [json.loads(line) for line in causes]  # before the kill, which makes the survivors complain
+        finally:
+            for process in running.values():
+                process.kill()
+                process.wait()
+            _kill_marked(mark)
+
+    if received:
+        _print_error(f"Stopped by {signal.Signals(received[0]).name}.")
+        return 128 + received[0]
+    for name, code in codes.items():
+        if code:
+            # A killed rank cannot speak, and its peers report only a lost connection. So a kill outranks their word.
+            causes_first = sorted(reported, key=lambda cause: not cause["killed"])
+            _print_error(causes_first[0]["message"] if reported and code > 0 else _ended(name, code))
+            return 1
+    return 0
+
+
+def _kill_marked(mark: str) -> None:
+    deadline = time.monotonic() + 10
+    while time.monotonic() < deadline:
+        marked = [p for p in psutil.process_iter(["environ"]) if (p.info["environ"] or {}).get(MARK) == mark]
+        if not marked:
+            return
+        for process in marked:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
+        while any(map(_alive, marked)) and time.monotonic() < deadline:
+            time.sleep(0.02)
+
+
+def _ended(name: str, code: int) -> str:
+    if code > 0:
+        return f"The {name} exited with status {code}."
+    hint = " If nobody sent it, the machine may have run out of memory." if code == -signal.SIGKILL else ""
+    return f"The {name} was killed by {signal.Signals(-code).name}.{hint}"
+
+
+def launched() -> bool:
+    """Whether run.py started this process."""
+    return MARK in os.environ
+
+
+def run_script(main: Callable[[], int | None], name: str) -> None:
+    """Run a script's `main`. A user's error is one message; any other also gets its traceback."""
+    watched = [int(os.environ[MARK].partition(":")[0])] if launched() else []
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        watched.append(os.getppid())
+    if watched:
+        threading.Thread(target=_exit_after, args=(watched,), daemon=True).start()
+    try:
+        sys.exit(main())
+    except KeyboardInterrupt:
+        _print_error("Stopped by SIGINT.")
+        sys.exit(128 + signal.SIGINT)
+    except UserError as error:
+        _report(str(error))
+    except Exception as error:
+        _print_error(traceback.format_exc().rstrip())
+        _report(f"The {name} failed: {type(error).__name__}: {error}")
+    sys.stdout.flush()
+    os._exit(1)  # an orderly exit can wait for ever on a collective, or on a thread of the user's
+
+
+def _alive(process: psutil.Process) -> bool:
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def _exit_after(pids: list[int]) -> None:
+    with contextlib.suppress(psutil.NoSuchProcess):
+        watched = [psutil.Process(pid) for pid in pids]
+        while all(map(_alive, watched)):
+            time.sleep(0.5)
+    os._exit(1)
+
+
+def _report(message: str, killed: bool = False) -> None:
+    if not launched():
+        return _print_error(message)
+    with open(os.environ[MARK].partition(":")[2], "a") as causes:
+        causes.write(json.dumps({"message": message, "killed": killed}) + "\n")
+
+
+def _print_error(message: str) -> None:
+    with contextlib.suppress(OSError):  # after SIGHUP there may be no terminal
+        print(printable(message), file=sys.stderr, flush=True)
+
+
+def _torchrun() -> int:
+    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+    from torch.distributed.run import main
+
+    logging.disable(logging.ERROR)
+    try:
+        main(sys.argv[1:])
+    except ChildFailedError as error:
+        # Once one rank has failed, torchrun itself sends SIGTERM to the rest.
+        codes = {rank: failure.exitcode for rank, failure in error.failures.items()}
+        rank = min(codes, key=lambda rank: (codes[rank] == -signal.SIGTERM, codes[rank]))
+        _report(_ended(f"trainer's rank {rank}", codes[rank]), killed=codes[rank] < 0)
+        return 1
+    return 0
+
+
+if __name__ == "__main__":
+    run_script(_torchrun, "trainer")

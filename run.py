@@ -1,0 +1,63 @@
+"""Check the settings and the data, start the samplers and torchrun on this machine, and stop them all together.
+
+    python run.py [CONFIG] [--section.key VALUE ...]
+
+With no CONFIG it runs configs/quickstart.toml.
+"""
+
+import os
+import sys
+from pathlib import Path
+
+import processes
+from config import Config, load_config
+from processes import Child
+from utils import UserError, require_unused
+
+HERE = Path(__file__).parent
+
+
+def share_out(config: Config, cores: int, gpus: list[str]) -> tuple[dict[str, str], list[dict[str, str]]]:
+    """Environment variables for the trainer's ranks, and for each sampler."""
+    ranks, workers = config.train.ranks, 0 if config.data.fake else config.infer.workers
+    # At staleness 0 the two sides take turns, so each may have every core.
+    take_turns = config.infer.max_staleness == 0 or workers == 0
+    per_rank = max(1, cores // (ranks if take_turns else ranks + workers))
+    for_samplers = cores if take_turns else cores - per_rank * ranks
+    trainer = {"OMP_NUM_THREADS": str(per_rank)}
+    samplers = [{"OMP_NUM_THREADS": str(max(1, for_samplers // workers))} for _ in range(workers)]
+    if gpus:
+        if ranks > len(gpus):
+            raise UserError(f"train.ranks is {ranks}, and each rank needs a GPU of its own. Lower it to {len(gpus)}.")
+        trainer["CUDA_VISIBLE_DEVICES"] = ",".join(gpus[:ranks])
+        spare = gpus[ranks:] or gpus[::-1]  # with none left over, samplers share with the ranks
+        for worker, sampler in enumerate(samplers):
+            sampler["CUDA_VISIBLE_DEVICES"] = spare[worker % len(spare)]
+    return trainer, samplers
+
+
+def main() -> int:
+    config = load_config(description=__doc__)
+    require_unused(config.output_dir, "metrics.jsonl", "weights", "final", "rollouts")
+
+    import torch  # only now, so that a mistyped key is reported at once
+
+    from task import load_task
+
+    if not config.data.fake:
+        load_task(config, check_prompts=True)
+    count = torch.cuda.device_count()
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    gpus = visible.split(",")[:count] if visible else [str(index) for index in range(count)]
+    trainer, samplers = share_out(config, torch.get_num_threads(), gpus)
+
+    settings = sys.argv[1:]
+    torchrun = [str(HERE / "processes.py"), "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={config.train.ranks}"]
+    children = [Child("trainer", [*torchrun, "--", str(HERE / "train.py"), *settings], trainer)]
+    for worker, environment in enumerate(samplers):
+        children.append(Child(f"sampler {worker}", [str(HERE / "infer.py"), *settings, f"--worker={worker}"], environment))
+    return processes.supervise(children)
+
+
+if __name__ == "__main__":
+    processes.run_script(main, "launcher")

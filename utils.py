@@ -1,0 +1,100 @@
+"""What every script needs: errors for users, logging, atomic writes, waiting, and loading a user's function."""
+
+import importlib.util
+import os
+import re
+import shutil
+import sys
+import time
+import uuid
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+POLL_SECONDS = 0.02
+
+
+class UserError(Exception):
+    """A fault in settings or input. The scripts print its message without a traceback."""
+
+
+def brief(error: BaseException) -> str:
+    """The first line of the deepest cause, which is where libraries say what went wrong."""
+    while error.__cause__ is not None:
+        error = error.__cause__
+    return f"{type(error).__name__}: " + str(error).strip().partition("\n")[0]
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, so that text from data or a model cannot drive the terminal."""
+    return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], text)
+
+
+def log(message: str) -> None:
+    sys.stdout.write(printable(message) + "\n")  # one write, so lines of several processes do not interleave
+    sys.stdout.flush()
+
+
+def step_name(step: int) -> str:
+    return f"step_{step:06d}"
+
+
+def require_unused(output_dir: Path, *names: str) -> None:
+    """Refuse a folder that holds any of `names`: what an earlier run left must not mix into this one."""
+    if found := [name for name in names if (output_dir / name).exists()]:
+        raise UserError(f"{output_dir} already holds a run ({', '.join(found)}). Set another output_dir, or delete it.")
+
+
+@contextmanager
+def atomic(path: Path) -> Iterator[Path]:
+    """Yield a hidden name to create a file, link or folder under, and rename it to `path` on success."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.tmp")
+    try:
+        yield temporary
+        os.replace(temporary, path)
+    except BaseException:
+        if temporary.is_dir() and not temporary.is_symlink():
+            shutil.rmtree(temporary, ignore_errors=True)
+        else:
+            temporary.unlink(missing_ok=True)
+        raise
+
+
+def wait_for(find: Callable[[], T | None], message: str, quiet_seconds: float) -> T:
+    """Poll until `find` returns something. Log `message` after `quiet_seconds`, and then once a minute."""
+    start = time.monotonic()
+    while (found := find()) is None:
+        waited = time.monotonic() - start
+        if waited >= quiet_seconds:
+            log(f"{message} ({waited:.0f} s)")
+            quiet_seconds += 60
+        time.sleep(POLL_SECONDS)
+    return found
+
+
+def load_function(spec: str, key: str) -> Callable[..., Any]:
+    """Load "file.py:function". The module gets a name of its own, so the file may be called rewards.py too."""
+    file, _, name = spec.rpartition(":")
+    path = Path(file).expanduser().resolve()
+    if not file.endswith(".py") or not path.is_file():
+        raise UserError(f'{key} is "{spec}", but there is no Python file {path}. Write it as "file.py:function".')
+    module_name = f"user_{path.stem}_{zlib.crc32(bytes(path)):08x}"
+    if module_name not in sys.modules:
+        module_spec = importlib.util.spec_from_file_location(module_name, path)
+        assert module_spec is not None and module_spec.loader is not None
+        sys.path.append(str(path.parent))  # the file may import its neighbours
+        sys.modules[module_name] = importlib.util.module_from_spec(module_spec)
+        try:
+            module_spec.loader.exec_module(sys.modules[module_name])
+        except BaseException:
+            del sys.modules[module_name]
+            raise
+    members = vars(sys.modules[module_name])
+    if not callable(members.get(name)):
+        defined = [other for other, value in members.items() if getattr(value, "__module__", None) == module_name]
+        raise UserError(f'{file} has no function "{name}". It defines: {", ".join(defined) or "none"}. Fix {key}.')
+    return members[name]
