@@ -9,10 +9,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, ValidationError
 from pydantic import NonNegativeFloat as Float0
 from pydantic import NonNegativeInt as Int0
-from pydantic import PositiveFloat, PositiveInt
 
 from utils import UserError
 

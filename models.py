@@ -1,5 +1,6 @@
 """Load a model and its tokenizer, choose the compute type, and find out whether our attention can drive it."""
 
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -7,6 +8,7 @@ import transformers
 from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedConfig, PreTrainedModel
 from transformers import PreTrainedTokenizerBase as Tokenizer
+from transformers.utils import cached_file
 
 import attention
 import head
@@ -46,6 +48,12 @@ def load_tokenizer(name: str) -> Tokenizer:
     if set(tokenizer.get_vocab()) <= set(tokenizer.all_special_tokens):  # what a folder with no tokenizer files gives
         raise UserError(f'"{name}" has no tokenizer files. Save the tokenizer into that folder.')
     return tokenizer
+
+
+def revision(name: str) -> str | None:
+    """The commit of a hub model that has been loaded, which names its folder in the cache. None for a local folder."""
+    cached = None if Path(name).is_dir() else cached_file(name, "config.json", local_files_only=True)
+    return Path(cached).parent.name if cached else None
 
 
 def context_length(config: PreTrainedConfig) -> int | None:

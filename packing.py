@@ -110,7 +110,9 @@ def _chain(segment: Segment, length: int) -> list[Piece]:
     for offset in range(0, len(segment.tokens), length):
         start = segment.start + offset
         own = slice(*np.searchsorted(segment.scoring, [start, start + length]))
-        piece = Piece([Segment(segment.tokens[offset : offset + length], start, segment.scoring[own], segment.slots[own])])
+        piece = Piece(
+            [Segment(segment.tokens[offset : offset + length], start, segment.scoring[own], segment.slots[own])]
+        )
         if chain:
             chain[-1].children.append(piece)
         chain.append(piece)

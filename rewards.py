@@ -109,7 +109,11 @@ def check_columns(rewards: list[Reward], columns: Sequence[str], source: str) ->
     for reward in rewards:
         for name, parameter in inspect.signature(reward.function).parameters.items():
             variadic = parameter.kind in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
-            if parameter.default is parameter.empty and not variadic and name not in (*ALWAYS_PASSED, *columns, *reward.kwargs):
+            if (
+                parameter.default is parameter.empty
+                and not variadic
+                and name not in (*ALWAYS_PASSED, *columns, *reward.kwargs)
+            ):
                 way_out = "Set data.answer_column." if name == "answer" else "Add it, or rename the argument."
                 raise UserError(
                     f'{source} has no column "{name}", which the reward {reward.name} needs. '
@@ -138,7 +142,9 @@ def score(rewards: list[Reward], arguments: dict[str, list[Any]]) -> list[dict[s
             raise UserError(f"The reward {reward.name} returned {len(values)} values for {count} samples.")
         for sample, value, completion in zip(scores, values, arguments["completions"], strict=True):
             if value is not None and math.isinf(value):
-                raise UserError(f"The reward {reward.name} gave {value} to {completion!r:.80}. Return a number or None.")
+                raise UserError(
+                    f"The reward {reward.name} gave {value} to {completion!r:.80}. Return a number or None."
+                )
             sample[f"reward_{reward.name}"] = None if value is None or math.isnan(value) else value
             if value is not None and not math.isnan(value):
                 sample["reward"] = (sample["reward"] or 0.0) + reward.weight * value

@@ -100,7 +100,9 @@ def complete_parts(folder: Path) -> list[Path] | None:
 def write(path: Path, records: list[dict[str, Any]], metadata: dict[str, Any] | None = None) -> None:
     """Write one part atomically. Metadata values are stored as JSON."""
     columns = {
-        name: pa.array([r[name] for r in records], pa.float64() if name.startswith("reward") else WRITTEN_TYPES.get(name))
+        name: pa.array(
+            [r[name] for r in records], pa.float64() if name.startswith("reward") else WRITTEN_TYPES.get(name)
+        )
         for name in (records[0] if records else ["input_ids", "reward", "group_id"])
     }
     stored = {key: json.dumps(value) for key, value in ({"format_version": FORMAT_VERSION} | (metadata or {})).items()}
@@ -124,7 +126,9 @@ def stream(path: Path) -> Iterator[dict[str, Any]]:
                 for cells in zip(*values, strict=True):
                     yield {name: cell for name, cell in zip(columns, cells, strict=True) if cell is not None}
     except (pa.ArrowException, OSError) as error:
-        raise UserError(f"{path} is not a whole parquet file ({brief(error)}). Write it again, then rename it into place.") from None
+        raise UserError(
+            f"{path} is not a whole parquet file ({brief(error)}). Write it again, then rename it into place."
+        ) from None
 
 
 def _cells(column: pa.Array) -> list[Any]:
@@ -172,7 +176,7 @@ def parse(record: dict[str, Any], limits: Limits, where: str) -> Row:
     ids = record.get("input_ids", np.empty(0))
     require(len(ids) > 0, "input_ids is empty")
     require(ids.dtype.kind in "iu", "input_ids holds a null")
-    require(0 <= ids.min() and ids.max() < limits.vocab_size, f"an id is outside the vocabulary of {limits.vocab_size}")
+    require(ids.min() >= 0 and ids.max() < limits.vocab_size, f"an id is outside the vocabulary of {limits.vocab_size}")
     require(len(ids) <= (limits.context or len(ids)), f"{len(ids)} tokens exceed the context of {limits.context}")
     for name in ("loss_mask", "logprobs", "advantages"):
         if np.ndim(record.get(name)):

@@ -52,10 +52,17 @@ def main() -> int:
     trainer, samplers = share_out(config, torch.get_num_threads(), gpus)
 
     settings = sys.argv[1:]
-    torchrun = [str(HERE / "processes.py"), "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={config.train.ranks}"]
+    torchrun = [
+        str(HERE / "processes.py"),
+        "--standalone",
+        "--local-addr=127.0.0.1",
+        f"--nproc-per-node={config.train.ranks}",
+    ]
     children = [Child("trainer", [*torchrun, "--", str(HERE / "train.py"), *settings], trainer)]
     for worker, environment in enumerate(samplers):
-        children.append(Child(f"sampler {worker}", [str(HERE / "infer.py"), *settings, f"--worker={worker}"], environment))
+        children.append(
+            Child(f"sampler {worker}", [str(HERE / "infer.py"), *settings, f"--worker={worker}"], environment)
+        )
     return processes.supervise(children)
 
 

@@ -78,7 +78,9 @@ def draw(logits: Tensor, noise: Tensor, temperature: float) -> tuple[Tensor, Ten
     else:
         cumulative = distribution.exp().cumsum_(-1)
         # 1 - noise is in (0, 1], so the search cannot land on a token of probability 0. NaN lands past the end.
-        tokens = torch.searchsorted(cumulative, (1 - noise[:, None]) * cumulative[:, -1:]).clamp_(max=logits.shape[1] - 1)
+        tokens = torch.searchsorted(cumulative, (1 - noise[:, None]) * cumulative[:, -1:]).clamp_(
+            max=logits.shape[1] - 1
+        )
     return tokens[:, 0], distribution.gather(1, tokens)[:, 0]
 
 

@@ -76,7 +76,9 @@ def forward_backward(policy: Policy, batch: Batch, segment_len: int, token_loss:
         if down and piece.children:
             with torch.no_grad():
                 kept = _run(policy, piece, past, None)[1]
-            past.append({layer: (k.clone().requires_grad_(), v.clone().requires_grad_()) for layer, (k, v) in kept.items()})
+            past.append(
+                {layer: (k.clone().requires_grad_(), v.clone().requires_grad_()) for layer, (k, v) in kept.items()}
+            )
             del kept
         elif not down:
             leaves = past.pop() if piece.children else {}
@@ -92,7 +94,9 @@ def _backward(loss: Tensor | None, own: KeysValues, leaves: KeysValues) -> None:
 
 
 def _plan(policy: Policy, batch: Batch, segment_len: int) -> list[Piece]:
-    return packing.plan(batch.rows, segment_len) if attention.uses_ours(policy.model) else packing.plan_plain(batch.rows)
+    return (
+        packing.plan(batch.rows, segment_len) if attention.uses_ours(policy.model) else packing.plan_plain(batch.rows)
+    )
 
 
 def _empty_scores(batch: Batch) -> Scores:

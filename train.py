@@ -43,7 +43,7 @@ def main() -> None:
     optimizer = make_optimizer(policy, config.train)
     vocab_size, context = model.config.get_text_config().vocab_size, models.context_length(model.config)
     if rank == 0:
-        revision = getattr(model.config, "_commit_hash", None)
+        revision = models.revision(config.model.name)
         metrics.write_config(config, model_revision=revision, compute_dtype=str(dtype), world_size=ranks)
         record = metrics.recorder(config)
         tokenizer_files = weights.tokenizer_files(config.model.name)
@@ -55,7 +55,9 @@ def main() -> None:
             with timed(stats, "time_wait"):
                 files = data.find_files(config, step, vocab_size, rank, waiting_group)
             with timed(stats, "time_read"):
-                limits = rollouts.Limits(step, config.infer.max_staleness, vocab_size, context, config.infer.temperature)
+                limits = rollouts.Limits(
+                    step, config.infer.max_staleness, vocab_size, context, config.infer.temperature
+                )
                 batch, rollout_stats = data.read_batch(files, limits, config.loss, rank, ranks, device)
             with timed(stats, "time_train"):
                 stats |= accumulate_gradient(policy, reference, batch, config)

@@ -57,7 +57,9 @@ def save(model: PreTrainedModel, folder: Path, dtype: torch.dtype, files: dict[P
             (temporary / name).write_bytes(content)
 
 
-def publish(model: PreTrainedModel, output_dir: Path, number: int, dtype: torch.dtype, files: dict[Path, bytes]) -> None:
+def publish(
+    model: PreTrainedModel, output_dir: Path, number: int, dtype: torch.dtype, files: dict[Path, bytes]
+) -> None:
     """Write weights/step_N, then point weights/latest at it."""
     version = json.dumps({"number": number, "id": uuid.uuid4().hex}).encode()
     save(model, output_dir / "weights" / step_name(number), dtype, files | {Path(VERSION_FILE): version})

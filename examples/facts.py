@@ -2,8 +2,8 @@
 
     Anna lives in Rome. Tom lives in Cairo. Lucy lives in Dublin. Where does Tom live? In
 
-The answer is "Cairo". Naming one of the three cities at random scores 1/3. No set of facts in the held-out prompts
-occurs in the training prompts, in any order.
+The answer is "Cairo.", with its full stop. Naming one of the three cities at random in that format scores 1/3. No
+set of facts in the held-out prompts occurs in the training prompts, in any order.
 """
 
 import random
@@ -21,9 +21,9 @@ def problems(count: int) -> list[dict[str, str]]:
     found: dict[frozenset[tuple[str, str]], dict[str, str]] = {}
     while len(found) < count:
         facts = list(zip(generator.sample(NAMES.split(), FACTS), generator.sample(CITIES.split(), FACTS), strict=True))
-        asked, answer = generator.choice(facts)
+        asked, home = generator.choice(facts)
         story = " ".join(f"{name} lives in {city}." for name, city in facts)
-        found.setdefault(frozenset(facts), {"prompt": f"{story} Where does {asked} live? In", "answer": answer})
+        found.setdefault(frozenset(facts), {"prompt": f"{story} Where does {asked} live? In", "answer": f"{home}."})
     return list(found.values())
 
 
