@@ -142,7 +142,7 @@ def _render(value: Any, settings: DataConfig, tokenizer: Tokenizer, where: str) 
     if settings.system_prompt and messages[0].get("role") != "system":
         messages.insert(0, {"role": "system", "content": settings.system_prompt})
     prefilled = messages[-1].get("role") == "assistant"
-    options = {"add_generation_prompt": not prefilled, "continue_final_message": prefilled}
+    options: dict[str, Any] = {"add_generation_prompt": not prefilled, "continue_final_message": prefilled}
     try:
         return messages, str(
             tokenizer.apply_chat_template(messages, tokenize=False, **options | settings.chat_template_kwargs)

@@ -179,7 +179,7 @@ def parse(record: dict[str, Any], limits: Limits, where: str) -> Row:
     require(ids.min() >= 0 and ids.max() < limits.vocab_size, f"an id is outside the vocabulary of {limits.vocab_size}")
     require(len(ids) <= (limits.context or len(ids)), f"{len(ids)} tokens exceed the context of {limits.context}")
     for name in ("loss_mask", "logprobs", "advantages"):
-        if np.ndim(record.get(name)):
+        if isinstance(record.get(name), np.ndarray):
             require(len(record[name]) == len(ids), f"{name} has {len(record[name])} entries for {len(ids)} input_ids")
 
     prompt_len = record.get("prompt_len", 1)

@@ -1,0 +1,34 @@
+import os
+
+os.environ["HF_HUB_OFFLINE"] = "1"  # the tests make their own models and data
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+import tiny
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, max_examples=25, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def model_folder(tmp_path_factory):
+    """architecture -> the folder of a tiny random model with its tokenizer"""
+    root = tmp_path_factory.mktemp("models")
+
+    def folder(architecture="llama"):
+        if not (root / architecture).exists():
+            tiny.save_model(architecture, root / architecture)
+        return str(root / architecture)
+
+    return folder
+
+
+@pytest.fixture(autouse=True)
+def own_dataset_cache(tmp_path, monkeypatch):
+    import datasets
+
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "datasets-cache")
+    monkeypatch.setenv("HF_DATASETS_CACHE", str(tmp_path / "datasets-cache"))

@@ -1,0 +1,73 @@
+import re
+import tomllib
+
+import pytest
+
+from config import Config, all_keys, load_config
+from utils import UserError, printable
+
+import tiny
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(*flags, text='model.name = "m"'):
+        (tmp_path / "run.toml").write_text(text)
+        return load_config([str(tmp_path / "run.toml"), *flags])
+
+    return load
+
+
+def test_overrides_take_the_type_of_their_key(load):
+    config = load(
+        *("--train.lr", "3e-5", "--steps=7", "--model.name", "007", "--data.fake", "--infer.stop", '["\\n", "a,b"]'),
+        *("--data.system_prompt", "[x] {y}", "--data.chat_template_kwargs.enable_thinking", "False"),
+        *("--rewards", '[{"name": "exact_match", "weight": -1}]'),
+    )
+    assert (config.train.lr, config.steps, config.model.name, config.data.fake) == (3e-5, 7, "007", True)
+    assert (config.infer.stop, config.data.system_prompt, config.rewards[0].weight) == (["\n", "a,b"], "[x] {y}", -1)
+    assert config.data.chat_template_kwargs == {"enable_thinking": False}
+
+
+@pytest.mark.parametrize(
+    ("flags", "text", "message"),
+    [
+        ([], "", "model.name is required"),
+        ([], 'model.nmae = "m"', "Unknown key model.nmae. Did you mean model.name?"),
+        ([], 'model.name = "m"\n[train]\nsteps = 3', "Unknown key train.steps. Did you mean steps?"),
+        ([], 'model.name = "m"\n[[rewards]]\nname = "r"\nwieght = 1', "Did you mean rewards.weight?"),
+        ([], "model.name = m", "line 1"),
+        (["--lr", "1"], 'model.name = "m"', "Did you mean train.lr?"),
+        (["--train.lr", "nan"], 'model.name = "m"', "train.lr is 'nan'"),
+        (["--infer.temperature", "0"], 'model.name = "m"', "greater than 0"),
+        (["--steps"], 'model.name = "m"', "--steps needs a value"),
+        (["--infer.stop", "[a]"], 'model.name = "m"', "as JSON"),
+        (["--train.optimizer=sgd", "--train.weight_decay=1"], 'model.name = "m"', "no weight decay"),
+    ],
+)
+def test_a_mistake_names_the_key(load, flags, text, message):
+    with pytest.raises(UserError, match=re.escape(message)):
+        load(*flags, text=text)
+
+
+def test_the_shipped_configs_load_and_the_quickstart_is_the_default():
+    configs = {path.stem: load_config([str(path)]) for path in (tiny.ROOT / "configs").glob("*.toml")}
+    assert load_config([]) == configs["quickstart"] and len(configs) >= 3
+
+
+def test_the_manual_lists_every_key_with_its_default():
+    manual = (tiny.ROOT / "docs" / "configuration.md").read_text()
+    listed = dict(re.findall(r"(?m)^\| `([a-z_.]+)` \| (`.*?`|required) \|", manual))
+    assert listed.keys() == {key for key in all_keys() if not any(k.startswith(key + ".") for k in all_keys())}
+    defaults = Config(model={"name": "m"}, rewards=[{"name": "r"}]).model_dump(mode="json")
+    defaults["rewards"] = defaults["rewards"][0]
+    for key, shown in listed.items():
+        section, _, name = key.rpartition(".")
+        assert (
+            shown == "required"
+            or tomllib.loads(f"x = {shown.strip('`')}")["x"] == defaults.get(section, defaults)[name]
+        )
+
+
+def test_text_cannot_drive_the_terminal():
+    assert printable("a\x1b[2J\rb\x9b é\n") == "a\\x1b[2J\\rb\\x9b é\n"

@@ -1,0 +1,133 @@
+import math
+import threading
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from pytest import approx
+
+import data
+import rollouts
+from config import Config, LossConfig
+from utils import UserError
+
+import tiny
+
+LIMITS = rollouts.Limits(step=3, max_staleness=1, vocab_size=10, context=6, temperature=0.5)
+GOOD = {"input_ids": [1, 2, 3], "reward": 1.0, "group_id": 0}
+
+
+def read(files, rank=0, ranks=1):
+    return data.read_batch(files, LIMITS, LossConfig(scale="none"), rank, ranks, tiny.CPU)
+
+
+def test_absent_columns_take_their_defaults(tmp_path):
+    batch, metrics = read(tiny.write_rollouts(tmp_path, [{"input_ids": [4, 5, 6], "advantages": 2}]))
+    assert (batch.targets.tolist(), batch.advantages.tolist(), batch.step_tokens) == ([5, 6], [2, 2], 2)
+    assert batch.temperature.tolist() == [0.5, 0.5] and batch.old_logprobs.isnan().all()
+    assert (metrics["reward"], metrics["policy_lag"], metrics["truncated_frac"]) == (None, None, 0)
+
+
+def test_entry_i_describes_token_i_in_any_width(tmp_path):
+    table = {
+        "input_ids": pa.array([[4, 5, 6, 7]], pa.large_list(pa.uint8())),
+        "loss_mask": pa.array([[0, 1, 0, 1]], pa.list_(pa.int8())),
+        "logprobs": pa.array([[None, -1, math.nan, -3]], pa.list_(pa.float32(), 4)),
+        "advantages": pa.array([[9, 0.5, 9, 1.5]], pa.list_(pa.float32())).cast(pa.list_(pa.float16())),
+        "finish_reason": pa.array(["length"]).dictionary_encode(),
+        "policy_version": pa.array([2], pa.uint16()),
+    }
+    pq.write_table(pa.table(table), tmp_path / "part.parquet")
+    batch, metrics = read([tmp_path / "part.parquet"])
+    assert [x.tolist() for x in (batch.targets, batch.old_logprobs, batch.advantages)] == [[5, 7], [-1, -3], [0.5, 1.5]]
+    assert (metrics["truncated_frac"], metrics["policy_lag"]) == (1, 1)
+
+
+def test_baselines_follow_group_id_across_files_and_ranks(tmp_path):
+    samples = [(7, 1.0), (2, 5.0), (7, 0.0), (7, None), (2, 3.0), (7, 1.0), (9, 4.0)]
+    records = [{"input_ids": [0, i], "group_id": group, "reward": r} for i, (group, r) in enumerate(samples)]
+    files = tiny.write_rollouts(tmp_path, records, parts=9)  # two are empty
+    found = []
+    for rank in range(3):
+        batch, metrics = read(files, rank, 3)
+        found += zip(batch.targets.tolist(), batch.advantages.tolist(), strict=True)
+        assert (batch.step_tokens, len(batch.rows)) == (6, 2)
+        assert [metrics[name] for name in ("reward", "no_signal_frac", "invalid_frac")] == approx(
+            [14 / 6, 1 / 3, 1 / 7]
+        )
+    assert dict(found) == approx({0: 1 / 3, 1: 1, 2: -2 / 3, 4: -1, 5: 1 / 3, 6: 0})
+
+
+def test_the_rows_of_an_episode_count_once(tmp_path):
+    records = [GOOD | {"episode_id": 0}] * 3 + [GOOD | {"episode_id": 1, "reward": 0.0}]
+    batch, metrics = read(tiny.write_rollouts(tmp_path, records))
+    assert (batch.advantages.tolist(), metrics["reward"]) == ([0.5] * 6 + [-0.5] * 2, 0.5)
+    with pytest.raises(UserError, match=r"row 4.*episode 1"):
+        read(tiny.write_rollouts(tmp_path, [*records, GOOD | {"episode_id": 1}]))
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"input_ids": []}, "input_ids is empty"),
+        ({"input_ids": [1, None]}, "input_ids holds a null"),
+        ({"input_ids": [1, 10]}, "outside the vocabulary of 10"),
+        ({"input_ids": [-1, 1]}, "outside the vocabulary of 10"),
+        ({"input_ids": [1] * 7}, "7 tokens exceed the context of 6"),
+        ({"logprobs": [0.0, 0.0]}, "logprobs has 2 entries for 3"),
+        ({"logprobs": [0.0, -math.inf, 0.0]}, "logprobs is not finite"),
+        ({"advantages": math.nan}, "advantages is not finite"),
+        ({"loss_mask": [True, True, True]}, "loss_mask is true before token 1"),
+        ({"loss_mask": [False, None, True]}, "loss_mask holds something other"),
+        ({"prompt_len": 0}, "prompt_len is 0"),
+        ({"temperature": 0.0}, "temperature is 0"),
+        ({"reward": math.inf}, "reward is infinite"),
+        ({"group_id": None}, "group_id is null"),
+        ({"policy_version": 1}, "allows 2 to 3"),
+        ({"policy_version": 4}, "allows 2 to 3"),
+        ({"evictions": [{"at": 1, "start": 0, "count": 1}]}, "evictions"),
+    ],
+)
+def test_a_bad_row_is_named_with_its_file_and_cause(tmp_path, change, cause):
+    with pytest.raises(UserError, match=f"part-000-of-001.parquet, row 70: .*{cause}"):
+        read(tiny.write_rollouts(tmp_path, [GOOD] * 70 + [GOOD | change]))
+
+
+def test_a_bad_file_is_named_with_its_cause(tmp_path):
+    with pytest.raises(UserError, match="Its columns: input_ids, reward"):
+        read(tiny.write_rollouts(tmp_path, [{"input_ids": [1, 2], "reward": 1}]))
+    with pytest.raises(UserError, match='"reward" holds string'):
+        read(tiny.write_rollouts(tmp_path, [GOOD | {"reward": "1"}]))
+    rollouts.write(path := tmp_path / "new.parquet", [GOOD], {"format_version": 2})
+    with pytest.raises(UserError, match="format 2"):
+        read([path])
+    path.write_bytes(path.read_bytes()[:-20])
+    with pytest.raises(UserError, match=r"new\.parquet is not a whole parquet file"):
+        read([path])
+
+
+def test_a_step_waits_for_all_its_parts_and_says_so(tmp_path, capsys):
+    paths = [rollouts.part_path(tmp_path, 0, part, 2) for part in range(2)]
+    rollouts.write(paths[1], [GOOD])
+    assert rollouts.complete_parts(paths[1].parent) is None
+    threading.Timer(0.2, rollouts.write, [paths[0], []]).start()
+    assert data.find_files(Config(model={"name": "x"}, output_dir=tmp_path), 0, 10, 0, None) == paths
+    assert f"waiting for {paths[0].parent}" in capsys.readouterr().out
+    assert read(paths)[1]["samples"] == 1
+
+    rollouts.write(rollouts.part_path(tmp_path, 0, 0, 1), [GOOD])
+    with pytest.raises(UserError, match="do not belong together"):
+        rollouts.complete_parts(paths[0].parent)
+
+
+@given(st.lists(st.tuples(st.integers(1, 4), st.integers(1, 500)), max_size=30), st.integers(1, 5))
+def test_partition_drops_and_repeats_nothing(samples, ranks):
+    shares = data.partition([(prompt, prompt, prompt + length) for prompt, length in samples], ranks)
+    assert len(shares) == ranks and sorted(i for share in shares for i in share) == list(range(len(samples)))
+
+
+def test_partition_keeps_groups_whole_unless_a_rank_would_idle():
+    assert sorted(map(sorted, data.partition([("a", 9, 12), ("b", 9, 12)] * 2, 2))) == [[0, 2], [1, 3]]
+    assert list(map(len, data.partition([("a", 9, 12)] * 8, 2))) == [4, 4]

@@ -1,0 +1,187 @@
+"""run.py and infer.py as real processes."""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import psutil
+import pyarrow.parquet as pq
+import pytest
+import torch
+from pytest import approx
+
+import models
+import run
+import weights
+from config import Config
+from utils import UserError
+
+import textbook
+import tiny
+
+
+def until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+def alive(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+@contextlib.contextmanager
+def started(log, *arguments):
+    with open(log, "w") as output:
+        environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+        process = psutil.Popen(
+            [sys.executable, *arguments], cwd=tiny.ROOT, env=environment, stdout=output, stderr=subprocess.STDOUT
+        )
+    try:
+        yield process
+    finally:
+        for left in [*process.children(recursive=True), process] if alive(process) else ():
+            left.kill()
+        process.wait()
+
+
+def rows(out, step):
+    parts = sorted((out / "rollouts" / f"step_{step:06d}").glob("part-*"))
+    return sorted((row for part in parts for row in pq.read_table(part).to_pylist()), key=lambda row: row["group_id"])
+
+
+def test_a_run_learns_and_records_what_it_did(model_folder, tmp_path):
+    config, out = tiny.write_config(tmp_path, model_folder()), tmp_path / "out"
+    flags = ["--steps", "25", "--infer.group_size", "8", "--infer.temperature", "0.7", "--weights.keep_last", "25"]
+    flags += ["--eval.path", tmp_path / "prompts.jsonl", "--eval.every", "10"]
+    assert "step 25/25" in tiny.python("run.py", config, *flags).stdout
+
+    metrics = tiny.read_metrics(out)
+    assert [m["step"] for m in metrics] == list(range(25))
+    assert metrics[-1]["reward"] > metrics[0]["reward"] + 0.4
+    assert all(m["policy_lag"] in (0, 1) and m["time_publish"] > 0 and m["time_load"] > 0 for m in metrics)
+    assert all(m["mismatch_kl"] < 1e-9 for m in metrics if m["policy_lag"] == 0)
+    assert all(
+        f"`{name}`" in (tiny.ROOT / "docs" / "formats.md").read_text()
+        for name in metrics[0].keys() - {"reward_count_a"}
+    )
+    for step in (0, 1, 12, 24):
+        version = rows(out, step)[0]["policy_version"]
+        model = textbook.load(out / "weights" / f"step_{version:06d}" if version else model_folder())
+        for row in rows(out, step):
+            expected = textbook.logprobs(model, row["input_ids"], 0.7)[row["prompt_len"] :]
+            assert row["logprobs"][row["prompt_len"] :] == approx(expected.tolist(), abs=1e-4)
+            assert row["reward"] == row["reward_count_a"] == row["completion"].count("a") / 6
+    stored = pq.read_metadata(next((out / "rollouts" / "step_000024").iterdir())).metadata[b"weights_id"]
+    assert (
+        json.loads(stored) == json.loads((out / "weights" / f"step_{version:06d}" / "version.json").read_text())["id"]
+    )
+
+    evals = [json.loads(path.read_text()) for path in sorted((out / "evals").iterdir())]
+    assert [e["step"] for e in evals] == [0, 10, 20, 25] and evals[-1]["reward"] > evals[0]["reward"] + 0.4
+    alone = tiny.python("eval.py", config, *flags, "--model.name", out / "final").stdout
+    assert json.loads(alone) | {"step": 25} == evals[-1]
+
+
+def test_on_policy_runs_do_not_depend_on_ranks_or_workers(model_folder, tmp_path):
+    config = tiny.write_config(tmp_path, model_folder("gpt2"))
+    common = ["run.py", config, "--infer.max_staleness", "0", "--train.optimizer", "sgd", "--output_dir"]
+    tiny.python(*common, tmp_path / "one")
+    tiny.python(*common, tmp_path / "two", "--train.ranks", "2", "--infer.workers", "2")
+    for step in range(3):
+        one, two = ([row["input_ids"] for row in rows(tmp_path / name, step)] for name in ("one", "two"))
+        assert one == two and len(one) == 12
+    one, two = (tiny.read_metrics(tmp_path / name) for name in ("one", "two"))
+    assert [m["grad_norm"] for m in one] == approx([m["grad_norm"] for m in two], rel=1e-4)
+    assert sorted(os.listdir(tmp_path / "two" / "weights")) == ["latest", "step_000002", "step_000003"]
+
+
+def test_a_sampler_runs_ahead_by_max_staleness_and_no_further(model_folder, tmp_path):
+    config, out = tiny.write_config(tmp_path, model_folder(), prompts=["one prompt"]), tmp_path / "out"
+    with started(tmp_path / "log", "infer.py", config, "--steps", "4", "--infer.max_staleness", "2") as sampler:
+        until(lambda: rows(out, 2))
+        time.sleep(1)
+        assert not rows(out, 3)
+        weights.publish(textbook.nudged(model_folder()), out, 1, torch.float32, {})
+        assert sampler.wait(60) == 0
+    assert [rows(out, step)[0]["policy_version"] for step in range(4)] == [0, 0, 0, 1]
+    groups = [str([row["input_ids"] for row in rows(out, step)[g : g + 4]]) for step in range(3) for g in (0, 4, 8)]
+    assert len(set(groups)) == 9  # one prompt and one model, but each step and group has its own seed
+
+
+@pytest.mark.parametrize(
+    ("victim", "number", "status", "last_line"),
+    [
+        ("run.py", signal.SIGINT, 130, "Stopped by SIGINT."),
+        ("run.py", signal.SIGKILL, -9, None),
+        ("infer.py", signal.SIGKILL, 1, "The sampler 0 was killed by SIGKILL."),
+        ("train.py", signal.SIGKILL, 1, "The trainer's rank 1 was killed by SIGKILL."),
+        ("processes.py", signal.SIGKILL, 1, "The trainer was killed by SIGKILL."),
+    ],
+)
+def test_when_one_process_ends_all_do(model_folder, tmp_path, victim, number, status, last_line):
+    config, log = tiny.write_config(tmp_path, model_folder()), tmp_path / "log"
+    with started(log, "run.py", config, "--steps", "100000", "--train.ranks", "2") as launcher:
+        until((tmp_path / "out" / "metrics.jsonl").exists)
+        family = [launcher, *launcher.children(recursive=True)]
+        named = [process for process in family if any(word.endswith(victim) for word in process.cmdline()[1:3])]
+        max(named, key=lambda process: process.environ().get("RANK", "")).send_signal(number)
+        assert launcher.wait(20) == status
+    if last_line is None:
+        until(lambda: not any(map(alive, family)), seconds=20)
+    else:
+        assert len(family) == 5 and not any(map(alive, family))
+        assert log.read_text().splitlines()[-1].startswith(last_line)
+
+
+def test_a_reward_that_raises_is_the_last_thing_printed(model_folder, tmp_path):
+    result = tiny.python("run.py", tiny.write_config(tmp_path, model_folder(), reward="broken"), check=False)
+    assert result.returncode == 1 and "return [1 / 0]" in result.stdout
+    assert result.stdout.splitlines()[-1].endswith("the reward broken raised ZeroDivisionError: division by zero")
+
+
+def test_a_trainers_error_is_the_last_thing_printed(model_folder, tmp_path):
+    model = textbook.load(model_folder())
+    model.model.save_pretrained(tmp_path / "headless")
+    models.load_tokenizer(model_folder()).save_pretrained(tmp_path / "headless")
+    result = tiny.python("run.py", tiny.write_config(tmp_path, tmp_path / "headless"), "--data.fake", check=False)
+    assert result.returncode == 1 and "lacks weights" in result.stdout.splitlines()[-1]
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--infer.groupsize 2", "Did you mean infer.group_size?"),
+        ("--data.path nowhere.jsonl", "There is no file"),
+        ("--data.prompt_column question", 'no column "question". Its columns: prompt, answer.'),
+        (
+            "--infer.max_new_tokens 504",
+            "row 2: a prompt of 10 tokens and 504 new ones exceed the model's context of 512",
+        ),
+    ],
+)
+def test_a_mistake_is_one_line_before_anything_starts(model_folder, tmp_path, flags, message):
+    result = tiny.python("run.py", tiny.write_config(tmp_path, model_folder()), *flags.split(), check=False)
+    assert result.returncode == 1 and message in result.stdout and len(result.stdout.splitlines()) == 1
+    assert not (tmp_path / "out").exists()
+
+
+def test_cores_and_gpus_are_shared_out():
+    def shares(key, cores, gpus, ranks, **infer):
+        trainer, samplers = run.share_out(Config(model={"name": "x"}, train={"ranks": ranks}, infer=infer), cores, gpus)
+        return [environment[key] for environment in (trainer, *samplers)]
+
+    assert shares("OMP_NUM_THREADS", 8, [], 2) == ["2", "4"]
+    assert shares("OMP_NUM_THREADS", 8, [], 2, max_staleness=0) == ["4", "8"]
+    assert shares("OMP_NUM_THREADS", 1, [], 2, workers=2) == ["1", "1", "1"]
+    assert shares("CUDA_VISIBLE_DEVICES", 8, ["4", "5", "6", "7"], 2, workers=2) == ["4,5", "6", "7"]
+    assert shares("CUDA_VISIBLE_DEVICES", 8, ["0"], 1) == ["0", "0"]
+    with pytest.raises(UserError, match="Lower it to 1"):
+        shares("CUDA_VISIBLE_DEVICES", 8, ["0"], 2)

@@ -1,0 +1,87 @@
+"""The slow, obvious twin: one whole sequence at a time through HF's own forward, and plain autograd.
+
+It imports nothing from the product.
+"""
+
+import random
+import statistics
+
+import torch
+from transformers import AutoModelForCausalLM
+
+from tiny import VOCAB
+
+
+def load(folder):
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager").eval()
+
+
+def distributions(model, ids, temperature=1.0):
+    """Row i is the log-distribution of token i + 1."""
+    return (model(torch.tensor([ids]), use_cache=False).logits[0, :-1] / temperature).log_softmax(-1)
+
+
+def logprobs(model, ids, temperature=1.0):
+    """Entry i is the log-probability of token i; entry 0 is 0."""
+    picked = distributions(model, ids, temperature)[range(len(ids) - 1), ids[1:]]
+    return torch.cat([torch.zeros(1), picked])
+
+
+def loss(model, reference, records, kl_coef=0.04):
+    records = [record for record in records if record["reward"] is not None]
+    terms = []
+    for record in records:
+        peers = [other["reward"] for other in records if other["group_id"] == record["group_id"]]
+        advantage = 0.0
+        if len(set(peers)) > 1:
+            advantage = (record["reward"] - statistics.mean(peers)) / (statistics.stdev(peers) + 1e-6)
+        new = logprobs(model, record["input_ids"], record["temperature"])
+        ref = logprobs(reference, record["input_ids"], record["temperature"]).detach()
+        ratio = torch.exp(new - torch.tensor(record["logprobs"]))
+        surrogate = torch.minimum(ratio * advantage, ratio.clamp(0.8, 1.2) * advantage)
+        r = (ref - new).clamp(-20, 20)
+        terms.append((-surrogate + kl_coef * (r.exp() - r - 1))[torch.tensor(record["loss_mask"])])
+    return torch.cat(terms).mean()
+
+
+def gradient(model, reference, records, kl_coef=0.04):
+    model.zero_grad()
+    loss(model, reference, records, kl_coef).backward()
+    return {name: torch.zeros_like(p) if p.grad is None else p.grad.clone() for name, p in model.named_parameters()}
+
+
+def relative_error(found, expected):
+    found, expected = (torch.cat([x[name].flatten().cpu() for name in expected]) for x in (found, expected))
+    return float((found - expected).norm() / expected.norm())
+
+
+def make_records(model, groups, seed=0, temperature=0.7, holes=False):
+    """`groups` is [(prompt length, [completion lengths])]. The sampler's log-probabilities are off, so some clip."""
+    rng, records = random.Random(seed), []
+    for group_id, (prompt_len, lengths) in enumerate(groups):
+        prompt = rng.choices(range(VOCAB), k=prompt_len)
+        for length in lengths:
+            ids = prompt + rng.choices(range(VOCAB), k=length)
+            records.append(
+                {
+                    "input_ids": ids,
+                    "prompt_len": prompt_len,
+                    "loss_mask": [i >= prompt_len and not (holes and rng.random() < 0.4) for i in range(len(ids))],
+                    "logprobs": [x + rng.gauss(0, 0.2) for x in logprobs(model, ids, temperature).tolist()],
+                    "temperature": temperature,
+                    "group_id": group_id,
+                    "reward": rng.random(),
+                }
+            )
+    rng.shuffle(records)
+    return records
+
+
+def nudged(folder):
+    """The model a few updates on, so that its KL from the base is not zero."""
+    model = load(folder)
+    generator = torch.Generator().manual_seed(1)
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter += 0.02 * torch.randn(parameter.shape, generator=generator)
+    return model

@@ -1,0 +1,128 @@
+"""Tiny real architectures, a tokenizer for them, and ways to run the scripts."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import torch
+from tokenizers import Tokenizer, decoders, processors
+from tokenizers.models import BPE
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+ROOT = Path(__file__).parent.parent
+CPU = torch.device("cpu")
+PIECES = ["<unk>", "<s>", "</s>", *"abcdefghijklmnopqrstuvwxyz .:?\n0123", "ab", "é"]
+VOCAB, BOS, EOS = len(PIECES), 1, 2
+TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
+    "{% if add_generation_prompt %}assistant:{{ mood | default('') }}{% endif %}"
+)
+
+# Large initial weights: at the default scale a model barely reacts to its context, and a wrong position would pass.
+COMMON = dict(vocab_size=VOCAB, initializer_range=0.3, bos_token_id=BOS, eos_token_id=EOS, pad_token_id=None)
+SHAPE = dict(
+    hidden_size=32,
+    intermediate_size=48,
+    num_hidden_layers=2,
+    num_attention_heads=4,
+    num_key_value_heads=2,
+    max_position_embeddings=512,
+    attention_dropout=0.5,
+)
+ARCHITECTURES = {
+    "gpt2": ("gpt2", dict(n_embd=32, n_layer=2, n_head=4, n_positions=512, resid_pdrop=0.5, attn_pdrop=0.5)),
+    "llama": ("llama", SHAPE),
+    "qwen3": ("qwen3", SHAPE | dict(head_dim=16, tie_word_embeddings=True)),
+    "gemma2": (
+        "gemma2",
+        SHAPE
+        | dict(head_dim=8, query_pre_attn_scalar=6, sliding_window=8)
+        | dict(attn_logit_softcapping=3.0, final_logit_softcapping=4.0),
+    ),
+    "mistral": ("mistral", SHAPE | dict(sliding_window=8)),
+    "phi": ("phi", SHAPE),  # a bias in the output layer
+    "cohere": ("cohere", SHAPE | dict(logit_scale=0.5)),
+    "granite": ("granite", SHAPE | dict(logits_scaling=2.0, attention_multiplier=0.3)),
+    "qwen3_moe": ("qwen3_moe", SHAPE | dict(num_experts=4, num_experts_per_tok=2, moe_intermediate_size=16)),
+    # These need their own forward.
+    "lfm2": ("lfm2", SHAPE | dict(layer_types=["conv", "full_attention"])),
+    "mamba": ("mamba", dict(hidden_size=32, state_size=4, num_hidden_layers=2)),
+    "bloom": ("bloom", dict(hidden_size=32, n_layer=2, n_head=4)),
+    "dynamic_rope": ("llama", SHAPE | dict(rope_parameters=dict(rope_type="dynamic", factor=2.0, rope_theta=1e4))),
+}
+PLAIN = ["lfm2", "mamba", "bloom", "dynamic_rope"]
+SHARED = [name for name in ARCHITECTURES if name not in PLAIN]
+
+
+def make_tokenizer(wrap="<s> $A"):
+    backend = Tokenizer(BPE({piece: i for i, piece in enumerate(PIECES)}, [("a", "b")], unk_token="<unk>"))
+    backend.decoder = decoders.Fuse()
+    backend.post_processor = processors.TemplateProcessing(wrap, special_tokens=[("<s>", BOS), ("</s>", EOS)])
+    special = dict(bos_token="<s>", eos_token="</s>", pad_token="</s>", unk_token="<unk>")
+    return PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=TEMPLATE, **special)
+
+
+def save_model(architecture, folder):
+    kind, settings = ARCHITECTURES[architecture]
+    torch.manual_seed(0)
+    AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **COMMON | settings)).save_pretrained(folder)
+    make_tokenizer().save_pretrained(folder)
+
+
+def write_rollouts(output_dir, records, step=0, parts=1):
+    """As another program would: plain pyarrow, its default types, no metadata. Rows are dealt out over the parts."""
+    folder = Path(output_dir) / "rollouts" / f"step_{step:06d}"
+    folder.mkdir(parents=True, exist_ok=True)
+    paths = [folder / f"part-{part:03d}-of-{parts:03d}.parquet" for part in range(parts)]
+    names = list(dict.fromkeys(name for record in records for name in record))
+    for part, path in enumerate(paths):
+        pq.write_table(pa.table({name: [r.get(name) for r in records[part::parts]] for name in names}), path)
+    return paths
+
+
+def write_config(folder, model, prompts=("a cat", "the dog: ", "b", "why? so."), reward="count_a"):
+    """A small run, rewarded for writing the letter a."""
+    (folder / "prompts.jsonl").write_text("".join(json.dumps({"prompt": p, "answer": "a"}) + "\n" for p in prompts))
+    (folder / "rewards.py").write_text(
+        "def count_a(completions, **_):\n    return [text.count('a') / 6 for text in completions]\n"
+        "def broken(completions, **_):\n    return [1 / 0]\n"
+    )
+    (folder / "run.toml").write_text(
+        f"""
+        output_dir = "{folder / "out"}"
+        steps = 3
+        model = {{ name = "{model}", dtype = "float32" }}
+        data.path = "{folder / "prompts.jsonl"}"
+        rewards = [{{ name = "{folder / "rewards.py"}:{reward}" }}]
+        infer = {{ prompts_per_step = 3, group_size = 4, max_new_tokens = 6 }}
+        train.lr = 0.01
+        """
+    )
+    return str(folder / "run.toml")
+
+
+def python(*arguments, check=True, cwd=ROOT, **environment):
+    result = subprocess.run(
+        [sys.executable, *map(str, arguments)],
+        cwd=cwd,
+        env=os.environ | {"CUDA_VISIBLE_DEVICES": ""} | environment,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        timeout=240,
+    )
+    assert not check or result.returncode == 0, result.stdout
+    return result
+
+
+def torchrun(ranks, *arguments, **options):
+    launch = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
+    return python(*launch, *arguments, **options)
+
+
+def read_metrics(output_dir):
+    return [json.loads(line) for line in (Path(output_dir) / "metrics.jsonl").read_text().splitlines()]
