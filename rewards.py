@@ -46,9 +46,20 @@ def math_match(completions: list[Any], answer: list[Any], strict: bool = False, 
             guesses = [as_math(guess) for guess in (set(marked) if strict else marked[-1:])]
         else:
             guesses = [[] if strict else parse(text, fallback_mode="no_fallback", parsing_timeout=MATH_SECONDS)]
-        right = all(verify(golds[gold], guess, timeout_seconds=MATH_SECONDS) for guess in guesses)
+        right = all(
+            verify(golds[gold], guess, timeout_seconds=MATH_SECONDS) and not _differ_near_zero(golds[gold][0], guess[0])
+            for guess in guesses
+        )
         scores.append(float(right) if golds[gold] else None)
     return scores
+
+
+def _differ_near_zero(gold: Any, guess: Any) -> bool:
+    """math-verify compares to a fixed number of decimals, so it takes any two tiny numbers as equal."""
+    if not all(getattr(x, "is_number", False) and x.evalf().is_finite for x in (gold, guess)):
+        return False
+    gold, guess = gold.doit().evalf(), guess.doit().evalf()
+    return bool(abs(gold) < 1e-3 and abs(gold - guess) > abs(gold) * 1e-3)
 
 
 def _marked(text: str) -> list[str]:
