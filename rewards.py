@@ -8,22 +8,26 @@ messages. It returns a float for each sample, or None where it does not apply.
 import copy
 import inspect
 import math
-import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from config import RewardConfig
 from utils import UserError, load_function
 
-MATH_SECONDS = 3  # for each parse and each comparison
 ALWAYS_PASSED = ("prompts", "completions", "completion_ids")
 
 
 def exact_match(completions: list[Any], answer: list[Any], **_: Any) -> list[float | None]:
     """1 if the completion is the answer, apart from white space around them. None for an empty answer."""
-    pairs = zip(map(_text, completions), map(_gold, answer), strict=True)
-    return [float(text.strip() == gold) if gold else None for text, gold in pairs]
+    scores: list[float | None] = []
+    for text, value in zip(map(_text, completions), answer, strict=True):
+        # A column that holds 18 and 2.5 is loaded as floats, and how 18.0 was spelled is lost.
+        spellings = {_gold(value), str(value)} if isinstance(value, float) else {_gold(value)}
+        scores.append(float(text.strip() in spellings) if _gold(value) else None)
+    return scores
 
 
 def math_match(completions: list[Any], answer: list[Any], strict: bool = False, **_: Any) -> list[float | None]:
@@ -33,49 +37,10 @@ def math_match(completions: list[Any], answer: list[Any], strict: bool = False, 
     `strict`, which also gives 0 to several marked answers that differ. Call it on the main thread: math-verify
     bounds its time with signals.
     """
-    from math_verify import parse, verify  # brings in sympy, which takes a second
+    import math_answers  # brings in sympy, which takes a second
 
-    def as_math(text: str) -> list[Any]:
-        return parse(rf"\boxed{{{text}}}", fallback_mode="no_fallback", parsing_timeout=MATH_SECONDS) if text else []
-
-    golds = {gold: as_math((_marked(gold) or [gold])[-1]) for gold in set(map(_gold, answer))}
-    scores: list[float | None] = []
-    for text, gold in zip(map(_text, completions), map(_gold, answer), strict=True):
-        marked = _marked(text)
-        if marked:
-            guesses = [as_math(guess) for guess in (set(marked) if strict else marked[-1:])]
-        else:
-            guesses = [[] if strict else parse(text, fallback_mode="no_fallback", parsing_timeout=MATH_SECONDS)]
-        right = all(
-            verify(golds[gold], guess, timeout_seconds=MATH_SECONDS) and not _differ_near_zero(golds[gold][0], guess[0])
-            for guess in guesses
-        )
-        scores.append(float(right) if golds[gold] else None)
-    return scores
-
-
-def _differ_near_zero(gold: Any, guess: Any) -> bool:
-    """math-verify compares to a fixed number of decimals, so it takes any two tiny numbers as equal."""
-    if not all(getattr(x, "is_number", False) and x.evalf().is_finite for x in (gold, guess)):
-        return False
-    gold, guess = gold.doit().evalf(), guess.doit().evalf()
-    return bool(abs(gold) < 1e-3 and abs(gold - guess) > abs(gold) * 1e-3)
-
-
-def _marked(text: str) -> list[str]:
-    """What stands in each box and after each ####, in order."""
-    found, end = [], 0
-    for mark in re.finditer(r"\\boxed\s*\{|(?<!#)####(?!#)[ \t]*(?![ \t]*[A-Za-z*]{2})([^\n#]+)", text):
-        if mark[1] is not None:  # "#### Step 2" is a Markdown heading and does not get here
-            found += _marked(mark[1]) or [mark[1].strip().rstrip(".")]
-        elif mark.start() >= end:
-            depth, end = 1, mark.end()
-            while depth and end < len(text):
-                depth += {"{": 1, "}": -1}.get(text[end], 0)
-                end += 1
-            if depth == 0:
-                found.append(text[mark.end() : end - 1].strip())
-    return found
+    pairs = zip(map(_text, completions), map(_gold, answer), strict=True)
+    return [math_answers.grade(text, gold, strict) for text, gold in pairs]
 
 
 def _text(completion: Any) -> str:
@@ -83,6 +48,8 @@ def _text(completion: Any) -> str:
 
 
 def _gold(answer: Any) -> str:
+    if isinstance(answer, float):
+        return "" if math.isnan(answer) else np.format_float_positional(answer, trim="-")
     return "" if answer is None else str(answer).strip()
 
 
@@ -140,10 +107,12 @@ def score(rewards: list[Reward], arguments: dict[str, list[Any]]) -> list[dict[s
         parameters = inspect.signature(reward.function).parameters
         takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
         # Copies, so that a function that edits its arguments cannot change what is stored or trained on.
-        passed = {name: [copy.copy(x) for x in xs] for name, xs in arguments.items() if takes_all or name in parameters}
+        passed = {
+            name: [copy.deepcopy(x) for x in xs] for name, xs in arguments.items() if takes_all or name in parameters
+        }
         try:
             values = reward.function(**passed | reward.kwargs)
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             raise RuntimeError(f"the reward {reward.name} raised {type(error).__name__}: {error}") from error
         try:
             values = [None if value is None else float(value) for value in values]

@@ -16,6 +16,7 @@ def score(*functions, count=3):
 def test_exact_match_takes_text_and_messages():
     completions = [" 007\n", "7", [{"role": "assistant", "content": "4"}], ""]
     assert rewards.exact_match(completions=completions, answer=["007", "007", 4, ""]) == [1, 0, 1, None]
+    assert rewards.exact_match(["18", "18.0", "2.5", "nan"], [18.0, 18.0, 2.5, math.nan]) == [1, 1, 1, None]
 
 
 @pytest.mark.parametrize(
@@ -35,6 +36,15 @@ def test_exact_match_takes_text_and_messages():
         (r"\boxed{25\%}", "25", 1, 1),
         (r"\boxed{\infty}", r"\infty", 1, 1),
         (r"\boxed{1 + x}", "x + 1", 1, 1),
+        ("#### 72 clips.", "72", 1, 1),
+        (r"\boxed{18 eggs}", "18", 1, 1),
+        ("#### 1. Find the cost\nThe answer is 18", "18", 1, 0),
+        ("#### 1. Cost\n\\boxed{18}\n#### ✅ Done", "18", 1, 1),
+        (r"\boxed{0.00001}", 0.00001, 1, 1),
+        (r"\boxed{listen}", "silent", 0, 0),
+        (r"\boxed{\text{Yes}}", "yes", 1, 1),
+        (r"\boxed{nan}", math.nan, None, None),
+        (r"\boxed{N/A}", "N/A", None, None),
         ("", "4", 0, 0),
         (r"\boxed{}", "", None, None),
         (r"\boxed{4}", None, None, None),
@@ -52,6 +62,12 @@ def test_a_tower_of_powers_scores_zero_and_the_next_answer_still_counts():
 def test_rewards_add_by_weight_and_none_is_not_zero():
     scores = score(lambda completions: [1, None, None], lambda **_: [0.5, True, math.nan])
     assert [s["reward"] for s in scores] == [2, 2, None] and [s["reward_f0"] for s in scores] == [1, None, None]
+
+
+def test_a_function_cannot_edit_the_messages_that_the_next_one_sees():
+    edit = Reward("edit", lambda completions: [len(completions[0][0].pop("content"))], 0, {})
+    arguments = {"completions": [[{"role": "assistant", "content": "a"}]], "answer": ["a"]}
+    assert rewards.score([edit, Reward("match", rewards.exact_match, 1, {})], arguments)[0]["reward"] == 1
 
 
 def test_a_function_cannot_edit_the_sampled_ids():
