@@ -42,10 +42,15 @@ def load(config: Config, section: str, tokenizer: Tokenizer, context: int | None
     """The prompts of the "data" or the "eval" section."""
     source = config.data if section == "data" else config.eval
     dataset = tables.load(source, section)
+    for wanted in (config.data.prompt_column, config.data.answer_column):
+        alike = [name for name in dataset.column_names if name.lower() == wanted.lower()]
+        if len(alike) == 1 and alike != [wanted]:
+            dataset = dataset.rename_column(alike[0], wanted)
     if config.data.prompt_column not in dataset.column_names:
+        title = " If that is a title, remove the lines above the header." if len(dataset.column_names) == 1 else ""
         raise UserError(
             f'{source.path} has no column "{config.data.prompt_column}". '
-            f"Its columns: {', '.join(dataset.column_names)}. Set data.prompt_column."
+            f"Its columns: {', '.join(dataset.column_names)}. Set data.prompt_column.{title}"
         )
     if section == "eval" and 0 < config.eval.max_prompts < len(dataset):
         dataset = dataset.select(range(config.eval.max_prompts))

@@ -1,11 +1,12 @@
 """Open what `data.path` or `eval.path` names as a `datasets.Dataset`: a file, a folder, a hub name or a function."""
 
 import csv
+import json
 from pathlib import Path
 from typing import Any
 
 import datasets
-from datasets import Dataset, DatasetDict, Features, Value
+from datasets import Dataset, DatasetDict
 
 from config import Source
 from utils import UserError, brief, load_function
@@ -60,11 +61,37 @@ def _open(source: Source, section: str) -> Any:
         return []
     if suffix == ".parquet":
         return Dataset.from_parquet(str(path))
-    if suffix in (".jsonl", ".json"):
-        return Dataset.from_json(str(path))
-    # Every cell stays text: 007, 1.50 and NA are answers, not numbers or gaps.
-    separator = "\t" if suffix == ".tsv" else ","
+    return _open_json(path) if suffix in (".jsonl", ".json") else _open_csv(path)
+
+
+def _open_json(path: Path) -> Any:
+    found = Dataset.from_json(str(path))
+    # Arrow takes text such as 2024-03-01 for a time. JSON has no times, so read those columns again as text.
+    times = [name for name, kind in found.features.items() if getattr(kind, "dtype", "").startswith("timestamp")]
+    if not times:
+        return found
+    text = path.read_text(encoding="utf-8-sig").strip()
+    return _from_rows(json.loads(text) if text[0] == "[" else map(json.loads, filter(str.strip, text.split("\n"))))
+
+
+def _open_csv(path: Path) -> Any:
+    """Every cell stays text: 007, 1.50 and NA are answers, not numbers or gaps."""
+    csv.field_size_limit(2**31 - 1)
     with open(path, encoding="utf-8-sig", newline="") as file:
-        names = next(row for row in csv.reader(file, delimiter=separator) if row)
-    features = Features({name: Value("string") for name in names})
-    return Dataset.from_csv(str(path), features=features, sep=separator, na_filter=False, index_col=False)
+        header = next((line for line in file if line.strip(" \t\r\n,;")), "")
+        file.seek(0)
+        separator = max("\t,;" if path.suffix.lower() == ".tsv" else ",\t;", key=header.count)
+        # "prompt, answer" shows that the space is part of the separator. Otherwise it belongs to the text.
+        reader = csv.reader(file, delimiter=separator, skipinitialspace=f"{separator} " in header, strict=True)
+        filled = (cells for cells in reader if any(map(str.strip, cells)))
+        names, rows = [name.strip() for name in next(filled, [])], []
+        if repeated := [name for name in names if name and names.count(name) > 1]:
+            raise UserError(f'{path} has two columns called "{repeated[0]}". Rename one.')
+        for cells in filled:
+            if len(cells) < len(names) or any(cells[len(names) :]):
+                raise UserError(
+                    f"{path}, line {reader.line_num} has {len(cells)} cells, but the header has {len(names)}. Put the "
+                    "header on the first line, and quotes around any cell that holds the separator."
+                )
+            rows.append({name: cell for name, cell in zip(names, cells, strict=False) if name})
+    return _from_rows(rows)

@@ -34,6 +34,43 @@ def test_every_kind_of_source_gives_the_same_rows(tmp_path, name):
     assert tables.load(Source(path=str(tmp_path / name)), "data").to_list() == ROWS
 
 
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("p.jsonl", '{"prompt": "a, b", "answer": "2024-03-01"}\n\n'),
+        ("p.json", '[{"prompt": "a, b", "answer": "2024-03-01"}]'),
+        ("p.csv", ";;\nprompt ; answer;\na, b;2024-03-01;\n;;\n"),
+    ],
+)
+def test_text_keeps_its_spelling(tmp_path, name, text):
+    (tmp_path / name).write_text(text)
+    assert tables.load(Source(path=str(tmp_path / name)), "data").to_list() == [
+        {"prompt": "a, b", "answer": "2024-03-01"}
+    ]
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("prompt,answer\na, b,1", "line 2 has 3 cells"),
+        ("prompt,prompt\na,b", "two columns"),
+        ('prompt,answer\na,"1\nb,2', "unexpected end of data"),
+        ("prompt,answer\n", "no rows"),
+    ],
+)
+def test_an_ambiguous_csv_is_refused(tmp_path, text, cause):
+    (tmp_path / "p.csv").write_text(text)
+    with pytest.raises(UserError, match=cause):
+        tables.load(Source(path=str(tmp_path / "p.csv")), "data")
+
+
+def test_a_typed_header_may_have_capitals_and_spaces(tmp_path):
+    (tmp_path / "p.csv").write_text('Prompt, ANSWER\n"a, b", 007\n')
+    config = Config(model={"name": "x"}, data={"path": str(tmp_path / "p.csv")})
+    (prompt,) = prompts.take(prompts.load(config, "data", tiny.make_tokenizer(), None), [0])
+    assert (prompt.text, prompt.columns) == ("a, b", {"answer": "007"})
+
+
 def test_held_out_prompts_never_default_to_the_train_split(tmp_path):
     datasets.DatasetDict(train=datasets.Dataset.from_list(ROWS)).save_to_disk(tmp_path / "saved")
     with pytest.raises(UserError, match=r'no split "test". Its splits: train. Set eval.split'):
