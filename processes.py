@@ -1,8 +1,8 @@
 """Processes that live and die together: the launcher's side, and each script's side.
 
 The launcher gives its children a mark in the environment, which holds its process id and the name of a file. A
-script that fails appends the cause to that file, and a script whose launcher is gone exits. At the end the launcher
-kills whatever carries its mark, which also reaches the ranks that torchrun starts outside any process group of ours.
+script appends to that file that it is done, or why it failed, and exits if its launcher is gone. At the end the
+launcher kills whatever carries its mark, which also reaches the ranks that torchrun starts in sessions of their own.
 
 Run as a script, this file is torchrun, with one line in place of its failure report.
 """
@@ -20,12 +20,13 @@ import time
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import psutil
 
 from utils import UserError, printable
 
-MARK = "FLATGRPO_LAUNCHER"  # "<process id>:<file for causes>"
+MARK = "FLATGRPO_LAUNCHER"  # "<process id>:<file for reports>"
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
@@ -43,8 +44,9 @@ def supervise(children: list[Child]) -> int:
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as nohup leaves it
             signal.signal(number, lambda number, _: received.append(number))
 
-    with tempfile.NamedTemporaryFile("r", prefix="flatgrpo-causes-") as causes:
-        mark = f"{os.getpid()}:{causes.name}"
+    with tempfile.NamedTemporaryFile("r", prefix="flatgrpo-reports-") as file:
+        mark = f"{os.getpid()}:{file.name}"
+        reports: list[dict[str, Any]] = []
         running: dict[str, subprocess.Popen[bytes]] = {}
         try:
             for child in children:
@@ -55,11 +57,14 @@ def supervise(children: list[Child]) -> int:
                     start_new_session=True,  # Ctrl-C reaches only us, so no child prints a traceback for it
                 )
             while True:
-                codes = {name: process.poll() for name, process in running.items()}
-                if received or any(codes.values()) or None not in codes.values():
+                ended = {name: code for name, process in running.items() if (code := process.poll()) is not None}
+                reports += map(json.loads, file.readlines())
+                # Status 0 is not enough: a user's code may call exit(), and the other side would wait for ever.
+                done = {report["pid"] for report in reports if report["cause"] is None}
+                failed = {name: code for name, code in ended.items() if code or running[name].pid not in done}
+                if received or failed or len(ended) == len(running):
                     break
                 time.sleep(0.05)
-            reported = [json.loads(line) for line in causes]  # before the kill, which makes the survivors complain
         finally:
             for process in running.values():
                 process.kill()
@@ -69,13 +74,12 @@ def supervise(children: list[Child]) -> int:
     if received:
         _print_error(f"Stopped by {signal.Signals(received[0]).name}.")
         return 128 + received[0]
-    for name, code in codes.items():
-        if code:
-            # A killed rank cannot speak, and its peers report only a lost connection. So a kill outranks their word.
-            causes_first = sorted(reported, key=lambda cause: not cause["killed"])
-            _print_error(causes_first[0]["message"] if reported and code > 0 else _ended(name, code))
-            return 1
-    return 0
+    if failed:
+        name, code = min(failed.items(), key=lambda item: item[1])
+        # A killed rank cannot speak, and its peers report only a lost connection. So a kill outranks their word.
+        causes = [report["cause"] for report in sorted(reports, key=lambda r: not r["killed"]) if report["cause"]]
+        _print_error(causes[0] if causes and code > 0 else _ended(name, code))
+    return 1 if failed else 0
 
 
 def _kill_marked(mark: str) -> None:
@@ -92,8 +96,8 @@ def _kill_marked(mark: str) -> None:
 
 
 def _ended(name: str, code: int) -> str:
-    if code > 0:
-        return f"The {name} exited with status {code}."
+    if code >= 0:
+        return f"The {name} exited with status {code} before it was done."
     hint = " If nobody sent it, the machine may have run out of memory." if code == -signal.SIGKILL else ""
     return f"The {name} was killed by {signal.Signals(-code).name}.{hint}"
 
@@ -111,7 +115,10 @@ def run_script(main: Callable[[], int | None], name: str) -> None:
     if watched:
         threading.Thread(target=_exit_after, args=(watched,), daemon=True).start()
     try:
-        sys.exit(main())
+        status = main()
+        if not status:
+            _report(None)
+        sys.exit(status)
     except KeyboardInterrupt:
         _print_error("Stopped by SIGINT.")
         sys.exit(128 + signal.SIGINT)
@@ -139,11 +146,13 @@ def _exit_after(pids: list[int]) -> None:
     os._exit(1)
 
 
-def _report(message: str, killed: bool = False) -> None:
-    if not launched():
-        return _print_error(message)
-    with open(os.environ[MARK].partition(":")[2], "a") as causes:
-        causes.write(json.dumps({"message": message, "killed": killed}) + "\n")
+def _report(cause: str | None, killed: bool = False) -> None:
+    """Tell the launcher, or else the user, why this script fails. None says that it is done."""
+    if launched():
+        with open(os.environ[MARK].partition(":")[2], "a") as file:
+            file.write(json.dumps({"pid": os.getpid(), "cause": cause, "killed": killed}) + "\n")
+    elif cause:
+        _print_error(cause)
 
 
 def _print_error(message: str) -> None:

@@ -128,7 +128,8 @@ def test_a_sampler_runs_ahead_by_max_staleness_and_no_further(model_folder, tmp_
 )
 def test_when_one_process_ends_all_do(model_folder, tmp_path, victim, number, status, last_line):
     config, log = tiny.write_config(tmp_path, model_folder()), tmp_path / "log"
-    with started(log, "run.py", config, "--steps", "100000", "--train.ranks", "2") as launcher:
+    ranks = 2 if victim == "train.py" else 1
+    with started(log, "run.py", config, "--steps", "100000", "--train.ranks", str(ranks)) as launcher:
         until((tmp_path / "out" / "metrics.jsonl").exists)
         family = [launcher, *launcher.children(recursive=True)]
         named = [process for process in family if any(word.endswith(victim) for word in process.cmdline()[1:3])]
@@ -137,7 +138,7 @@ def test_when_one_process_ends_all_do(model_folder, tmp_path, victim, number, st
     if last_line is None:
         until(lambda: not any(map(alive, family)), seconds=20)
     else:
-        assert len(family) == 5 and not any(map(alive, family))
+        assert len(family) == 3 + ranks and not any(map(alive, family))
         assert log.read_text().splitlines()[-1].startswith(last_line)
 
 
@@ -145,6 +146,11 @@ def test_a_reward_that_raises_is_the_last_thing_printed(model_folder, tmp_path):
     result = tiny.python("run.py", tiny.write_config(tmp_path, model_folder(), reward="broken"), check=False)
     assert result.returncode == 1 and "return [1 / 0]" in result.stdout
     assert result.stdout.splitlines()[-1].endswith("the reward broken raised ZeroDivisionError: division by zero")
+
+
+def test_a_sampler_that_exits_quietly_stops_the_run(model_folder, tmp_path):
+    result = tiny.python("run.py", tiny.write_config(tmp_path, model_folder(), reward="quits"), check=False)
+    assert result.returncode == 1 and result.stdout.endswith("The sampler 0 exited with status 0 before it was done.\n")
 
 
 def test_a_trainers_error_is_the_last_thing_printed(model_folder, tmp_path):
