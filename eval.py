@@ -6,6 +6,8 @@ During a run, the first sampler does the same every `eval.every` steps.
 """
 
 import json
+import sys
+from contextlib import redirect_stdout
 from statistics import fmean
 
 from transformers import PreTrainedModel
@@ -42,8 +44,10 @@ def main() -> None:
     config = load_config(description=__doc__)
     if not config.eval.path:
         raise UserError("eval.path is not set. Name the held-out prompts there.")
-    task = load_task(config, check_prompts=False)
-    print(json.dumps(evaluate(models.load_for_sampling(config.model), task, config), indent=2))
+    with redirect_stdout(sys.stderr):  # standard output is for the JSON alone
+        task = load_task(config, check_prompts=False)
+        result = evaluate(models.load_for_sampling(config.model), task, config)
+    print(json.dumps(result, indent=2))
 
 
 if __name__ == "__main__":

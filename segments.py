@@ -143,7 +143,7 @@ def _run(
         return _cat(outputs)
 
     # Cast the float32 master weights for this call. Unlike autocast, this computes just what the sampler's and the
-    # reference's copies do, and the gradient flows back through the cast to be summed in float32.
+    # reference's copies do, and the gradient flows back through the cast, so pieces add up in float32.
     cast = {}
     if policy.model.dtype != policy.dtype:
         cast = {name: parameter.to(policy.dtype) for name, parameter in policy.named_parameters()}
