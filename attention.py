@@ -1,7 +1,7 @@
 """Our attention inside an HF model. The model computes queries, keys and values; the caller decides who sees what.
 
 `hidden_states(model, tokens, positions, attend)` runs the model's own layers with no HF cache and no HF mask, and
-each layer calls `attend`. The trainer's `attend` is in segments.py and the sampler's in kvcache.py.
+each layer calls `attend`. The trainer's `attend` is in context.py and the sampler's in kvcache.py.
 
 Axes: H query heads, Hkv key/value heads, Q queries, K keys, D head size.
 """
@@ -14,6 +14,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AttentionInterface, PreTrainedModel
+
+from utils import UserError
 
 NAME = "flatgrpo"
 
@@ -47,6 +49,14 @@ AttentionInterface.register(NAME, _dispatch)
 
 def uses_ours(model: PreTrainedModel) -> bool:
     return model.config._attn_implementation == NAME
+
+
+def require_ours(model: PreTrainedModel, need: str) -> None:
+    if not uses_ours(model):
+        raise UserError(
+            f"{need}, but {model.name_or_path} runs on the plain forward, which cannot leave out evicted tokens. "
+            "Sample with compaction.window_size 0, or use another model."
+        )
 
 
 def hidden_states(model: PreTrainedModel, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:

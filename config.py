@@ -13,6 +13,7 @@ from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, V
 from pydantic import NonNegativeFloat as Float0
 from pydantic import NonNegativeInt as Int0
 
+import repetition
 from utils import UserError
 
 QUICKSTART = Path(__file__).parent / "configs" / "quickstart.toml"
@@ -70,6 +71,7 @@ class TrainConfig(Section):
     weight_decay: Float0 = 0.0
     max_grad_norm: Float0 = 1.0
     segment_len: PositiveInt = 2048
+    segment_mode: Literal["exact", "detached"] = "exact"
 
 
 class LossConfig(Section):
@@ -87,6 +89,17 @@ class EvalConfig(Source):
     max_prompts: Int0 = 0
 
 
+class CompactionConfig(Section):
+    window_size: Int0 = 0
+    stride: Int0 = 0
+
+
+class RepetitionConfig(Section):
+    window: PositiveInt = repetition.WINDOW
+    stride: PositiveInt = repetition.STRIDE
+    threshold: PositiveFloat = repetition.THRESHOLD
+
+
 class WeightsConfig(Section):
     keep_last: PositiveInt = 2
 
@@ -102,6 +115,8 @@ class Config(Section):
     train: TrainConfig = TrainConfig()
     loss: LossConfig = LossConfig()
     eval: EvalConfig = EvalConfig()
+    compaction: CompactionConfig = CompactionConfig()
+    repetition: RepetitionConfig = RepetitionConfig()
     weights: WeightsConfig = WeightsConfig()
 
 
@@ -150,6 +165,13 @@ def load_config(argv: Sequence[str] | None = None, description: str | None = Non
         raise UserError(f"{path}: {_explain(first)}") from None
     if config.train.optimizer == "sgd" and config.train.weight_decay:
         raise UserError(f'{path}: "sgd" has no weight decay. Set train.weight_decay to 0, or use "adamw".')
+    window, stride = config.compaction.window_size, config.compaction.stride
+    if window and not 1 <= stride <= window:
+        raise UserError(f"{path}: compaction.stride is {stride}. Set it from 1 to compaction.window_size, {window}.")
+    try:
+        repetition.check_settings(**config.repetition.model_dump())
+    except ValueError as error:
+        raise UserError(f"{path}: repetition.{error}.") from None
     config.output_dir = config.output_dir.expanduser()
     return config
 
@@ -174,6 +196,11 @@ def _override(settings: dict[str, Any], key: str, text: str) -> None:
 
 
 def _unknown(key: str) -> str:
+    if key.endswith(("activation_checkpointing", "gradient_checkpointing")):
+        return (
+            f"{key} is not offered: it would run layers again that have already handed on their keys and values. "
+            "Segments save activation memory in its place: remove the key and lower train.segment_len."
+        )
     same_name = [known for known in all_keys() if known.rpartition(".")[2] == key.rpartition(".")[2].lower()]
     close = difflib.get_close_matches(key.lower(), same_name or all_keys(), n=1, cutoff=0 if same_name else 0.7)
     return f"Unknown key {key}. " + (f"Did you mean {close[0]}?" if close else "--help lists the keys.")

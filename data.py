@@ -20,9 +20,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+import compaction
 import rollouts
-from config import Config, LossConfig
+from config import Config, LossConfig, RepetitionConfig
 from loss import group_advantages
+from repetition import has_repetition
 from rollouts import Limits, Row
 from utils import UserError, wait_for
 
@@ -34,6 +36,7 @@ class Batch:
     temperature: Tensor  # [N]
     advantages: Tensor  # [N]
     old_logprobs: Tensor  # [N] the sampler's; NaN where the file has none
+    no_lag: Tensor  # [N] whether the token is known to come from the current weights
     step_tokens: int  # masked-in tokens of the step's valid rows on all ranks, skipped rows too
 
 
@@ -68,15 +71,15 @@ def find_files(config: Config, step: int, vocab_size: int, rank: int, group: dis
 
 
 def read_batch(
-    files: Sequence[Path], limits: Limits, settings: LossConfig, rank: int, ranks: int, device: torch.device
+    files: Sequence[Path], limits: Limits, config: Config, rank: int, ranks: int, device: torch.device
 ) -> tuple[Batch, dict[str, float | None]]:
     """This rank's share of the step, and the metrics of the whole step."""
-    summaries = [_summarise(record, limits, where) for record, where in _records(files)]
-    advantages = _advantages(summaries, settings)
+    summaries = [_summarise(record, limits, config.repetition, where) for record, where in _records(files)]
+    advantages = _advantages(summaries, config.loss)
     valid = [i for i, s in enumerate(summaries) if s.given_signal is not None or not math.isnan(s.reward)]
     signal = {i for i in valid if (advantages[i] if summaries[i].given_signal is None else summaries[i].given_signal)}
     # Without a KL term a row of zero advantage has no gradient. It is skipped, but its tokens still count.
-    needed = [i for i in valid if summaries[i].tokens and (settings.kl_coef > 0 or i in signal)]
+    needed = [i for i in valid if summaries[i].tokens and (config.loss.kl_coef > 0 or i in signal)]
     shapes = [(summaries[i].prompt, summaries[i].prompt_len, summaries[i].length) for i in needed]
     mine = {needed[place] for place in partition(shapes, ranks)[rank]}
 
@@ -109,6 +112,7 @@ def make_batch(rows: list[Row], step_tokens: int, device: torch.device) -> Batch
         temperature=per_token([row.temperature for row in rows]),
         advantages=per_token([row.advantages for row in rows]),
         old_logprobs=per_token([np.nan if row.logprobs is None else row.logprobs for row in rows]),
+        no_lag=per_token([row.lag == 0 for row in rows], bool),
         step_tokens=step_tokens,
     )
 
@@ -147,11 +151,14 @@ def _records(files: Sequence[Path]) -> Iterator[tuple[dict[str, Any], str]]:
             yield record, f"{path}, row {index}"
 
 
-def _summarise(record: dict[str, Any], limits: Limits, where: str) -> Summary:
+def _summarise(record: dict[str, Any], limits: Limits, detector: RepetitionConfig, where: str) -> Summary:
     row = rollouts.parse(record, limits, where)
     prompt = row.prompt if len(row.scored) else row.input_ids
     metrics = {name: float(value) for name, value in record.items() if name.startswith("reward_")}
     metrics |= {"completion_len": len(row.scored), "truncated_frac": record.get("finish_reason") == "length"}
+    metrics["evictions"] = len(record.get("evictions", ()))
+    if "completion" in record:
+        metrics["repetition_frac"] = has_repetition(record["completion"], **detector.model_dump())
     if "policy_version" in record:
         metrics["policy_lag"] = limits.step - record["policy_version"]
     return Summary(
@@ -192,7 +199,7 @@ def _advantages(summaries: list[Summary], settings: LossConfig) -> list[float]:
 
 def _means(summaries: list[Summary]) -> dict[str, float | None]:
     values: dict[str, list[float]] = {"reward": list(_episodes(summaries).values())}
-    values |= {"completion_len": [], "truncated_frac": [], "policy_lag": []}
+    values |= {name: [] for name in ("completion_len", "truncated_frac", "evictions", "repetition_frac", "policy_lag")}
     for summary in summaries:
         for name, value in summary.metrics.items():
             if math.isfinite(value):
@@ -203,11 +210,14 @@ def _means(summaries: list[Summary]) -> dict[str, float | None]:
 def _write_fake(config: Config, step: int, vocab_size: int) -> Path:
     """Random tokens and rewards in a real step's shape. They lie outside rollouts/, where no real run looks."""
     random, infer = np.random.default_rng([config.seed, step]), config.infer
+    window, stride = config.compaction.window_size, config.compaction.stride
+    evictions = compaction.schedule(config.data.fake_prompt_len, infer.max_new_tokens, window, stride)
     records = []
     for group in range(infer.prompts_per_step):
         prompt = random.integers(vocab_size, size=config.data.fake_prompt_len)
         for _ in range(infer.group_size):
             ids = np.concatenate([prompt, random.integers(vocab_size, size=infer.max_new_tokens)])
-            records.append({"input_ids": ids, "prompt_len": len(prompt), "group_id": group, "reward": random.random()})
+            record = {"input_ids": ids, "prompt_len": len(prompt), "group_id": group, "reward": random.random()}
+            records.append(record | {"evictions": evictions})
     rollouts.write(path := config.output_dir / "fake_rollouts.parquet", records)
     return path

@@ -30,7 +30,9 @@ def evaluate(model: PreTrainedModel, task: Task, config: Config) -> dict[str, fl
     for first in rows[:: settings.batch_size]:
         asked = prompts.take(task.held_out, rows[first : first + settings.batch_size])
         seeds = [(config.seed, sampling.EVAL_STREAM, 0, prompt.id) for prompt in asked]
-        completions = sampling.sample(model, task.tokenizer, [prompt.ids for prompt in asked], seeds, settings)
+        completions = sampling.sample(
+            model, task.tokenizer, [prompt.ids for prompt in asked], seeds, settings, config.compaction
+        )
         scores += score(task, asked, completions)
 
     values = {name: [value for sample in scores if (value := sample[name]) is not None] for name in scores[0]}

@@ -70,7 +70,9 @@ def roll_out(
     asked = prompts.take(task.train, [order[group] for group in groups])
     with timed(timings, "time_generate"):
         seeds = [(config.seed, sampling.TRAIN_STREAM, step, group) for group in groups]
-        completions = sampling.sample(model, task.tokenizer, [prompt.ids for prompt in asked], seeds, infer)
+        completions = sampling.sample(
+            model, task.tokenizer, [prompt.ids for prompt in asked], seeds, infer, config.compaction
+        )
     asked = [prompt for prompt in asked for _ in range(infer.group_size)]
     with timed(timings, "time_reward"):
         scores = score(task, asked, completions)
@@ -82,6 +84,7 @@ def roll_out(
             "logprobs": [0.0] * len(prompt.ids) + completion.logprobs,
             "temperature": infer.temperature,
             "group_id": groups[index // infer.group_size],
+            "evictions": completion.evictions,
             "finish_reason": completion.finish_reason,
             "prompt_id": prompt.id,
             "prompt": prompt.text,

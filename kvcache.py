@@ -24,6 +24,7 @@ class Cache:
     group_size: int
     rows: Tensor  # [R] which rows are unfinished; row r belongs to prompt r // G
     length: int = 0  # completion tokens held for each row
+    evicted: int = 0  # completion tokens before those, which are gone
 
 
 def prefill(model: PreTrainedModel, prompts: list[Tensor], group_size: int, capacity: int) -> tuple[Cache, Tensor]:
@@ -54,13 +55,14 @@ def decode(model: PreTrainedModel, cache: Cache, tokens: Tensor) -> Tensor:
     count, length = len(cache.rows), cache.length + 1
     prompt_of, member = cache.rows // cache.group_size, cache.rows % cache.group_size
     lens = cache.prompt_lens[prompt_of, None]  # [R, 1]
-    positions = lens + cache.length
+    first = lens + cache.evicted  # positions run on over an eviction
+    positions = first + cache.length
     hidden_by_window: dict[int | None, Tensor] = {}
 
     def hidden_keys(layer: Layer, longest: int) -> Tensor:  # [R, 1, 1, P + length]
         in_prompt = torch.arange(longest, device=lens.device)
         in_prompt = torch.where(in_prompt < lens, in_prompt, positions + 1)  # padding lies in the future
-        key_positions = torch.cat([in_prompt, lens + torch.arange(length, device=lens.device)], dim=1)
+        key_positions = torch.cat([in_prompt, first + torch.arange(length, device=lens.device)], dim=1)
         return ~attention.visible(layer, positions, key_positions)[:, None]
 
     def with_prompt(x: Tensor, shared: Tensor) -> Tensor:
@@ -87,6 +89,15 @@ def decode(model: PreTrainedModel, cache: Cache, tokens: Tensor) -> Tensor:
     hidden = attention.hidden_states(model, tokens[:, None], positions, attend)[:, 0]
     cache.length = length
     return head.logits(model, hidden)
+
+
+def evict(cache: Cache, count: int) -> None:
+    """Forget each row's oldest `count` completion tokens. The prompts stay."""
+    rows, kept = len(cache.rows), cache.length - count
+    for buffers in cache.completions.values():
+        for buffer in buffers:
+            buffer[:rows, :, :kept] = buffer[:rows, :, count : cache.length].clone()  # the two ranges may overlap
+    cache.length, cache.evicted = kept, cache.evicted + count
 
 
 def drop(cache: Cache, finished: list[bool]) -> Tensor:

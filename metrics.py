@@ -8,6 +8,7 @@ from datetime import timedelta
 from importlib.metadata import version
 from typing import Any
 
+import torch
 from torch.utils.tensorboard import SummaryWriter
 
 from config import Config
@@ -23,6 +24,8 @@ SHOWN = {  # metric: label and format in the printed line
     "completion_len": "len {:.1f}",
     "time_step": "{:.1f} s",
 }
+# k3 is half the squared gap, so these stand for log-probabilities that typically differ by 0.0014 and by 0.14.
+MISMATCH_LIMIT = {torch.float32: 1e-6, torch.bfloat16: 1e-2}
 
 Metrics = dict[str, float | None]  # None: there was nothing to measure
 
@@ -47,7 +50,7 @@ def to_tensorboard(writer: SummaryWriter, step: int, metrics: Metrics, prefix: s
     writer.flush()
 
 
-def recorder(config: Config) -> Callable[[int, Metrics], None]:
+def recorder(config: Config, dtype: torch.dtype) -> Callable[[int, Metrics], None]:
     """A function that records a finished step."""
     writer = SummaryWriter(config.output_dir / "tensorboard")
     durations: list[float] = []
@@ -62,5 +65,10 @@ def recorder(config: Config) -> Callable[[int, Metrics], None]:
         left = timedelta(seconds=round(sum(recent) / len(recent) * (config.steps - step - 1)))
         shown = [form.format(metrics[name]) for name, form in SHOWN.items() if metrics.get(name) is not None]
         log("  ".join([f"step {step + 1:>{len(str(config.steps))}}/{config.steps}", *shown, f"{left} left"]))
+        if (mismatch := metrics["mismatch_kl_no_lag"] or 0.0) > MISMATCH_LIMIT[dtype]:
+            log(
+                f"warning: rows with no policy lag have a mismatch_kl of {mismatch:.2g}, far above rounding. "
+                "Check that the sampler has the trainer's weights, type and temperature, and records every eviction."
+            )
 
     return record

@@ -12,11 +12,12 @@ completion, and a row's last token never runs.
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from numpy.typing import NDArray
 
+from compaction import NEVER
 from rollouts import Row
 
 Ints = NDArray[np.int64]
@@ -28,6 +29,7 @@ class Segment:
     start: int  # the position of tokens[0] in its sequence
     scoring: Ints  # [n] the positions whose output scores a token
     slots: Ints  # [n] where those tokens stand among all the scored tokens of the rows, in order
+    expires: Ints | None = None  # of its sequence from position 0, see compaction.py; a row's segments share the array
     prompt: "Segment | None" = None  # set if the prompt is in the same piece
 
 
@@ -39,17 +41,21 @@ class Piece:
 
 def plan(rows: Sequence[Row], segment_len: int) -> list[Piece]:
     """The root pieces that score every masked-in token of `rows` exactly once."""
-    groups: dict[bytes, list[tuple[Row, Ints]]] = {}
+    groups: dict[tuple[bytes, bytes], list[tuple[Row, Ints]]] = {}
     for row, slots in _with_slots(rows):
-        groups.setdefault(row.prompt.tobytes(), []).append((row, slots))
+        expires = _prompt_expiry(row)
+        key = (row.prompt.tobytes(), b"" if expires is None else expires.tobytes())
+        groups.setdefault(key, []).append((row, slots))
 
     whole, trees = [], []
     for members in groups.values():
         tokens = members[0][0].prompt
         first_slots = np.array([slots[0] for _, slots in members])
-        prompt = Segment(tokens, 0, np.full(len(members), len(tokens) - 1), first_slots)
+        prompt = Segment(tokens, 0, np.full(len(members), len(tokens) - 1), first_slots, _prompt_expiry(members[0][0]))
         completions = [
-            Segment(row.input_ids[len(tokens) : row.scored[-1]], len(tokens), row.scored[1:] - 1, slots[1:])
+            Segment(
+                row.input_ids[len(tokens) : row.scored[-1]], len(tokens), row.scored[1:] - 1, slots[1:], row.expires
+            )
             for row, slots in members
             if len(slots) > 1
         ]
@@ -78,6 +84,14 @@ def walk(roots: Sequence[Piece]) -> Iterator[tuple[Piece, bool]]:
         yield piece, down
         if down:
             stack += [(piece, False), *((child, True) for child in reversed(piece.children))]
+
+
+def _prompt_expiry(row: Row) -> Ints | None:
+    """The evictions that came before the first scored token. Rows share a prompt only if these are equal too."""
+    length = len(row.prompt)
+    if row.expires is None or row.expires[:length].min() >= length:
+        return None
+    return np.where(row.expires[:length] < length, row.expires[:length], NEVER)
 
 
 def _with_slots(rows: Sequence[Row]) -> Iterator[tuple[Row, Ints]]:
@@ -110,8 +124,9 @@ def _chain(segment: Segment, length: int) -> list[Piece]:
     for offset in range(0, len(segment.tokens), length):
         start = segment.start + offset
         own = slice(*np.searchsorted(segment.scoring, [start, start + length]))
+        tokens = segment.tokens[offset : offset + length]
         piece = Piece(
-            [Segment(segment.tokens[offset : offset + length], start, segment.scoring[own], segment.slots[own])]
+            [replace(segment, tokens=tokens, start=start, scoring=segment.scoring[own], slots=segment.slots[own])]
         )
         if chain:
             chain[-1].children.append(piece)

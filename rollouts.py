@@ -17,6 +17,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
+import compaction
 from utils import UserError, atomic, brief, step_name
 
 FORMAT_VERSION = 1
@@ -30,6 +31,7 @@ WRITTEN_TYPES = {
     "group_id": pa.int64(),
     "policy_version": pa.int64(),
     "prompt_id": pa.int64(),
+    "evictions": pa.list_(pa.struct([(name, pa.int32()) for name in ("at", "start", "count")])),
     "finish_reason": pa.string(),
     "prompt": pa.string(),
     "completion": pa.string(),
@@ -46,6 +48,7 @@ READ_KINDS = {
     "reward": ["float", "int", "bool"],
     "advantages": ["float", "int", "list of float", "list of int"],
     "policy_version": ["int"],
+    "evictions": ["list of {at: int, count: int, start: int}", "list of null"],
     "finish_reason": ["string"],
 }
 
@@ -59,6 +62,7 @@ class Limits:
     vocab_size: int
     context: int | None
     temperature: float  # for rows that name none
+    window_size: int = 0  # the most completion tokens that a token may have seen; 0 is any number
 
 
 @dataclass
@@ -68,6 +72,8 @@ class Row:
     logprobs: NDArray[np.float32] | None = None  # [n]; None is on-policy
     advantages: NDArray[np.float32] | None = None  # [n]; None leaves it to the reward
     temperature: float = 1.0
+    expires: NDArray[np.int64] | None = None  # [length] see compaction.py; None if nothing was evicted
+    lag: int | None = None  # updates since it was sampled, if known
 
     @property
     def prompt(self) -> NDArray[np.int64]:
@@ -132,7 +138,7 @@ def stream(path: Path) -> Iterator[dict[str, Any]]:
 
 
 def _cells(column: pa.Array) -> list[Any]:
-    if _kind(column.type).startswith("list"):
+    if _kind(column.type).startswith("list") and not pa.types.is_struct(column.type.value_type):
         return [cell.values.to_numpy(zero_copy_only=False) if cell.is_valid else None for cell in column]
     return column.to_pylist()
 
@@ -142,6 +148,8 @@ def _kind(kind: pa.DataType) -> str:
         return "list of " + _kind(kind.value_type)
     if pa.types.is_dictionary(kind):
         return _kind(kind.value_type)
+    if pa.types.is_struct(kind):
+        return "{" + ", ".join(sorted(f"{field.name}: {_kind(field.type)}" for field in kind)) + "}"
     if pa.types.is_integer(kind):
         return "int"
     return "float" if pa.types.is_floating(kind) else str(kind).removeprefix("large_").removesuffix("_view")
@@ -160,10 +168,11 @@ def _columns_to_read(path: Path, file: pq.ParquetFile) -> list[str]:
             f"Its columns: {', '.join(kinds)}."
         )
     wanted = READ_KINDS | {name: READ_KINDS["reward"] for name in kinds if name.startswith("reward_")}
+    wanted["completion"] = ["string"]
     for name in READ_KINDS.keys() & kinds.keys():
         if kinds[name] not in (*wanted[name], "null"):
             raise UserError(f'{path}: column "{name}" holds {kinds[name]}. Write it as {wanted[name][0]}.')
-    return [name for name, kind in kinds.items() if kind in wanted.get(name, ()) or name == "evictions"]
+    return [name for name, kind in kinds.items() if kind in wanted.get(name, ())]
 
 
 def parse(record: dict[str, Any], limits: Limits, where: str) -> Row:
@@ -196,10 +205,27 @@ def parse(record: dict[str, Any], limits: Limits, where: str) -> Row:
 
     require(not math.isinf(record.get("reward", 0)), "reward is infinite")
     require("advantages" in record or "reward" not in record or "group_id" in record, "group_id is null")
-    require(len(record.get("evictions", ())) == 0, "it has evictions, which this trainer does not replay")
+    evictions = record.get("evictions", ())
+    require(all(evictions), "evictions holds a null")
+    if len(evictions) or limits.window_size:
+        try:
+            expires = compaction.expiry(evictions, len(ids))
+        except ValueError as error:
+            require(False, str(error))
+        seen = compaction.tokens_seen(expires, prompt_len)
+        if limits.window_size and len(over := np.flatnonzero(seen > limits.window_size)):
+            require(
+                False,
+                f"token {over[0]} sees {seen[over[0]]} completion tokens, but compaction.window_size is "
+                f"{limits.window_size}. Evictions were lost, or the sampler has another window",
+            )
+        row.expires = expires if len(evictions) else None
+
     version, oldest = record.get("policy_version", limits.step), max(0, limits.step - limits.max_staleness)
     require(
         oldest <= version <= limits.step,
         f"policy_version is {version}, but infer.max_staleness allows {oldest} to {limits.step} at this step",
     )
+    if "policy_version" in record or oldest == limits.step:
+        row.lag = limits.step - version
     return row

@@ -18,11 +18,13 @@ from transformers import GenerationConfig, LogitsProcessorList, PreTrainedModel,
 from transformers import PreTrainedTokenizerBase as Tokenizer
 
 import attention
+import compaction
 import kvcache
-from config import InferConfig
+from config import CompactionConfig, InferConfig
 from utils import UserError
 
 TRAIN_STREAM, EVAL_STREAM = 1, 2  # part of each seed, so that training and evaluation never share random numbers
+NO_COMPACTION = CompactionConfig()
 
 
 @dataclass
@@ -31,6 +33,7 @@ class Completion:
     logprobs: list[float] = field(default_factory=list)
     finish_reason: str = ""  # "stop" or "length"; empty until then
     text: str = ""
+    evictions: list[dict[str, int]] = field(default_factory=list)
 
 
 Extend = Callable[[Tensor, Tensor], tuple[Tensor, list[bool]]]  # logits [R, V], rows [R] -> tokens [R], finished
@@ -43,9 +46,12 @@ def sample(
     prompts: Sequence[list[int]],
     seeds: Sequence[Sequence[int]],
     settings: InferConfig,
+    window: CompactionConfig = NO_COMPACTION,
 ) -> list[Completion]:
     """`group_size` completions for each prompt, prompt by prompt. Temperature 0 is greedy."""
     ours = attention.uses_ours(model)
+    if window.window_size:
+        attention.require_ours(model, "compaction.window_size is set")
     per_call = max(1, settings.batch_size // settings.group_size) if ours else 1
     stops = _stop_rule(model, tokenizer, settings.stop)
     completions: list[Completion] = []
@@ -58,11 +64,16 @@ def sample(
             noise = np.concatenate([np.random.default_rng(seed).random(shape, np.float32) for seed in seeds[part]])
             rows = [Completion() for _ in noise]
             extend = _extender(rows, torch.from_numpy(noise).to(model.device), stops, settings)
-            (_generate_shared if ours else _generate_plain)(model, prompts[part], extend, settings)
+            if ours:
+                _generate_shared(model, prompts[part], extend, settings, window)
+            else:
+                _generate_plain(model, prompts[part], extend, settings)
             completions += rows
     finally:
         model.generation_config = defaults
-    for completion in completions:
+    for index, completion in enumerate(completions):
+        prompt_len = len(prompts[index // settings.group_size])
+        completion.evictions = compaction.schedule(prompt_len, len(completion.ids), window.window_size, window.stride)
         completion.text = tokenizer.decode(completion.ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)  # type: ignore[assignment]
     return completions
 
@@ -126,19 +137,24 @@ def _extender(
     return extend
 
 
-def _generate_shared(model: Any, prompts: Sequence[list[int]], extend: Extend, settings: InferConfig) -> None:
+def _generate_shared(
+    model: Any, prompts: Sequence[list[int]], extend: Extend, settings: InferConfig, window: CompactionConfig
+) -> None:
+    capacity = min(settings.max_new_tokens - 1, window.window_size or settings.max_new_tokens)
     lens = torch.tensor([len(prompt) for prompt in prompts])
     longest = int(lens.max())
 
     def decoding_loop(model: PreTrainedModel, input_ids: Tensor, **_: Any) -> None:
         unpadded = [row[-len(prompt) :] for row, prompt in zip(input_ids, prompts, strict=True)]
-        cache, logits = kvcache.prefill(model, unpadded, settings.group_size, settings.max_new_tokens - 1)
+        cache, logits = kvcache.prefill(model, unpadded, settings.group_size, capacity)
         while True:
             tokens, finished = extend(logits, cache.rows)
             if all(finished):
                 return
             if any(finished):
                 tokens = tokens[kvcache.drop(cache, finished)]
+            if cache.length == capacity:  # only ever with compaction, and as `compaction.schedule` records it
+                kvcache.evict(cache, window.stride)
             logits = kvcache.decode(model, cache, tokens)
 
     model.generate(

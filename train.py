@@ -6,6 +6,7 @@
 the same files; `--data.fake true` trains on random tokens with no sampler.
 """
 
+from dataclasses import replace
 from datetime import timedelta
 
 import torch
@@ -13,6 +14,7 @@ import torch.distributed as dist
 from accelerate import PartialState
 from torch import Tensor
 
+import attention
 import data
 import metrics
 import models
@@ -22,7 +24,7 @@ import segments
 import weights
 from config import Config, TrainConfig, load_config
 from data import Batch
-from loss import grpo_loss
+from loss import grpo_loss, kl_divergence
 from metrics import Metrics, timed
 from segments import Policy
 from utils import UserError, log, require_unused
@@ -41,11 +43,16 @@ def main() -> None:
     policy = Policy(model, dtype)
     reference = Policy(models.load_model(config.model.name, dtype, device), dtype) if config.loss.kl_coef else None
     optimizer = make_optimizer(policy, config.train)
+    if config.compaction.window_size:
+        attention.require_ours(model, "compaction.window_size is set")
     vocab_size, context = model.config.get_text_config().vocab_size, models.context_length(model.config)
+    limits = rollouts.Limits(
+        0, config.infer.max_staleness, vocab_size, context, config.infer.temperature, config.compaction.window_size
+    )
     if rank == 0:
         revision = models.revision(config.model.name)
         metrics.write_config(config, model_revision=revision, compute_dtype=str(dtype), world_size=ranks)
-        record = metrics.recorder(config)
+        record = metrics.recorder(config, dtype)
         tokenizer_files = weights.tokenizer_files(config.model.name)
         log(f"trainer: {config.model.name} in {dtype} on {ranks} x {device.type}, writing to {config.output_dir}")
 
@@ -55,10 +62,7 @@ def main() -> None:
             with timed(stats, "time_wait"):
                 files = data.find_files(config, step, vocab_size, rank, waiting_group)
             with timed(stats, "time_read"):
-                limits = rollouts.Limits(
-                    step, config.infer.max_staleness, vocab_size, context, config.infer.temperature
-                )
-                batch, rollout_stats = data.read_batch(files, limits, config.loss, rank, ranks, device)
+                batch, rollout_stats = data.read_batch(files, replace(limits, step=step), config, rank, ranks, device)
             with timed(stats, "time_train"):
                 stats |= accumulate_gradient(policy, reference, batch, config)
                 stats["grad_norm"] = update(policy, optimizer, config.train, step)
@@ -95,16 +99,29 @@ def accumulate_gradient(policy: Policy, reference: Policy | None, batch: Batch, 
             normalizer=batch.step_tokens,
         )
 
-    scores = segments.forward_backward(policy, batch, config.train.segment_len, lambda *chunk: objective(*chunk)[0])
+    detached = config.train.segment_mode == "detached"
+    scores = segments.forward_backward(
+        policy, batch, config.train.segment_len, lambda *chunk: objective(*chunk)[0], detached
+    )
 
     loss, shares = objective(scores.logprobs, slice(None))
-    sums = {name: share * batch.step_tokens for name, share in shares.items()} | {"entropy": scores.entropy.sum()}
-    totals = torch.stack([loss, loss.new_tensor(len(batch.targets)), *sums.values()]).double()
+    count = len(batch.targets)
+    sums = {name: (share * batch.step_tokens, count) for name, share in shares.items() if reference or name != "kl"}
+    sums["entropy"] = scores.entropy.sum(), count
+    fresh = batch.no_lag & ~batch.old_logprobs.isnan()
+    sums["mismatch_kl_no_lag"] = (
+        kl_divergence(batch.old_logprobs[fresh], scores.logprobs[fresh]).sum(),
+        int(fresh.sum()),
+    )
+    totals = {"loss": (loss, count)} | sums
+    table = torch.tensor(
+        [[float(x) for x in pair] for pair in totals.values()], dtype=torch.float64, device=loss.device
+    )
     if dist.is_initialized():
-        dist.all_reduce(totals)
-    step_loss, scored, *values = totals.tolist()
-    means = {name: value / scored if scored else None for name, value in zip(sums, values, strict=True)}
-    return {"loss": step_loss, "scored_tokens": int(scored)} | means | ({} if reference else {"kl": None})
+        dist.all_reduce(table)
+    (step_loss, scored), *rest = table.tolist()
+    means = {name: total / tokens if tokens else None for name, (total, tokens) in zip(sums, rest, strict=True)}
+    return {"loss": step_loss, "scored_tokens": int(scored), "kl": None} | means
 
 
 def make_optimizer(policy: Policy, settings: TrainConfig) -> torch.optim.Optimizer:

@@ -10,7 +10,7 @@ from pytest import approx
 
 import data
 import rollouts
-from config import Config, LossConfig
+from config import Config
 from utils import UserError
 
 import tiny
@@ -20,7 +20,7 @@ GOOD = {"input_ids": [1, 2, 3], "reward": 1.0, "group_id": 0}
 
 
 def read(files, rank=0, ranks=1):
-    return data.read_batch(files, LIMITS, LossConfig(scale="none"), rank, ranks, tiny.CPU)
+    return data.read_batch(files, LIMITS, Config(model={"name": "x"}, loss={"scale": "none"}), rank, ranks, tiny.CPU)
 
 
 def test_absent_columns_take_their_defaults(tmp_path):
@@ -60,6 +60,12 @@ def test_baselines_follow_group_id_across_files_and_ranks(tmp_path):
     assert dict(found) == approx({0: 1 / 3, 1: 1, 2: -2 / 3, 4: -1, 5: 1 / 3, 6: 0})
 
 
+def test_repetition_is_counted_and_changes_no_reward(tmp_path):
+    records = [GOOD | {"completion": text} for text in ("again " * 500, "once", "", "twice")]
+    batch, metrics = read(tiny.write_rollouts(tmp_path, records))
+    assert (metrics["repetition_frac"], metrics["reward"], batch.advantages.any()) == (0.25, 1, False)
+
+
 def test_the_rows_of_an_episode_count_once(tmp_path):
     records = [GOOD | {"episode_id": 0}] * 3 + [GOOD | {"episode_id": 1, "reward": 0.0}]
     batch, metrics = read(tiny.write_rollouts(tmp_path, records))
@@ -87,7 +93,9 @@ def test_the_rows_of_an_episode_count_once(tmp_path):
         ({"group_id": None}, "group_id is null"),
         ({"policy_version": 1}, "allows 2 to 3"),
         ({"policy_version": 4}, "allows 2 to 3"),
-        ({"evictions": [{"at": 1, "start": 0, "count": 1}]}, "evictions"),
+        ({"evictions": [{"at": 2, "start": 0, "count": 1}]}, "at <= 1"),
+        ({"evictions": [{"at": 1, "start": 1, "count": 1}]}, "count <= at"),
+        ({"evictions": [{"at": 1, "start": 0, "count": 1}, None]}, "evictions holds a null"),
     ],
 )
 def test_a_bad_row_is_named_with_its_file_and_cause(tmp_path, change, cause):

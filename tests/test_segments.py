@@ -9,6 +9,7 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 import attention
+import context
 import data
 import head
 import models
@@ -34,11 +35,13 @@ def twins(folder):
 def read(records, config, device=tiny.CPU):
     with tempfile.TemporaryDirectory() as folder:
         files = tiny.write_rollouts(folder, records, parts=2)
-        return data.read_batch(files, Limits(0, 0, tiny.VOCAB, None, 1.0), config.loss, 0, 1, device)[0]
+        return data.read_batch(files, Limits(0, 0, tiny.VOCAB, None, 1.0), config, 0, 1, device)[0]
 
 
-def ours(folder, records, segment_len, kl_coef=0.04, dtype=torch.float32, device=tiny.CPU):
-    config = Config(model={"name": folder}, train={"segment_len": segment_len}, loss={"kl_coef": kl_coef})
+def ours(folder, records, segment_len, kl_coef=0.04, dtype=torch.float32, device=tiny.CPU, mode="exact"):
+    config = Config(
+        model={"name": folder}, train={"segment_len": segment_len, "segment_mode": mode}, loss={"kl_coef": kl_coef}
+    )
     policy = Policy(models.load_model(folder, torch.float32, device), dtype)
     policy.model.load_state_dict(twins(folder)[0].state_dict())
     reference = Policy(models.load_model(folder, dtype, device), dtype) if kl_coef else None
@@ -97,7 +100,7 @@ def test_any_shape_of_batch_gives_the_textbooks_gradient(model_folder, architect
 @pytest.mark.parametrize("architecture", ["phi", "gemma2"])
 def test_small_chunks_and_attention_blocks_change_nothing(model_folder, monkeypatch, architecture):
     monkeypatch.setitem(head.CHUNK_LOGITS, "cpu", 3 * tiny.VOCAB)
-    monkeypatch.setattr(segments, "BLOCK_TOKENS", 7)
+    monkeypatch.setattr(context, "BLOCK_TOKENS", 7)
     folder = model_folder(architecture)
     for segment_len in (2048, 25):
         check(folder, textbook.make_records(twins(folder)[0], GROUPS), segment_len)

@@ -16,14 +16,26 @@ def load(folder):
     return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager").eval()
 
 
-def distributions(model, ids, temperature=1.0):
+def attention_masks(model, length, evictions):
+    """What each query may not see, as HF takes it: one additive mask, or one for each type of layer."""
+    hidden = torch.ones(length, length, dtype=torch.bool).triu(1)
+    for eviction in evictions:
+        hidden[eviction["at"] :, eviction["start"] : eviction["start"] + eviction["count"]] = True
+    too_old = torch.ones_like(hidden).tril(-(getattr(model.config, "sliding_window", None) or length))
+    full, sliding = (torch.zeros(1, 1, length, length).masked_fill(x, -torch.inf) for x in (hidden, hidden | too_old))
+    return {"full_attention": full, "sliding_attention": sliding} if model.config.model_type == "gemma2" else sliding
+
+
+def distributions(model, ids, temperature=1.0, evictions=()):
     """Row i is the log-distribution of token i + 1."""
-    return (model(torch.tensor([ids]), use_cache=False).logits[0, :-1] / temperature).log_softmax(-1)
+    mask = attention_masks(model, len(ids), evictions) if evictions else None
+    logits = model(torch.tensor([ids]), attention_mask=mask, use_cache=False).logits
+    return (logits[0, :-1] / temperature).log_softmax(-1)
 
 
-def logprobs(model, ids, temperature=1.0):
+def logprobs(model, ids, temperature=1.0, evictions=()):
     """Entry i is the log-probability of token i; entry 0 is 0."""
-    picked = distributions(model, ids, temperature)[range(len(ids) - 1), ids[1:]]
+    picked = distributions(model, ids, temperature, evictions)[range(len(ids) - 1), ids[1:]]
     return torch.cat([torch.zeros(1), picked])
 
 
@@ -35,8 +47,8 @@ def loss(model, reference, records, kl_coef=0.04):
         advantage = 0.0
         if len(set(peers)) > 1:
             advantage = (record["reward"] - statistics.mean(peers)) / (statistics.stdev(peers) + 1e-6)
-        new = logprobs(model, record["input_ids"], record["temperature"])
-        ref = logprobs(reference, record["input_ids"], record["temperature"]).detach()
+        new = logprobs(model, record["input_ids"], record["temperature"], record.get("evictions"))
+        ref = logprobs(reference, record["input_ids"], record["temperature"], record.get("evictions")).detach()
         ratio = torch.exp(new - torch.tensor(record["logprobs"]))
         surrogate = torch.minimum(ratio * advantage, ratio.clamp(0.8, 1.2) * advantage)
         r = (ref - new).clamp(-20, 20)

@@ -1,0 +1,39 @@
+"""Evictions from the sampler's cache, in the form that the trainer replays.
+
+An eviction {at, start, count} says that tokens at index >= at do not attend to tokens start ... start + count - 1.
+A row's evictions come down to one number a token, its expiry: the index of the first query that no longer sees it.
+"""
+
+from collections.abc import Iterable, Mapping
+
+import numpy as np
+from numpy.typing import NDArray
+
+NEVER = 2**62
+
+
+def schedule(prompt_len: int, completion_len: int, window_size: int, stride: int) -> list[dict[str, int]]:
+    """A row's evictions: when a token finds `window_size` completion tokens in the cache, the oldest `stride` go.
+
+    Prompt 3, window 4 and stride 2 give {7, 3, 2}, {9, 5, 2} and so on. The last token never enters the cache.
+    """
+    queries = range(prompt_len + window_size, prompt_len + completion_len - 1, stride) if window_size else ()
+    return [{"at": at, "start": at - window_size, "count": stride} for at in queries]
+
+
+def expiry(evictions: Iterable[Mapping[str, int]], length: int) -> NDArray[np.int64]:
+    """[length]. Raises ValueError for an eviction that cannot have happened in a row of that length."""
+    expires = np.full(length, NEVER)
+    for eviction in evictions:
+        at, start, count = (eviction[name] for name in ("at", "start", "count"))
+        if None in (at, start, count) or not 0 <= start < start + count <= at <= length - 2:
+            raise ValueError(f"the eviction {eviction} breaks 0 <= start < start + count <= at <= {length - 2}")
+        np.minimum(expires[start : start + count], at, out=expires[start : start + count])
+    return expires
+
+
+def tokens_seen(expires: NDArray[np.int64], prompt_len: int) -> NDArray[np.int64]:
+    """How many completion tokens each query sees, itself included. The last token is never a query: [length - 1]."""
+    queries = np.arange(len(expires) - 1)
+    gone = np.bincount(np.minimum(expires[prompt_len:], len(queries)), minlength=len(expires)).cumsum()[:-1]
+    return np.maximum(queries - prompt_len + 1, 0) - gone
