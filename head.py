@@ -44,6 +44,30 @@ def chunked_loss(model: PreTrainedModel, hidden: Tensor, chunk_loss: ChunkLoss) 
     )
 
 
+def token_scores(logits: Tensor, targets: Tensor, temperature: Tensor) -> tuple[Tensor, Tensor]:
+    """logits [n, V], targets [n], temperature [n] -> log-probabilities [n], and entropies [n] with no gradient."""
+    return _TokenScores.apply(logits, targets[:, None], temperature[:, None])
+
+
+class _TokenScores(torch.autograd.Function):
+    """log_softmax and gather, with a backward that reuses one [n, V] buffer where autograd would make three more."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, targets: Tensor, temperature: Tensor) -> tuple[Tensor, Tensor]:
+        distribution = (logits.float() / temperature).log_softmax(-1)
+        logprobs, probabilities = distribution.gather(1, targets)[:, 0], distribution.exp()
+        entropy = -distribution.mul_(probabilities).nansum(-1)  # 0 * -inf counts as 0
+        ctx.save_for_backward(probabilities, targets, temperature)
+        ctx.mark_non_differentiable(entropy)
+        return logprobs, entropy
+
+    @staticmethod
+    def backward(ctx: Any, *d_outputs: Tensor) -> tuple[Tensor | None, ...]:
+        probabilities, targets, temperature = ctx.saved_tensors
+        scale = d_outputs[0][:, None] / temperature  # d logprob / d logits = (one-hot - probabilities) / temperature
+        return probabilities.mul_(-scale).scatter_add_(1, targets, scale), None, None
+
+
 class _GradientInForward(torch.autograd.Function):
     """Differentiates each chunk while its logits exist, so that they are neither stored nor computed twice."""
 

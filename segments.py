@@ -128,11 +128,8 @@ def _scorer(piece: Piece, batch: Batch, scores: Scores, token_loss: TokenLoss | 
 
     def chunk_loss(logits: Tensor, rows: slice) -> Tensor:  # [n, V]
         slots = piece_slots[rows]
-        distribution = (logits.float() / batch.temperature[slots, None]).log_softmax(-1)
-        logprobs = distribution.gather(1, batch.targets[slots, None])[:, 0]
-        with torch.no_grad():
-            scores.logprobs[slots] = logprobs
-            scores.entropy[slots] = -distribution.exp().mul_(distribution).nansum(-1)  # 0 * -inf counts as 0
+        logprobs, entropy = head.token_scores(logits, batch.targets[slots], batch.temperature[slots])
+        scores.logprobs[slots], scores.entropy[slots] = logprobs.detach(), entropy
         return logprobs.new_zeros(()) if token_loss is None else token_loss(logprobs, slots)
 
     return chunk_loss

@@ -54,7 +54,7 @@ def step(policy, method, length):
         return
 
     def chunk_loss(logits, rows):
-        return torch.nn.functional.cross_entropy(logits, batch.targets[rows], reduction="sum") / length
+        return -head.token_scores(logits, batch.targets[rows], batch.temperature[rows])[0].sum() / length
 
     hidden = policy.model.base_model(torch.from_numpy(ids)[None], use_cache=False)[0][0]
     head.chunked_loss(policy.model, hidden[PROMPT - 1 : -1], chunk_loss).backward()
@@ -69,7 +69,7 @@ def measure(method, length):
     torch.manual_seed(0)
     model = LlamaForCausalLM(LlamaConfig(vocab_size=VOCAB, max_position_embeddings=length, **SHAPE)).eval()
     if method == "checkpointing":
-        model.train().gradient_checkpointing_enable()
+        model.train().activation_checkpointing_enable()
     elif method != "plain":
         model.set_attn_implementation(attention.NAME)
     policy = segments.Policy(model, torch.float32)
