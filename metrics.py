@@ -9,6 +9,8 @@ from importlib.metadata import version
 from typing import Any
 
 import torch
+import torch.distributed as dist
+from torch import Tensor
 from torch.utils.tensorboard import SummaryWriter
 
 from config import Config
@@ -35,6 +37,18 @@ def timed(metrics: Metrics, name: str) -> Iterator[None]:
     start = time.perf_counter()
     yield
     metrics[name] = time.perf_counter() - start
+
+
+def over_ranks(totals: dict[str, Tensor | int], means: dict[str, tuple[Tensor, int]], device: torch.device) -> Metrics:
+    """Add up `totals`, and each (sum, count) of `means` before dividing. Every rank must pass the same names."""
+    pairs = [*((total, 0) for total in totals.values()), *means.values()]
+    table = torch.tensor([[float(x) for x in pair] for pair in pairs], dtype=torch.float64, device=device)
+    if dist.is_initialized():
+        dist.all_reduce(table)
+    summed = dict(zip([*totals, *means], table.tolist(), strict=True))
+    return {
+        name: total if name in totals else total / count if count else None for name, (total, count) in summed.items()
+    }
 
 
 def write_config(config: Config, **facts: Any) -> None:

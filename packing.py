@@ -39,8 +39,11 @@ class Piece:
     children: list["Piece"] = field(default_factory=list)  # a piece with children has one segment
 
 
-def plan(rows: Sequence[Row], segment_len: int) -> list[Piece]:
-    """The root pieces that score every masked-in token of `rows` exactly once."""
+def plan(rows: Sequence[Row], segment_len: int, always_cut: bool = False) -> list[Piece]:
+    """The root pieces that score every masked-in token of `rows` exactly once.
+
+    `always_cut` gives every prompt pieces of its own, so that where a row is cut does not depend on the other rows.
+    """
     groups: dict[tuple[bytes, bytes], list[tuple[Row, Ints]]] = {}
     for row, slots in _with_slots(rows):
         expires = _prompt_expiry(row)
@@ -59,7 +62,7 @@ def plan(rows: Sequence[Row], segment_len: int) -> list[Piece]:
             for row, slots in members
             if len(slots) > 1
         ]
-        if _size([prompt, *completions]) <= segment_len:
+        if not always_cut and _size([prompt, *completions]) <= segment_len:
             for completion in completions:
                 completion.prompt = prompt
             whole.append([prompt, *completions])

@@ -105,7 +105,7 @@ def _parquet(path: Path) -> Records:
             batches = file.iter_batches(64, columns=[name for name in names if name in wanted])
             for number, record in enumerate(record for batch in batches for record in batch.to_pylist()):
                 yield path, "row", number, ({"step": int(step[1])} if step else {}) | record
-    except pa.ArrowException as error:
+    except (pa.ArrowException, OSError) as error:
         raise UserError(f"{path} is not a whole parquet file ({brief(error)}).") from None
 
 

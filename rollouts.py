@@ -212,7 +212,7 @@ def parse(record: dict[str, Any], limits: Limits, where: str) -> Row:
             expires = compaction.expiry(evictions, len(ids))
         except ValueError as error:
             require(False, str(error))
-        seen = compaction.tokens_seen(expires, prompt_len)
+        seen = compaction.tokens_seen(expires, record.get("prompt_len", row.scored.min(initial=len(ids))))
         if limits.window_size and len(over := np.flatnonzero(seen > limits.window_size)):
             require(
                 False,

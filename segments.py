@@ -88,7 +88,8 @@ def forward_backward(
 def _one_pass(policy: Policy, batch: Batch, segment_len: int, token_loss: TokenLoss | None) -> Scores:
     scores = _empty_scores(batch)
     past: list[Past] = []
-    for piece, down in packing.walk(_plan(policy, batch, segment_len)):
+    # Here the cuts decide the gradient, which must not depend on the rows that happen to share a rank.
+    for piece, down in packing.walk(_plan(policy, batch, segment_len, always_cut=token_loss is not None)):
         if down:
             context.release_expired(past, piece)
             loss, own = _run(policy, piece, past, _scorer(piece, batch, scores, token_loss))
@@ -110,11 +111,11 @@ def _backward(loss: Tensor | None, own: KeysValues, leaves: KeysValues) -> None:
     torch.autograd.backward(outputs, gradients)
 
 
-def _plan(policy: Policy, batch: Batch, segment_len: int) -> list[Piece]:
+def _plan(policy: Policy, batch: Batch, segment_len: int, always_cut: bool = False) -> list[Piece]:
     if any(row.expires is not None for row in batch.rows):
         attention.require_ours(policy.model, "The rollouts have evictions")
     if attention.uses_ours(policy.model):
-        return packing.plan(batch.rows, segment_len)
+        return packing.plan(batch.rows, segment_len, always_cut)
     return packing.plan_plain(batch.rows)
 
 

@@ -105,23 +105,16 @@ def accumulate_gradient(policy: Policy, reference: Policy | None, batch: Batch, 
     )
 
     loss, shares = objective(scores.logprobs, slice(None))
-    count = len(batch.targets)
-    sums = {name: (share * batch.step_tokens, count) for name, share in shares.items() if reference or name != "kl"}
-    sums["entropy"] = scores.entropy.sum(), count
-    fresh = batch.no_lag & ~batch.old_logprobs.isnan()
-    sums["mismatch_kl_no_lag"] = (
-        kl_divergence(batch.old_logprobs[fresh], scores.logprobs[fresh]).sum(),
-        int(fresh.sum()),
+    sampled = ~batch.old_logprobs.isnan()
+    mismatch = kl_divergence(batch.old_logprobs, scores.logprobs)
+    per_token = {"entropy": scores.entropy, "mismatch_kl": mismatch[sampled]}
+    per_token["mismatch_kl_no_lag"] = mismatch[sampled & batch.no_lag]
+    sums = {name: (values.sum(), len(values)) for name, values in per_token.items()}
+    scored = len(batch.targets)
+    sums = {name: (share * batch.step_tokens, scored) for name, share in shares.items()} | sums
+    return metrics.over_ranks({"loss": loss, "scored_tokens": scored}, sums, loss.device) | (
+        {} if reference else {"kl": None}
     )
-    totals = {"loss": (loss, count)} | sums
-    table = torch.tensor(
-        [[float(x) for x in pair] for pair in totals.values()], dtype=torch.float64, device=loss.device
-    )
-    if dist.is_initialized():
-        dist.all_reduce(table)
-    (step_loss, scored), *rest = table.tolist()
-    means = {name: total / tokens if tokens else None for name, (total, tokens) in zip(sums, rest, strict=True)}
-    return {"loss": step_loss, "scored_tokens": int(scored), "kl": None} | means
 
 
 def make_optimizer(policy: Policy, settings: TrainConfig) -> torch.optim.Optimizer:

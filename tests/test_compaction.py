@@ -10,7 +10,7 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 from pytest import approx
 from test_sampling import PROMPTS
-from test_segments import GROUPS, check, ours, read, twins
+from test_segments import check, ours, read, twins
 from transformers import DynamicCache
 
 import compaction
@@ -122,6 +122,7 @@ def test_a_lost_eviction_is_an_error(tmp_path):
     for columns, token in [({}, 7), ({"evictions": evictions[:1]}, 9), ({"evictions": evictions[:1] * 2}, 9)]:
         with pytest.raises(UserError, match=f"row 0: token {token} sees 5 completion tokens.*window_size is 4"):
             load(**columns)
+    assert load(prompt_len=None, loss_mask=[False] * 7 + [True] * 5)["evictions"] == 0
     assert load(replace(limits, window_size=8))["evictions"] == 0
 
 
@@ -151,8 +152,10 @@ def test_detached_segments_equal_hfs_cache_with_the_gradient_cut(model_folder, a
     assert textbook.relative_error(ours(folder, records, 5, kl_coef=0)[0], expected) > 0.1
 
 
-def test_detached_is_exact_when_groups_fit_one_piece(model_folder):
-    check(model_folder(), textbook.make_records(twins(model_folder())[0], GROUPS), 2048, mode="detached")
+def test_a_rows_detached_gradient_does_not_depend_on_the_rows_beside_it(model_folder):
+    records = [{"input_ids": [5, 6, 7, *[token] * 4], "prompt_len": 3, "advantages": 1.0} for token in (8, 9, 10)]
+    together, *alone = (ours(model_folder(), r, 8, kl_coef=0, mode="detached")[0] for r in (records, *zip(records)))
+    assert textbook.relative_error(together, {name: sum(g[name] for g in alone) / 3 for name in together}) < 1e-4
 
 
 def test_a_run_with_compaction_replays_it_and_warns_when_it_cannot(model_folder, tmp_path):

@@ -138,6 +138,15 @@ def test_entropy_covers_each_token_once_at_its_temperature(model_folder, segment
     assert ours(folder, records, segment_len)[1]["entropy"] == pytest.approx(expected, rel=1e-5)
 
 
+def test_mismatch_is_measured_only_where_the_sampler_gave_logprobs(model_folder):
+    first, second = textbook.make_records(twins(model_folder())[0], [(3, [6, 6])])
+    second["logprobs"] = None
+    gap = (textbook.logprobs(twins(model_folder())[0], first["input_ids"], 0.7) - torch.tensor(first["logprobs"]))[3:]
+    expected = (gap.exp() - gap - 1).mean().item()
+    assert ours(model_folder(), [first, second], 2048)[1]["mismatch_kl"] == pytest.approx(expected, rel=1e-3)
+    assert ours(model_folder(), [second], 2048)[1]["mismatch_kl"] is None
+
+
 def test_a_shared_prompt_is_planned_once_and_no_piece_exceeds_the_budget(model_folder):
     records = textbook.make_records(twins(model_folder())[0], [(40, [10] * 8), (5, [10] * 2)])
     rows = read(records, Config(model={"name": "x"})).rows
