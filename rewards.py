@@ -107,8 +107,11 @@ def score(rewards: list[Reward], arguments: dict[str, list[Any]]) -> list[dict[s
         parameters = inspect.signature(reward.function).parameters
         takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
         # Copies, so that a function that edits its arguments cannot change what is stored or trained on.
+        # Lists of ids are flat, and `deepcopy` would visit every token in Python.
         passed = {
-            name: [copy.deepcopy(x) for x in xs] for name, xs in arguments.items() if takes_all or name in parameters
+            name: list(map(copy.copy if name == "completion_ids" else copy.deepcopy, xs))
+            for name, xs in arguments.items()
+            if takes_all or name in parameters
         }
         try:
             values = reward.function(**passed | reward.kwargs)
