@@ -32,8 +32,13 @@ def expiry(evictions: Iterable[Mapping[str, int]], length: int) -> NDArray[np.in
     return expires
 
 
-def tokens_seen(expires: NDArray[np.int64], prompt_len: int) -> NDArray[np.int64]:
-    """How many completion tokens each query sees, itself included. The last token is never a query: [length - 1]."""
-    queries = np.arange(len(expires) - 1)
+def check_window(expires: NDArray[np.int64], prompt_len: int, window_size: int) -> None:
+    """Raise ValueError if a query sees more than `window_size` completion tokens, itself included."""
+    queries = np.arange(len(expires) - 1)  # the last token is never one
     gone = np.bincount(np.minimum(expires[prompt_len:], len(queries)), minlength=len(expires)).cumsum()[:-1]
-    return np.maximum(queries - prompt_len + 1, 0) - gone
+    seen = np.maximum(queries - prompt_len + 1, 0) - gone
+    if len(over := np.flatnonzero(seen > window_size)):
+        raise ValueError(
+            f"token {over[0]} sees {seen[over[0]]} completion tokens, but compaction.window_size is {window_size}. "
+            "Evictions were lost, or the sampler has another window"
+        )

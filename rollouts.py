@@ -210,15 +210,11 @@ def parse(record: dict[str, Any], limits: Limits, where: str) -> Row:
     if len(evictions) or limits.window_size:
         try:
             expires = compaction.expiry(evictions, len(ids))
+            if limits.window_size:
+                start = record.get("prompt_len", row.scored.min(initial=len(ids)))
+                compaction.check_window(expires, start, limits.window_size)
         except ValueError as error:
             require(False, str(error))
-        seen = compaction.tokens_seen(expires, record.get("prompt_len", row.scored.min(initial=len(ids))))
-        if limits.window_size and len(over := np.flatnonzero(seen > limits.window_size)):
-            require(
-                False,
-                f"token {over[0]} sees {seen[over[0]]} completion tokens, but compaction.window_size is "
-                f"{limits.window_size}. Evictions were lost, or the sampler has another window",
-            )
         row.expires = expires if len(evictions) else None
 
     version, oldest = record.get("policy_version", limits.step), max(0, limits.step - limits.max_staleness)
