@@ -42,6 +42,9 @@ class DataConfig(Source):
     answer_column: Text = "answer"
     chat: bool = False
     system_prompt: str = ""
+    prompt_template: str = ""
+    bad_prompts: Literal["refuse", "skip"] = "refuse"
+    messages_column: str = ""
     chat_template_kwargs: dict[str, Any] = {}
     fake: bool = False
     fake_prompt_len: PositiveInt = 32
@@ -53,6 +56,16 @@ class RewardConfig(Section):
     kwargs: dict[str, Any] = {}
 
 
+class ChatConfig(Section):
+    template: str = ""
+    tools: list[Text] = []
+    environment: str = ""
+    max_turns: PositiveInt = 8
+    max_tokens: Int0 = 0
+    preserve_all_thinking: bool = False
+    preserve_thinking_between_tool_calls: bool = False
+
+
 class InferConfig(Section):
     prompts_per_step: PositiveInt = 8
     group_size: PositiveInt = 8
@@ -62,16 +75,40 @@ class InferConfig(Section):
     batch_size: PositiveInt = 128
     workers: PositiveInt = 1
     max_staleness: Int0 = 1
+    resample_rounds: Int0 = 0
+    reward_timeout: PositiveFloat = 600.0
+    reward_concurrency: PositiveInt = 16
 
 
 class TrainConfig(Section):
     ranks: PositiveInt = 1
     optimizer: Literal["adamw", "sgd"] = "adamw"
     lr: Float0 = 1e-6
+    warmup_steps: Int0 = 0
+    schedule: Literal["constant", "linear", "cosine"] = "constant"
+    updates_per_batch: PositiveInt = 1
     weight_decay: Float0 = 0.0
     max_grad_norm: Float0 = 1.0
     segment_len: PositiveInt = 2048
     segment_mode: Literal["exact", "detached"] = "exact"
+    shard: bool = False
+    max_bad_gradients: PositiveInt = 3
+    export_tokens: bool = False
+
+
+class TermConfig(Section):
+    """One term of the loss."""
+
+    function: Text = "rl"
+    name: str = ""
+    mask: Text = "completion"
+    weight: Annotated[float | Text, Field(union_mode="left_to_right")] = "auto"
+    tau: float = 1.0
+    kwargs: dict[str, Any] = {}
+
+
+class OverlayConfig(TermConfig):
+    function: Text
 
 
 class LossConfig(Section):
@@ -81,12 +118,35 @@ class LossConfig(Section):
     clip_high: Float0 = 0.2
     baseline: Literal["mean", "leave_one_out"] = "mean"
     scale: Literal["group", "batch", "none"] = "group"
+    ratio: Literal["token", "sequence"] = "token"
+    trust_region: Literal["clip", "clamp", "probability", "none"] = "clip"
+    max_probability_shift: PositiveFloat = 0.2
+    normalize: Literal["token", "sequence", "constant"] = "token"
+    log_ratio_coef: Float0 = 0.0
+    importance_cap: Float0 = 0.0
+    kl_cap: Float0 = 0.0
+    entropy_coef: float = 0.0
+    mask_truncated: bool = False
+    overlong_buffer: Int0 = 0
+    overlong_penalty: Float0 = 1.0
+    teacher: str = ""
+    primary: TermConfig = TermConfig()
+    overlays: list[OverlayConfig] = []
+
+
+class LoraConfig(Section):
+    rank: Int0 = 0
+    alpha: PositiveFloat = 32.0
+    targets: list[Text] = []
+    merge: bool = True
 
 
 class EvalConfig(Source):
     every: Int0 = 50
     temperature: Float0 = 0.0
     max_prompts: Int0 = 0
+    samples: PositiveInt = 1
+    pass_at: list[PositiveInt] = []
 
 
 class CompactionConfig(Section):
@@ -102,6 +162,18 @@ class RepetitionConfig(Section):
 
 class WeightsConfig(Section):
     keep_last: PositiveInt = 2
+    keep_every: Int0 = 0
+
+
+class CheckpointConfig(Section):
+    every: Int0 = 50
+    keep_last: PositiveInt = 2
+    keep_every: Int0 = 0
+
+
+class RolloutsConfig(Section):
+    keep_last: Int0 = 0
+    keep_every: Int0 = 0
 
 
 class Config(Section):
@@ -111,13 +183,17 @@ class Config(Section):
     model: ModelConfig
     data: DataConfig = DataConfig()
     rewards: list[RewardConfig] = []
+    chat: ChatConfig = ChatConfig()
     infer: InferConfig = InferConfig()
     train: TrainConfig = TrainConfig()
     loss: LossConfig = LossConfig()
+    lora: LoraConfig = LoraConfig()
     eval: EvalConfig = EvalConfig()
     compaction: CompactionConfig = CompactionConfig()
     repetition: RepetitionConfig = RepetitionConfig()
     weights: WeightsConfig = WeightsConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
+    rollouts: RolloutsConfig = RolloutsConfig()
 
 
 def all_keys(section: type[BaseModel] = Config, prefix: str = "") -> dict[str, Any]:
@@ -136,7 +212,7 @@ def load_config(argv: Sequence[str] | None = None, description: str | None = Non
     words = list(sys.argv[1:] if argv is None else argv)
     if "-h" in words or "--help" in words:
         usage = "%(prog)s [CONFIG] [--section.key VALUE ...]"
-        keys = "Keys: " + ", ".join(key for key in all_keys() if not key.startswith("rewards."))
+        keys = "Keys: " + ", ".join(key for key in all_keys() if not key.startswith(("rewards.", "loss.overlays.")))
         argparse.ArgumentParser(usage=usage, description=description, epilog=keys).parse_args(["--help"])
     path = Path(words.pop(0)) if words and not words[0].startswith("--") else QUICKSTART
     try:
@@ -165,6 +241,10 @@ def load_config(argv: Sequence[str] | None = None, description: str | None = Non
         raise UserError(f"{path}: {_explain(first)}") from None
     if config.train.optimizer == "sgd" and config.train.weight_decay:
         raise UserError(f'{path}: "sgd" has no weight decay. Set train.weight_decay to 0, or use "adamw".')
+    if config.eval.samples > 1 and not config.eval.temperature:
+        raise UserError(f"{path}: greedy samples are all the same. Set eval.temperature above 0, or eval.samples to 1.")
+    if (k := max(config.eval.pass_at, default=1)) > config.eval.samples:
+        raise UserError(f"{path}: pass@{k} needs {k} samples of each prompt. Raise eval.samples.")
     window, stride = config.compaction.window_size, config.compaction.stride
     if window and not 1 <= stride <= window:
         raise UserError(f"{path}: compaction.stride is {stride}. Set it from 1 to compaction.window_size, {window}.")

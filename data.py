@@ -1,6 +1,6 @@
 """A step's rollouts, from files to one rank's batch.
 
-Rank zero waits for the files and broadcasts their names. Every rank then streams them twice. The first pass checks
+Every rank streams the files twice. The first pass checks
 each row and keeps a few numbers about it, from which all ranks work out the same advantages, token count and split.
 The second pass keeps the rank's own rows.
 
@@ -17,16 +17,14 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
-import compaction
 import rollouts
 from config import Config, LossConfig, RepetitionConfig
 from loss import group_advantages
 from repetition import has_repetition
 from rollouts import Limits, Row
-from utils import UserError, wait_for
+from utils import UserError
 
 
 @dataclass
@@ -38,6 +36,7 @@ class Batch:
     old_logprobs: Tensor  # [N] the sampler's; NaN where the file has none
     no_lag: Tensor  # [N] whether the token is known to come from the current weights
     step_tokens: int  # masked-in tokens of the step's valid rows on all ranks, skipped rows too
+    ref_logprobs: Tensor | None = None  # [N] set by objective.prepare
 
 
 @dataclass(slots=True)
@@ -54,20 +53,6 @@ class Summary:
     prompt_len: int
     length: int
     metrics: dict[str, float]
-
-
-def find_files(config: Config, step: int, vocab_size: int, rank: int, group: dist.ProcessGroup | None) -> list[Path]:
-    """The step's files, as rank zero finds them. `group` is None for a single process."""
-    message: list[Any] = [None]
-    if rank == 0 and config.data.fake:
-        message = [[_write_fake(config, step, vocab_size)]]
-    elif rank == 0:
-        folder = rollouts.step_folder(config.output_dir, step)
-        waiting = f"trainer: waiting for {folder}/part-*-of-*.parquet"
-        message = [wait_for(lambda: rollouts.complete_parts(folder), waiting, quiet_seconds=10 if step else 0)]
-    if group is not None:
-        dist.broadcast_object_list(message, src=0, group=group)
-    return message[0]
 
 
 def read_batch(
@@ -205,19 +190,3 @@ def _means(summaries: list[Summary]) -> dict[str, float | None]:
             if math.isfinite(value):
                 values.setdefault(name, []).append(value)
     return {name: sum(found) / len(found) if found else None for name, found in values.items()}
-
-
-def _write_fake(config: Config, step: int, vocab_size: int) -> Path:
-    """Random tokens and rewards in a real step's shape. They lie outside rollouts/, where no real run looks."""
-    random, infer = np.random.default_rng([config.seed, step]), config.infer
-    window, stride = config.compaction.window_size, config.compaction.stride
-    evictions = compaction.schedule(config.data.fake_prompt_len, infer.max_new_tokens, window, stride)
-    records = []
-    for group in range(infer.prompts_per_step):
-        prompt = random.integers(vocab_size, size=config.data.fake_prompt_len)
-        for _ in range(infer.group_size):
-            ids = np.concatenate([prompt, random.integers(vocab_size, size=infer.max_new_tokens)])
-            record = {"input_ids": ids, "prompt_len": len(prompt), "group_id": group, "reward": random.random()}
-            records.append(record | {"evictions": evictions})
-    rollouts.write(path := config.output_dir / "fake_rollouts.parquet", records)
-    return path

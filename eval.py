@@ -9,6 +9,7 @@ import json
 import sys
 from contextlib import redirect_stdout
 from statistics import fmean
+from typing import Any
 
 from transformers import PreTrainedModel
 
@@ -21,11 +22,11 @@ from task import Task, load_task, score
 from utils import UserError
 
 
-def evaluate(model: PreTrainedModel, task: Task, config: Config) -> dict[str, float | None]:
-    """Mean rewards of one completion a prompt. `accuracy` is the first reward's mean, if it gave only 0 and 1."""
+def score_share(model: PreTrainedModel, task: Task, config: Config, part: int, parts: int) -> list[dict[str, Any]]:
+    """The scores of one of `parts` shares of the held-out prompts. They can be stored as JSON."""
     assert task.held_out is not None
     settings = config.infer.model_copy(update={"group_size": 1, "temperature": config.eval.temperature})
-    rows = range(len(task.held_out.dataset))
+    rows = range(part, len(task.held_out.dataset), parts)
     scores = []
     for first in rows[:: settings.batch_size]:
         asked = prompts.take(task.held_out, rows[first : first + settings.batch_size])
@@ -34,7 +35,11 @@ def evaluate(model: PreTrainedModel, task: Task, config: Config) -> dict[str, fl
             model, task.tokenizer, [prompt.ids for prompt in asked], seeds, settings, config.compaction
         )
         scores += score(task, asked, completions)
+    return scores
 
+
+def summarise(scores: list[dict[str, Any]], task: Task, config: Config) -> dict[str, float | None]:
+    """Mean rewards over all shares. `accuracy` is the first reward's mean, if it gave only 0 and 1."""
     values = {name: [value for sample in scores if (value := sample[name]) is not None] for name in scores[0]}
     means = {name: fmean(found) if found else None for name, found in values.items()}
     first_reward = f"reward_{task.rewards[0].name}"
@@ -48,7 +53,7 @@ def main() -> None:
         raise UserError("eval.path is not set. Name the held-out prompts there.")
     with redirect_stdout(sys.stderr):  # standard output is for the JSON alone
         task = load_task(config, check_prompts=False)
-        result = evaluate(models.load_for_sampling(config.model), task, config)
+        result = summarise(score_share(models.load_for_sampling(config.model), task, config, 0, 1), task, config)
     print(json.dumps(result, indent=2))
 
 

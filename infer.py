@@ -8,22 +8,20 @@ step whose file it has not written.
 
 import argparse
 import json
-from typing import Any
 
 from torch.utils.tensorboard import SummaryWriter
 from transformers import PreTrainedModel
 
+import episodes
 import metrics
 import models
 import processes
-import prompts
 import rollouts
-import sampling
 import weights
 from config import Config, load_config
-from eval import evaluate
+from eval import score_share, summarise
 from metrics import Metrics, timed
-from task import Task, load_task, score
+from task import Task, load_task
 from utils import UserError, atomic, log, step_name
 
 
@@ -51,7 +49,7 @@ def main() -> None:
             version = weights.update(model, config.output_dir, version)
         if eval_due:
             record_evaluation(model, task, config, version.number)
-        records = roll_out(model, task, config, step, worker, timings)
+        records = episodes.roll_out(model, task, config, step, worker, timings)
         records = [record | {"policy_version": version.number} for record in records]
         rollouts.write(path, records, {"weights_id": version.id, "timings": timings})
 
@@ -60,43 +58,8 @@ def main() -> None:
         record_evaluation(model, task, config, weights.update(model, config.output_dir, version).number)
 
 
-def roll_out(
-    model: PreTrainedModel, task: Task, config: Config, step: int, worker: int, timings: Metrics
-) -> list[dict[str, Any]]:
-    """This worker's rows of the step, in the rollout format."""
-    infer = config.infer
-    groups = range(worker, infer.prompts_per_step, infer.workers)
-    order = prompts.order(len(task.train.dataset), config.seed, step, infer.prompts_per_step)
-    asked = prompts.take(task.train, [order[group] for group in groups])
-    with timed(timings, "time_generate"):
-        seeds = [(config.seed, sampling.TRAIN_STREAM, step, group) for group in groups]
-        completions = sampling.sample(
-            model, task.tokenizer, [prompt.ids for prompt in asked], seeds, infer, config.compaction
-        )
-    asked = [prompt for prompt in asked for _ in range(infer.group_size)]
-    with timed(timings, "time_reward"):
-        scores = score(task, asked, completions)
-    return [
-        {
-            "input_ids": prompt.ids + completion.ids,
-            "prompt_len": len(prompt.ids),
-            "loss_mask": [False] * len(prompt.ids) + [True] * len(completion.ids),
-            "logprobs": [0.0] * len(prompt.ids) + completion.logprobs,
-            "temperature": infer.temperature,
-            "group_id": groups[index // infer.group_size],
-            "evictions": completion.evictions,
-            "finish_reason": completion.finish_reason,
-            "prompt_id": prompt.id,
-            "prompt": prompt.text,
-            "completion": completion.text,
-            **scores[index],
-        }
-        for index, (prompt, completion) in enumerate(zip(asked, completions, strict=True))
-    ]
-
-
 def record_evaluation(model: PreTrainedModel, task: Task, config: Config, step: int) -> None:
-    result = evaluate(model, task, config)
+    result = summarise(score_share(model, task, config, 0, 1), task, config)
     with atomic(config.output_dir / "evals" / f"{step_name(step)}.json") as temporary:
         temporary.write_text(json.dumps({"step": step} | result, indent=2) + "\n")
     with SummaryWriter(config.output_dir / "tensorboard" / "eval") as writer:

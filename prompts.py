@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
-import jinja2
 import numpy as np
 from datasets import Dataset
 from transformers import PreTrainedTokenizerBase as Tokenizer
 
+import chat
 import tables
-from config import Config, DataConfig
-from utils import UserError, brief
+from config import Config
+from utils import UserError
 
 CHECK_ROWS = 1000
 
@@ -79,7 +79,7 @@ def take(prompts: Prompts, indices: Sequence[int]) -> list[Prompt]:
     table = prompts.dataset[list(indices)]
     taken = []
     for place, index in enumerate(indices):
-        content, text = _render(table[config.data.prompt_column][place], config.data, tokenizer, where(prompts, index))
+        content, text = _render(table[config.data.prompt_column][place], config, tokenizer, where(prompts, index))
         taken.append(Prompt(index, content, text, [], {key: table[name][place] for key, name in columns.items()}))
 
     start = _start_tokens(tokenizer)
@@ -103,6 +103,11 @@ def check_all(prompts: Prompts) -> None:
         take(prompts, range(len(prompts.dataset))[first : first + CHECK_ROWS])
 
 
+def draw(prompts: Prompts, places: Sequence[int]) -> list[Prompt]:
+    """One prompt for each place in the run's endless order."""
+    return take(prompts, [order(len(prompts.dataset), prompts.config.seed, place, 1)[0] for place in places])
+
+
 def order(count: int, seed: int, step: int, per_step: int) -> list[int]:
     """The rows of a step. Each epoch is a fresh shuffle, so they follow from the seed and the step alone."""
     places = range(step * per_step, (step + 1) * per_step)
@@ -124,12 +129,13 @@ def _start_tokens(tokenizer: Tokenizer) -> list[int]:
     return probe["input_ids"][: probe["special_tokens_mask"].index(0)]
 
 
-def _render(value: Any, settings: DataConfig, tokenizer: Tokenizer, where: str) -> tuple[Any, str]:
+def _render(value: Any, config: Config, tokenizer: Tokenizer, where: str) -> tuple[Any, str]:
     """A row's prompt as reward functions get it, and as the model gets it."""
+    settings = config.data
     if not (value.strip() if isinstance(value, str) else value):
         raise UserError(f"{where}: the prompt is empty. Fill it in or remove the row.")
     if isinstance(value, str):
-        if not (settings.chat or settings.system_prompt):
+        if not (settings.chat or settings.system_prompt or config.chat.tools or config.chat.environment):
             return value, value
         value = [{"role": "user", "content": value}]
     if not isinstance(value, list) or not all(isinstance(m, dict) and {"role", "content"} <= m.keys() for m in value):
@@ -146,11 +152,4 @@ def _render(value: Any, settings: DataConfig, tokenizer: Tokenizer, where: str) 
     messages = [{key: item for key, item in message.items() if item is not None} for message in value]
     if settings.system_prompt and messages[0].get("role") != "system":
         messages.insert(0, {"role": "system", "content": settings.system_prompt})
-    prefilled = messages[-1].get("role") == "assistant"
-    options: dict[str, Any] = {"add_generation_prompt": not prefilled, "continue_final_message": prefilled}
-    try:
-        return messages, str(
-            tokenizer.apply_chat_template(messages, tokenize=False, **options | settings.chat_template_kwargs)
-        )
-    except (jinja2.TemplateError, TypeError, ValueError) as error:
-        raise UserError(f"{where}: the chat template refuses these messages ({brief(error)}).") from None
+    return messages, chat.render(messages, tokenizer, config, where)

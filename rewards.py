@@ -99,7 +99,9 @@ def check_columns(rewards: list[Reward], columns: Sequence[str], source: str) ->
                 )
 
 
-def score(rewards: list[Reward], arguments: dict[str, list[Any]]) -> list[dict[str, float | None]]:
+def score(
+    rewards: list[Reward], arguments: dict[str, list[Any]], timeout: float = 600.0, concurrency: int = 16
+) -> list[dict[str, float | None]]:
     """For each sample, `reward_<name>` of each function and their weighted sum `reward`: None if none applies."""
     count = len(arguments["completions"])
     scores: list[dict[str, float | None]] = [{"reward": None} for _ in range(count)]

@@ -116,9 +116,23 @@ def write(path: Path, records: list[dict[str, Any]], metadata: dict[str, Any] | 
         pq.write_table(pa.table(columns, metadata=stored), temporary, row_group_size=RECORD_BATCH_ROWS * 4)
 
 
+def metadata(path: Path, key: str) -> Any:
+    """One JSON value from the file's metadata, or None."""
+    try:
+        return json.loads((pq.read_metadata(path).metadata or {}).get(key.encode(), "null"))
+    except json.JSONDecodeError:
+        raise UserError(f'{path}: the metadata "{key}" is not JSON. Write it with json.dumps.') from None
+    except (pa.ArrowException, OSError) as error:
+        raise _not_whole(path, error) from None
+
+
+def _not_whole(path: Path, error: Exception) -> UserError:
+    return UserError(f"{path} is not a whole parquet file ({brief(error)}). Write it again, then rename it into place.")
+
+
 def timings(files: list[Path]) -> dict[str, float]:
     """The seconds that samplers noted in the files' metadata: for each part of the work, the slowest one's."""
-    noted = [json.loads((pq.read_metadata(path).metadata or {}).get(b"timings", "{}")) for path in files]
+    noted = [metadata(path, "timings") or {} for path in files]
     return {name: max(other.get(name, 0.0) for other in noted) for one in noted for name in one}
 
 
@@ -132,9 +146,7 @@ def stream(path: Path) -> Iterator[dict[str, Any]]:
                 for cells in zip(*values, strict=True):
                     yield {name: cell for name, cell in zip(columns, cells, strict=True) if cell is not None}
     except (pa.ArrowException, OSError) as error:
-        raise UserError(
-            f"{path} is not a whole parquet file ({brief(error)}). Write it again, then rename it into place."
-        ) from None
+        raise _not_whole(path, error) from None
 
 
 def _cells(column: pa.Array) -> list[Any]:

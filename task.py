@@ -39,6 +39,7 @@ def load_task(config: Config, check_prompts: bool) -> Task:
 
 def score(task: Task, asked: list[Prompt], completions: list[Completion]) -> list[dict[str, float | None]]:
     """The rewards of each completion. `asked` holds the prompt of each."""
+    infer = task.train.config.infer
     arguments = {name: [prompt.columns[name] for prompt in asked] for name in (asked[0].columns if asked else ())}
     arguments["prompts"] = [prompt.content for prompt in asked]
     arguments["completion_ids"] = [completion.ids for completion in completions]
@@ -46,4 +47,4 @@ def score(task: Task, asked: list[Prompt], completions: list[Completion]) -> lis
         completion.text if isinstance(prompt.content, str) else [{"role": "assistant", "content": completion.text}]
         for prompt, completion in zip(asked, completions, strict=True)
     ]
-    return rewards.score(task.rewards, arguments)
+    return rewards.score(task.rewards, arguments, infer.reward_timeout, infer.reward_concurrency)

@@ -12,19 +12,17 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 from accelerate import PartialState
-from torch import Tensor
 
 import attention
 import data
+import inbox
 import metrics
 import models
+import objective
 import processes
 import rollouts
-import segments
 import weights
-from config import Config, TrainConfig, load_config
-from data import Batch
-from loss import grpo_loss, kl_divergence
+from config import TrainConfig, load_config
 from metrics import Metrics, timed
 from segments import Policy
 from utils import UserError, log, require_unused
@@ -42,6 +40,7 @@ def main() -> None:
     model = models.load_model(config.model.name, torch.float32, device)
     policy = Policy(model, dtype)
     reference = Policy(models.load_model(config.model.name, dtype, device), dtype) if config.loss.kl_coef else None
+    teacher = Policy(models.load_model(config.loss.teacher, dtype, device), dtype) if config.loss.teacher else None
     optimizer = make_optimizer(policy, config.train)
     if config.compaction.window_size:
         attention.require_ours(model, "compaction.window_size is set")
@@ -60,12 +59,14 @@ def main() -> None:
         stats: Metrics = {}
         with timed(stats, "time_step"):
             with timed(stats, "time_wait"):
-                files = data.find_files(config, step, vocab_size, rank, waiting_group)
+                files = inbox.find_files(config, step, vocab_size, rank, waiting_group)
             with timed(stats, "time_read"):
                 batch, rollout_stats = data.read_batch(files, replace(limits, step=step), config, rank, ranks, device)
             with timed(stats, "time_train"):
-                stats |= accumulate_gradient(policy, reference, batch, config)
-                stats["grad_norm"] = update(policy, optimizer, config.train, step)
+                objective.prepare(policy, reference, teacher, batch, config)
+                for _ in range(config.train.updates_per_batch):
+                    stats |= objective.accumulate_gradient(policy, batch, config)
+                    stats["grad_norm"] = update(policy, optimizer, config.train, step)
             if rank == 0:
                 with timed(stats, "time_publish"):
                     weights.publish(model, config.output_dir, step + 1, dtype, tokenizer_files)
@@ -77,44 +78,6 @@ def main() -> None:
         weights.save(model, config.output_dir / "final", torch.float32, tokenizer_files)
         log(f"trainer: done, the model is in {config.output_dir / 'final'}")
     state.destroy_process_group()
-
-
-def accumulate_gradient(policy: Policy, reference: Policy | None, batch: Batch, config: Config) -> Metrics:
-    """Add this rank's share of the step's gradient to `.grad`. Returns the loss and token metrics over all ranks."""
-    ref_logprobs = segments.forward(reference, batch, config.train.segment_len).logprobs if reference else None
-
-    def objective(logprobs: Tensor, slots: Tensor | slice) -> tuple[Tensor, dict[str, Tensor]]:
-        """The loss of some of the batch's tokens. Each stands as a row of its own: [n] -> [n, 1]."""
-        old_logprobs = batch.old_logprobs[slots]
-        return grpo_loss(
-            logprobs[:, None],
-            torch.where(old_logprobs.isnan(), logprobs.detach(), old_logprobs)[:, None],
-            batch.advantages[slots],
-            torch.ones_like(logprobs, dtype=torch.bool)[:, None],
-            None if ref_logprobs is None else ref_logprobs[slots, None],
-            kl_coef=config.loss.kl_coef,
-            kl_clamp=config.loss.kl_clamp,
-            clip_low=config.loss.clip_low,
-            clip_high=config.loss.clip_high,
-            normalizer=batch.step_tokens,
-        )
-
-    detached = config.train.segment_mode == "detached"
-    scores = segments.forward_backward(
-        policy, batch, config.train.segment_len, lambda *chunk: objective(*chunk)[0], detached
-    )
-
-    loss, shares = objective(scores.logprobs, slice(None))
-    sampled = ~batch.old_logprobs.isnan()
-    mismatch = kl_divergence(batch.old_logprobs, scores.logprobs)
-    per_token = {"entropy": scores.entropy, "mismatch_kl": mismatch[sampled]}
-    per_token["mismatch_kl_no_lag"] = mismatch[sampled & batch.no_lag]
-    sums = {name: (values.sum(), len(values)) for name, values in per_token.items()}
-    scored = len(batch.targets)
-    sums = {name: (share * batch.step_tokens, scored) for name, share in shares.items()} | sums
-    return metrics.over_ranks({"loss": loss, "scored_tokens": scored}, sums, loss.device) | (
-        {} if reference else {"kl": None}
-    )
 
 
 def make_optimizer(policy: Policy, settings: TrainConfig) -> torch.optim.Optimizer:

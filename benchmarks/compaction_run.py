@@ -17,9 +17,9 @@ ROOT = Path(__file__).parent.parent
 sys.path.insert(0, str(ROOT))
 import data
 import models
+import objective
 import rollouts
 import segments
-import train
 from config import load_config
 from utils import step_name
 
@@ -41,8 +41,8 @@ def gap(policy, batch):
 
 def gradient(policy, batch, config, **settings):
     policy.zero_grad()
-    train.accumulate_gradient(
-        policy, None, batch, config.model_copy(update={"train": config.train.model_copy(update=settings)})
+    objective.accumulate_gradient(
+        policy, batch, config.model_copy(update={"train": config.train.model_copy(update=settings)})
     )
     return torch.cat([parameter.grad.flatten() for parameter in policy.parameters()]).double()
 

@@ -1,6 +1,7 @@
 import os
 
 os.environ["HF_HUB_OFFLINE"] = "1"  # the tests make their own models and data
+os.environ["OMP_NUM_THREADS"] = "1"  # tiny models gain nothing from threads, and several processes run at once
 
 import pytest
 from hypothesis import HealthCheck, settings

@@ -13,7 +13,7 @@ from torch.distributed.fsdp import fully_shard
 
 import data
 import models
-import train
+import objective
 from config import Config
 from loss import group_advantages
 from rollouts import Row
@@ -39,7 +39,7 @@ for segment_len in (2048, 6):
     for module in [*policy.model.model.layers, policy]:
         fully_shard(module, mesh=mesh)
     config = Config(model={"name": folder}, train={"segment_len": segment_len})
-    train.accumulate_gradient(policy, None, data.make_batch(rows, 2 * 21, tiny.CPU), config)
+    objective.accumulate_gradient(policy, data.make_batch(rows, 2 * 21, tiny.CPU), config)
     found = {name: 2 * p.grad.full_tensor() for name, p in policy.model.named_parameters()}  # FSDP2 averages
     if dist.get_rank() == 0:
         print("error", textbook.relative_error(found, expected), flush=True)

@@ -1,3 +1,4 @@
+import functools
 import re
 import tomllib
 
@@ -61,15 +62,13 @@ def test_the_shipped_configs_load_and_the_quickstart_is_the_default():
 def test_the_manual_lists_every_key_with_its_default():
     manual = (tiny.ROOT / "docs" / "configuration.md").read_text()
     listed = dict(re.findall(r"(?m)^\| `([a-z_.]+)` \| (`.*?`|required) \|", manual))
-    assert listed.keys() == {key for key in all_keys() if not any(k.startswith(key + ".") for k in all_keys())}
+    keys = [key for key in all_keys() if not key.startswith("loss.overlays.")]  # they are those of loss.primary
+    assert listed.keys() == {key for key in keys if not any(k.startswith(key + ".") for k in keys)}
     defaults = Config(model={"name": "m"}, rewards=[{"name": "r"}]).model_dump(mode="json")
     defaults["rewards"] = defaults["rewards"][0]
     for key, shown in listed.items():
-        section, _, name = key.rpartition(".")
-        assert (
-            shown == "required"
-            or tomllib.loads(f"x = {shown.strip('`')}")["x"] == defaults.get(section, defaults)[name]
-        )
+        default = functools.reduce(dict.get, key.split("."), defaults)
+        assert shown == "required" or tomllib.loads(f"x = {shown.strip('`')}")["x"] == default
 
 
 def test_text_cannot_drive_the_terminal():

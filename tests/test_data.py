@@ -1,5 +1,4 @@
 import math
-import threading
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -114,20 +113,6 @@ def test_a_bad_file_is_named_with_its_cause(tmp_path):
     path.write_bytes(path.read_bytes()[:-20])
     with pytest.raises(UserError, match=r"new\.parquet is not a whole parquet file"):
         read([path])
-
-
-def test_a_step_waits_for_all_its_parts_and_says_so(tmp_path, capsys):
-    paths = [rollouts.part_path(tmp_path, 0, part, 2) for part in range(2)]
-    rollouts.write(paths[1], [GOOD])
-    assert rollouts.complete_parts(paths[1].parent) is None
-    threading.Timer(0.2, rollouts.write, [paths[0], []]).start()
-    assert data.find_files(Config(model={"name": "x"}, output_dir=tmp_path), 0, 10, 0, None) == paths
-    assert f"waiting for {paths[0].parent}" in capsys.readouterr().out
-    assert read(paths)[1]["samples"] == 1
-
-    rollouts.write(rollouts.part_path(tmp_path, 0, 0, 1), [GOOD])
-    with pytest.raises(UserError, match="do not belong together"):
-        rollouts.complete_parts(paths[0].parent)
 
 
 @given(st.lists(st.tuples(st.integers(1, 4), st.integers(1, 500)), max_size=30), st.integers(1, 5))

@@ -13,6 +13,7 @@ import context
 import data
 import head
 import models
+import objective
 import packing
 import segments
 import train
@@ -46,7 +47,9 @@ def ours(folder, records, segment_len, kl_coef=0.04, dtype=torch.float32, device
     policy.model.load_state_dict(twins(folder)[0].state_dict())
     reference = Policy(models.load_model(folder, dtype, device), dtype) if kl_coef else None
     train.make_optimizer(policy, config.train)
-    metrics = train.accumulate_gradient(policy, reference, read(records, config, device), config)
+    batch = read(records, config, device)
+    objective.prepare(policy, reference, None, batch, config)
+    metrics = objective.accumulate_gradient(policy, batch, config)
     return {name: parameter.grad for name, parameter in policy.model.named_parameters()}, metrics
 
 

@@ -31,7 +31,7 @@ def test_each_update_is_the_textbooks(model_folder, tmp_path, architecture, rank
     for step, rows in enumerate(records):
         tiny.write_rollouts(out, rows, step, parts=2)
     flags = f"--train.optimizer sgd --train.lr {LR} --train.max_grad_norm 0 --train.segment_len 24 --loss.kl_coef 0.1"
-    tiny.torchrun(ranks, "train.py", tiny.write_config(tmp_path, folder), *flags.split(), "--weights.keep_last", "3")
+    tiny.script("train.py", tiny.write_config(tmp_path, folder), *flags.split(), "--weights.keep_last", 3, ranks=ranks)
 
     before = textbook.load(folder)
     for step, (rows, metrics) in enumerate(zip(records, tiny.read_metrics(out), strict=True)):

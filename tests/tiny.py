@@ -13,6 +13,8 @@ from tokenizers import Tokenizer, decoders, processors
 from tokenizers.models import BPE
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
+import forks
+
 ROOT = Path(__file__).parent.parent
 CPU = torch.device("cpu")
 PIECES = ["<unk>", "<s>", "</s>", *"abcdefghijklmnopqrstuvwxyz .:?\n0123", "ab", "é"]
@@ -123,6 +125,18 @@ def python(*arguments, check=True, cwd=ROOT, **environment):
 def torchrun(ranks, *arguments, **options):
     launch = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
     return python(*launch, *arguments, **options)
+
+
+def script(*arguments, ranks=1, check=True, cwd=ROOT):
+    """Run a script as `python` or torchrun would, without their seconds of imports."""
+    return forks.finish(forks.start_ranks(ranks, *arguments, cwd=cwd), check)
+
+
+def run(config, *flags, ranks=1, workers=1, check=True):
+    """The trainer and the samplers, without run.py and its seconds of imports."""
+    flags = [config, *flags, "--infer.workers", workers]
+    samplers = [forks.start("infer.py", *flags, f"--worker={worker}") for worker in range(workers)]
+    return forks.finish([*forks.start_ranks(ranks, "train.py", *flags), *samplers], check)
 
 
 def read_metrics(output_dir):
