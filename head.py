@@ -44,28 +44,40 @@ def chunked_loss(model: PreTrainedModel, hidden: Tensor, chunk_loss: ChunkLoss) 
     )
 
 
-def token_scores(logits: Tensor, targets: Tensor, temperature: Tensor) -> tuple[Tensor, Tensor]:
-    """logits [n, V], targets [n], temperature [n] -> log-probabilities [n], and entropies [n] with no gradient."""
-    return _TokenScores.apply(logits, targets[:, None], temperature[:, None])
+def token_scores(
+    logits: Tensor, targets: Tensor, temperature: Tensor, entropy_grad: bool = False
+) -> tuple[Tensor, Tensor]:
+    """logits [n, V], targets [n], temperature [n] -> log-probabilities [n] and entropies [n].
+
+    The entropies have a gradient only with `entropy_grad`, which keeps a second [n, V] buffer for the backward pass.
+    """
+    return _TokenScores.apply(logits, targets[:, None], temperature[:, None], entropy_grad)
 
 
 class _TokenScores(torch.autograd.Function):
     """log_softmax and gather, with a backward that reuses one [n, V] buffer where autograd would make three more."""
 
     @staticmethod
-    def forward(ctx: Any, logits: Tensor, targets: Tensor, temperature: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(
+        ctx: Any, logits: Tensor, targets: Tensor, temperature: Tensor, entropy_grad: bool
+    ) -> tuple[Tensor, Tensor]:
         distribution = (logits.float() / temperature).log_softmax(-1)
         logprobs, probabilities = distribution.gather(1, targets)[:, 0], distribution.exp()
-        entropy = -distribution.mul_(probabilities).nansum(-1)  # 0 * -inf counts as 0
-        ctx.save_for_backward(probabilities, targets, temperature)
-        ctx.mark_non_differentiable(entropy)
+        p_log_p = distribution.mul_(probabilities)
+        entropy = -p_log_p.nansum(-1)  # 0 * -inf counts as 0
+        ctx.save_for_backward(probabilities, targets, temperature, p_log_p.nan_to_num_() if entropy_grad else None)
+        if not entropy_grad:
+            ctx.mark_non_differentiable(entropy)
         return logprobs, entropy
 
     @staticmethod
     def backward(ctx: Any, *d_outputs: Tensor) -> tuple[Tensor | None, ...]:
-        probabilities, targets, temperature = ctx.saved_tensors
+        probabilities, targets, temperature, p_log_p = ctx.saved_tensors
+        if p_log_p is not None:  # d entropy / d logits = -(p log p + p * entropy) / temperature
+            p_log_p.addcmul_(probabilities, -p_log_p.sum(-1, keepdim=True)).mul_(-d_outputs[1][:, None] / temperature)
         scale = d_outputs[0][:, None] / temperature  # d logprob / d logits = (one-hot - probabilities) / temperature
-        return probabilities.mul_(-scale).scatter_add_(1, targets, scale), None, None
+        d_logits = probabilities.mul_(-scale).scatter_add_(1, targets, scale)
+        return d_logits if p_log_p is None else d_logits.add_(p_log_p), None, None, None
 
 
 class _GradientInForward(torch.autograd.Function):

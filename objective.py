@@ -40,7 +40,7 @@ def accumulate_gradient(policy: Policy, batch: Batch, config: Config) -> Metrics
 
     detached = config.train.segment_mode == "detached"
     scores = segments.forward_backward(
-        policy, batch, config.train.segment_len, lambda *chunk: objective(*chunk)[0], detached
+        policy, batch, config.train.segment_len, lambda logprobs, _, slots: objective(logprobs, slots)[0], detached
     )
 
     loss, shares = objective(scores.logprobs, slice(None))

@@ -25,7 +25,7 @@ from context import Past
 from data import Batch
 from packing import Piece
 
-TokenLoss = Callable[[Tensor, Tensor], Tensor]  # log-probabilities [n], and their slots [n] in the batch -> scalar
+TokenLoss = Callable[[Tensor, Tensor, Tensor], Tensor]  # log-probabilities, entropies, batch slots: each [n] -> scalar
 
 
 class Policy(nn.Module):
@@ -64,15 +64,20 @@ def forward(policy: Policy, batch: Batch, segment_len: int) -> Scores:
 
 
 def forward_backward(
-    policy: Policy, batch: Batch, segment_len: int, token_loss: TokenLoss, detached: bool = False
+    policy: Policy,
+    batch: Batch,
+    segment_len: int,
+    token_loss: TokenLoss,
+    detached: bool = False,
+    entropy_grad: bool = False,
 ) -> Scores:
     """Add the gradient of the summed `token_loss` to the parameters' `.grad`.
 
     `detached` runs each piece once and lets no gradient into the pieces before it. The loss is the same, but the
-    gradient is not exact.
+    gradient is not exact. The entropies that `token_loss` gets have a gradient only with `entropy_grad`.
     """
     if detached:
-        return _one_pass(policy, batch, segment_len, token_loss)
+        return _one_pass(policy, batch, segment_len, token_loss, entropy_grad)
     scores = _empty_scores(batch)
     past: list[Past] = []
     for piece, down in packing.walk(_plan(policy, batch, segment_len)):
@@ -81,18 +86,20 @@ def forward_backward(
                 past.append(context.keep(piece, _run(policy, piece, past, None)[1], requires_grad=True))
         elif not down:
             leaves = past.pop().keys_values if piece.children else {}
-            _backward(*_run(policy, piece, past, _scorer(piece, batch, scores, token_loss)), leaves)
+            _backward(*_run(policy, piece, past, _scorer(piece, batch, scores, token_loss, entropy_grad)), leaves)
     return scores
 
 
-def _one_pass(policy: Policy, batch: Batch, segment_len: int, token_loss: TokenLoss | None) -> Scores:
+def _one_pass(
+    policy: Policy, batch: Batch, segment_len: int, token_loss: TokenLoss | None, entropy_grad: bool = False
+) -> Scores:
     scores = _empty_scores(batch)
     past: list[Past] = []
     # Here the cuts decide the gradient, which must not depend on the rows that happen to share a rank.
     for piece, down in packing.walk(_plan(policy, batch, segment_len, always_cut=token_loss is not None)):
         if down:
             context.release_expired(past, piece)
-            loss, own = _run(policy, piece, past, _scorer(piece, batch, scores, token_loss))
+            loss, own = _run(policy, piece, past, _scorer(piece, batch, scores, token_loss, entropy_grad))
             if token_loss is not None:
                 _backward(loss, own, {})
             past.append(context.keep(piece, own, requires_grad=False))
@@ -123,15 +130,17 @@ def _empty_scores(batch: Batch) -> Scores:
     return Scores(torch.full_like(batch.advantages, torch.nan), torch.full_like(batch.advantages, torch.nan))
 
 
-def _scorer(piece: Piece, batch: Batch, scores: Scores, token_loss: TokenLoss | None) -> head.ChunkLoss:
+def _scorer(
+    piece: Piece, batch: Batch, scores: Scores, token_loss: TokenLoss | None, entropy_grad: bool
+) -> head.ChunkLoss:
     """What to do with a chunk of the piece's logits: record their scores, and return their loss."""
     piece_slots = context.join([segment.slots for segment in piece.segments], batch.targets.device)
 
     def chunk_loss(logits: Tensor, rows: slice) -> Tensor:  # [n, V]
         slots = piece_slots[rows]
-        logprobs, entropy = head.token_scores(logits, batch.targets[slots], batch.temperature[slots])
-        scores.logprobs[slots], scores.entropy[slots] = logprobs.detach(), entropy
-        return logprobs.new_zeros(()) if token_loss is None else token_loss(logprobs, slots)
+        logprobs, entropy = head.token_scores(logits, batch.targets[slots], batch.temperature[slots], entropy_grad)
+        scores.logprobs[slots], scores.entropy[slots] = logprobs.detach(), entropy.detach()
+        return logprobs.new_zeros(()) if token_loss is None else token_loss(logprobs, entropy, slots)
 
     return chunk_loss
 

@@ -141,6 +141,18 @@ def test_entropy_covers_each_token_once_at_its_temperature(model_folder, segment
     assert ours(folder, records, segment_len)[1]["entropy"] == pytest.approx(expected, rel=1e-5)
 
 
+def test_the_entropy_has_autograds_gradient_even_beside_impossible_tokens():
+    logits = torch.randn(3, 6, generator=torch.Generator().manual_seed(0))
+    logits[:, 5] = -torch.inf
+    logits.requires_grad_()
+    targets, temperature, factors = torch.tensor([0, 4, 2]), torch.tensor([0.5, 1, 2]), torch.tensor([1.0, -2, 3])
+    plain = torch.distributions.Categorical(logits=logits[:, :5] / temperature[:, None])
+    (expected,) = torch.autograd.grad(plain.log_prob(targets).sum() + plain.entropy() @ factors, logits)
+    logprobs, entropy = head.token_scores(logits, targets, temperature, entropy_grad=True)
+    torch.testing.assert_close(torch.autograd.grad(logprobs.sum() + entropy @ factors, logits)[0], expected)
+    assert not head.token_scores(logits, targets, temperature)[1].requires_grad
+
+
 def test_mismatch_is_measured_only_where_the_sampler_gave_logprobs(model_folder):
     first, second = textbook.make_records(twins(model_folder())[0], [(3, [6, 6])])
     second["logprobs"] = None
