@@ -1,17 +1,16 @@
 """A step's rollouts, from files to one rank's batch.
 
-Every rank streams the files twice. The first pass checks
-each row and keeps a few numbers about it, from which all ranks work out the same advantages, token count and split.
-The second pass keeps the rank's own rows.
+Every rank streams the files twice. The first pass checks each row and keeps its mask and a few numbers, from which
+all ranks work out the same advantages, weights, denominators and split. The second pass keeps the rank's own rows.
 
-Axes: N the masked-in tokens of the rank's rows, row after row.
+Axes: N the scored tokens of the rank's rows, row after row; K the terms of the loss, the primary first.
 """
 
 import hashlib
 import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -20,10 +19,12 @@ import torch
 from torch import Tensor
 
 import rollouts
-from config import Config, LossConfig, RepetitionConfig
-from loss import group_advantages
+import terms
+from config import Config
+from loss import group_advantages, overlong_penalty
 from repetition import has_repetition
 from rollouts import Limits, Row
+from terms import Choice, Episode, Sample
 from utils import UserError
 
 
@@ -35,20 +36,22 @@ class Batch:
     advantages: Tensor  # [N]
     old_logprobs: Tensor  # [N] the sampler's; NaN where the file has none
     no_lag: Tensor  # [N] whether the token is known to come from the current weights
-    step_tokens: int  # masked-in tokens of the step's valid rows on all ranks, skipped rows too
+    row_index: Tensor  # [N] into `rows`
+    weights: Tensor  # [K, N] 0 outside a term's mask
+    shares: Tensor  # [K, N] a token's factor in a term's average over the whole step; 0 outside the term's mask
+    step_tokens: int  # the primary term's tokens on all ranks, those of skipped rows too
     ref_logprobs: Tensor | None = None  # [N] set by objective.prepare
+    teacher_logprobs: Tensor | None = None  # [N] likewise
+    start_logprobs: Tensor | None = None  # [N] the policy's before the first update, which sets them
+    start_entropy: Tensor | None = None  # [N] likewise
 
 
 @dataclass(slots=True)
 class Summary:
     """What every rank keeps of every row."""
 
-    where: str
-    group: Hashable
-    episode: Hashable
+    sample: Sample
     reward: float  # NaN if none
-    given_signal: bool | None  # whether the row's own advantages are not all zero; None if it has none
-    tokens: int  # masked in
     prompt: bytes  # a hash
     prompt_len: int
     length: int
@@ -58,38 +61,39 @@ class Summary:
 def read_batch(
     files: Sequence[Path], limits: Limits, config: Config, rank: int, ranks: int, device: torch.device
 ) -> tuple[Batch, dict[str, float | None]]:
-    """This rank's share of the step, and the metrics of the whole step."""
-    summaries = [_summarise(record, limits, config.repetition, where) for record, where in _records(files)]
-    advantages = _advantages(summaries, config.loss)
-    valid = [i for i, s in enumerate(summaries) if s.given_signal is not None or not math.isnan(s.reward)]
-    signal = {i for i in valid if (advantages[i] if summaries[i].given_signal is None else summaries[i].given_signal)}
-    # Without a KL term a row of zero advantage has no gradient. It is skipped, but its tokens still count.
-    needed = [i for i in valid if summaries[i].tokens and (config.loss.kl_coef > 0 or i in signal)]
+    """This rank's share of the step, and the metrics of the whole step. Only rank 0 measures `repetition_frac`."""
+    whole = terms.reads_samples(config.loss)
+    summaries = [_summarise(record, limits, config, where, rank, whole) for record, where in _records(files, whole)]
+    _add_advantages(summaries, config)
+    valid = {i: s for i, s in enumerate(summaries) if "advantages" in s.sample.columns}
+    cut = {s.sample.episode for s in summaries if s.metrics["truncated_frac"] and config.loss.mask_truncated}
+    choices, term_metrics = terms.choose({i: s.sample for i, s in valid.items()}, cut, config, rank, ranks)
+
+    needed = [i for i, row_choices in choices.items() if any(choice.share for choice in row_choices)]
     shapes = [(summaries[i].prompt, summaries[i].prompt_len, summaries[i].length) for i in needed]
     mine = {needed[place] for place in partition(shapes, ranks)[rank]}
+    rows = [
+        _row(record, limits, config, summaries[index].sample, choices[index])
+        for index, (record, _) in enumerate(_records(files))
+        if index in mine
+    ]
 
-    rows = []
-    for index, (record, where) in enumerate(_records(files)):
-        if index in mine:
-            rows.append(row := rollouts.parse(record, limits, where))
-            if row.advantages is None:
-                row.advantages = np.full(len(row.scored), advantages[index], np.float32)
-
-    step_tokens = sum(summaries[i].tokens for i in valid)
-    groups = {s.group for s in summaries}
+    step_tokens = sum(int(row_choices[0].mask.sum()) for row_choices in choices.values())
+    groups = {s.sample.episode[0] for s in summaries}
+    signal = {s.sample.episode[0] for s in valid.values() if _has_signal(s.sample)}
     metrics = _means(summaries) | {
-        "no_signal_frac": 1 - len({summaries[i].group for i in signal}) / len(groups) if groups else None,
+        "no_signal_frac": 1 - len(signal) / len(groups) if groups else None,
         "invalid_frac": 1 - len(valid) / len(summaries) if summaries else None,
         "samples": len(summaries),
         "tokens": step_tokens,
     }
-    return make_batch(rows, step_tokens, device), metrics
+    return make_batch(rows, step_tokens, device, 1 + len(config.loss.overlays)), metrics | term_metrics
 
 
-def make_batch(rows: list[Row], step_tokens: int, device: torch.device) -> Batch:
-    def per_token(values: list[Any], dtype: type = np.float32) -> Tensor:
-        arrays = [np.broadcast_to(value, len(row.scored)) for row, value in zip(rows, values, strict=True)]
-        return torch.from_numpy(np.concatenate([np.empty(0, dtype), *arrays], dtype=dtype)).to(device)
+def make_batch(rows: list[Row], step_tokens: int, device: torch.device, term_count: int = 1) -> Batch:
+    def per_token(values: Sequence[Any], dtype: type = np.float32, lead: tuple[int, ...] = ()) -> Tensor:
+        arrays = [np.broadcast_to(value, (*lead, len(row.scored))) for row, value in zip(rows, values, strict=True)]
+        return torch.from_numpy(np.concatenate([np.empty((*lead, 0), dtype), *arrays], -1, dtype=dtype)).to(device)
 
     return Batch(
         rows,
@@ -98,6 +102,9 @@ def make_batch(rows: list[Row], step_tokens: int, device: torch.device) -> Batch
         advantages=per_token([row.advantages for row in rows]),
         old_logprobs=per_token([np.nan if row.logprobs is None else row.logprobs for row in rows]),
         no_lag=per_token([row.lag == 0 for row in rows], bool),
+        row_index=per_token(range(len(rows)), np.int64),
+        weights=per_token([row.advantages if row.weights is None else row.weights for row in rows], lead=(term_count,)),
+        shares=per_token([1 / step_tokens if row.shares is None else row.shares for row in rows], lead=(term_count,)),
         step_tokens=step_tokens,
     )
 
@@ -130,29 +137,31 @@ def partition(rows: Sequence[tuple[Hashable, int, int]], ranks: int) -> list[lis
     return shares
 
 
-def _records(files: Sequence[Path]) -> Iterator[tuple[dict[str, Any], str]]:
+def _records(files: Sequence[Path], all_columns: bool = False) -> Iterator[tuple[dict[str, Any], str]]:
     for path in files:
-        for index, record in enumerate(rollouts.stream(path)):
+        for index, record in enumerate(rollouts.stream(path, all_columns)):
             yield record, f"{path}, row {index}"
 
 
-def _summarise(record: dict[str, Any], limits: Limits, detector: RepetitionConfig, where: str) -> Summary:
+def _summarise(record: dict[str, Any], limits: Limits, config: Config, where: str, rank: int, whole: bool) -> Summary:
     row = rollouts.parse(record, limits, where)
     prompt = row.prompt if len(row.scored) else row.input_ids
-    metrics = {name: float(value) for name, value in record.items() if name.startswith("reward_")}
+    metrics = {
+        name: float(x) for name, x in record.items() if name.startswith("reward_") and isinstance(x, int | float)
+    }
     metrics |= {"completion_len": len(row.scored), "truncated_frac": record.get("finish_reason") == "length"}
     metrics["evictions"] = len(record.get("evictions", ()))
-    if "completion" in record:
-        metrics["repetition_frac"] = has_repetition(record["completion"], **detector.model_dump())
+    if rank == 0 and isinstance(record.get("completion"), str):
+        metrics["repetition_frac"] = has_repetition(record["completion"], **config.repetition.model_dump())
     if "policy_version" in record:
         metrics["policy_lag"] = limits.step - record["policy_version"]
+    loss_mask = np.zeros(len(row.input_ids), bool)
+    loss_mask[row.scored] = True
+    columns = {name: value for name, value in record.items() if whole or name == "advantages"}
+    episode = record.get("group_id", where), record.get("episode_id", where)
     return Summary(
-        where,
-        group=record.get("group_id", where),
-        episode=record.get("episode_id", where),
+        Sample(where, episode, columns | {"loss_mask": loss_mask}),
         reward=float(record.get("reward", math.nan)),
-        given_signal=None if row.advantages is None else bool(row.advantages.any()),
-        tokens=len(row.scored),
         prompt=hashlib.blake2b(prompt.tobytes(), digest_size=16).digest(),
         prompt_len=len(prompt),
         length=len(row.input_ids),
@@ -160,26 +169,55 @@ def _summarise(record: dict[str, Any], limits: Limits, detector: RepetitionConfi
     )
 
 
-def _episodes(summaries: list[Summary]) -> dict[tuple[Hashable, Hashable], float]:
-    """The reward of each valid (group, episode)."""
-    rewards: dict[tuple[Hashable, Hashable], float] = {}
+def _row(record: dict[str, Any], limits: Limits, config: Config, sample: Sample, choices: list[Choice]) -> Row:
+    """The row with the tokens that any term needs, which may be more or fewer than its `loss_mask`."""
+    if config.loss.primary.function == "sft" and "logprobs" not in record:
+        limits = replace(limits, temperature=1.0)  # given text was not sampled, so infer.temperature is not its own
+    row, loss_mask = rollouts.parse(record, limits, sample.where), sample.columns["loss_mask"]
+    masks = np.array([choice.mask & bool(choice.share) for choice in choices])  # [K, length]
+    row.scored = np.flatnonzero(masks.any(0))
+    row.logprobs = np.where(loss_mask, record.get("logprobs", np.nan), np.nan)[row.scored].astype(np.float32)
+    row.advantages = np.broadcast_to(sample.columns["advantages"], len(loss_mask))[row.scored].astype(np.float32)
+    row.weights = np.where(masks, [choice.weight for choice in choices], 0)[:, row.scored].astype(np.float32)
+    row.shares = np.where(masks, [[choice.share] for choice in choices], 0)[:, row.scored].astype(np.float32)
+    return row
+
+
+def _episodes(summaries: list[Summary]) -> dict[Episode, float]:
+    """The reward of each valid episode."""
+    rewards: dict[Episode, float] = {}
     for s in summaries:
-        if not math.isnan(s.reward) and rewards.setdefault((s.group, s.episode), s.reward) != s.reward:
+        if not math.isnan(s.reward) and rewards.setdefault(s.sample.episode, s.reward) != s.reward:
             raise UserError(
-                f"{s.where}: reward is {s.reward}, but an earlier row of episode {s.episode} has "
-                f"{rewards[s.group, s.episode]}. Give all rows of an episode its one reward."
+                f"{s.sample.where}: reward is {s.reward}, but an earlier row of episode {s.sample.episode[1]} has "
+                f"{rewards[s.sample.episode]}. Give all rows of an episode its one reward."
             )
     return rewards
 
 
-def _advantages(summaries: list[Summary], settings: LossConfig) -> list[float]:
-    """Each row's advantage from its reward. The rows of an episode count once in the baseline."""
-    rewards = _episodes(summaries)
+def _add_advantages(summaries: list[Summary], config: Config) -> None:
+    """Give an advantage to each row that has a reward and none. The rows of an episode count once in the baseline."""
+    rewards, settings = _episodes(summaries), config.loss
+    if settings.overlong_buffer:
+        longest: dict[Episode, int] = defaultdict(int)  # the limit is on a turn, which is a run of sampled tokens
+        for s in summaries:
+            edges = np.flatnonzero(np.diff(s.sample.columns["loss_mask"], prepend=False, append=False))
+            longest[s.sample.episode] = max([longest[s.sample.episode], *(edges[1::2] - edges[::2]).tolist()])
+        for episode in rewards:
+            fraction = overlong_penalty(longest[episode], config.infer.max_new_tokens, settings.overlong_buffer)
+            rewards[episode] -= settings.overlong_penalty * fraction
     numbers: dict[Hashable, int] = {}
     group_ids = [numbers.setdefault(group, len(numbers)) for group, _ in rewards]
     values = group_advantages(list(rewards.values()), group_ids, baseline=settings.baseline, scale=settings.scale)
     by_episode = dict(zip(rewards, values.tolist(), strict=True))
-    return [by_episode.get((s.group, s.episode), 0.0) for s in summaries]
+    for s in summaries:
+        if not math.isnan(s.reward):
+            s.sample.columns.setdefault("advantages", by_episode[s.sample.episode])
+
+
+def _has_signal(sample: Sample) -> bool:
+    advantages = sample.columns["advantages"]
+    return bool(advantages[sample.columns["loss_mask"]].any() if np.ndim(advantages) else advantages)
 
 
 def _means(summaries: list[Summary]) -> dict[str, float | None]:

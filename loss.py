@@ -1,9 +1,11 @@
-"""Advantages, KL and the GRPO objective (Shao et al. 2024, arXiv:2402.03300). Pure functions that import only torch.
+"""Advantages, KL, and GRPO (Shao et al. 2024, arXiv:2402.03300) with its relatives. Pure functions on torch alone.
 
-Departures from the paper: log-ratios are clamped before `exp`, so that no gap can overflow, and the loss is a mean
-over tokens, not over sequences, so that it does not depend on how a batch is cut.
+Departures from the paper: log-ratios are clamped before `exp`, so that no gap can overflow, and by default the loss
+is a mean over tokens, not over sequences. docs/loss.md lists the settings of each published objective.
 
-Axes: B samples, T tokens. Everything is computed in float32 or wider.
+The trainer builds its loss from `policy_loss` and `penalties`. `grpo_loss` does the same for padded tensors.
+
+Axes: B samples, T tokens of a sample, N tokens of any samples. Everything is computed in float32 or wider.
 """
 
 import torch
@@ -15,6 +17,11 @@ STD_EPSILON = 1e-6
 
 def _wide(x: Tensor) -> Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def _require_choice(name: str, value: str, *choices: str) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} is {value!r}; use one of {', '.join(map(repr, choices))}")
 
 
 def kl_divergence(logprobs: Tensor, ref_logprobs: Tensor, clamp: float | None = 20.0) -> Tensor:
@@ -41,10 +48,8 @@ def group_advantages(
     scale: the deviation of the "group", of the whole "batch", or "none".
     The result is exactly 0 for an invalid sample, and in a group with one valid sample or with equal rewards.
     """
-    if baseline not in ("mean", "leave_one_out"):
-        raise ValueError(f'baseline is {baseline!r}; use "mean" or "leave_one_out"')
-    if scale not in ("group", "batch", "none"):
-        raise ValueError(f'scale is {scale!r}; use "group", "batch" or "none"')
+    _require_choice("baseline", baseline, "mean", "leave_one_out")
+    _require_choice("scale", scale, "group", "batch", "none")
     dtype = _wide(rewards).dtype if isinstance(rewards, Tensor) else torch.float32
     if not isinstance(rewards, Tensor):
         rewards = torch.tensor([torch.nan if r is None else r for r in rewards], dtype=torch.float64)
@@ -76,6 +81,87 @@ def group_advantages(
     return result
 
 
+def overlong_penalty(length: int, limit: int, buffer: int) -> float:
+    """DAPO's soft punishment: 0 up to `limit - buffer` tokens, rising linearly to 1 at `limit`."""
+    return min(max((length - limit + buffer) / buffer, 0.0), 1.0)
+
+
+def policy_loss(
+    logprobs: Tensor,  # [N] the policy's
+    old_logprobs: Tensor,  # [N] the sampler's
+    start_logprobs: Tensor,  # [N] the policy's before the batch's first update
+    advantages: Tensor,  # [N]
+    sequences: Tensor | None = None,  # [N] which sequence each token is in, for one ratio a sequence
+    *,
+    trust_region: str = "clip",
+    clip_low: float = 0.2,
+    clip_high: float = 0.2,
+    max_probability_shift: float = 0.2,
+    importance_cap: float = 0.0,
+) -> tuple[Tensor, Tensor]:
+    """Each token's loss, and whether the trust region acted on it. With ratio = exp(clamp(logprob - old, ±20)):
+
+    "clip"         -min(ratio * A, clip(ratio, 1 - clip_low, 1 + clip_high) * A)              PPO
+    "clamp"        -stop_gradient(clip(ratio, 1 - clip_low, 1 + clip_high)) * A * logprob     CISPO
+    "probability"  -ratio * A, or 0 if p - old p is beyond the bound in A's direction         DPPO
+    "none"         -ratio * A
+
+    With an `importance_cap`, the ratio is against `start_logprobs`, and the loss is multiplied by
+    min(exp(start - old), cap): truncated importance sampling.
+    """
+    _require_choice("trust_region", trust_region, "clip", "clamp", "probability", "none")
+    log_ratio = logprobs - (start_logprobs if importance_cap else old_logprobs)
+    if sequences is not None:
+        # GSPO: the value is the sequence's mean. The gradient goes to each token alone, which is the same in sum if
+        # a sequence has one advantage, and credits the right token if it has several.
+        index = sequences.unique(return_inverse=True)[1]
+        means = torch.zeros_like(log_ratio).scatter_reduce(0, index, log_ratio.detach(), "mean", include_self=False)
+        log_ratio = means[index] + (logprobs - logprobs.detach())
+    ratio = log_ratio.clamp(-LOG_RATIO_CLAMP, LOG_RATIO_CLAMP).exp()
+    bounded = ratio.detach().clamp(1 - clip_low, 1 + clip_high)
+
+    gain, outside = ratio * advantages, torch.zeros_like(ratio, dtype=torch.bool)
+    if trust_region == "clip":
+        outside = bounded * advantages < gain
+        gain = torch.where(outside, bounded * advantages, gain)
+    elif trust_region == "clamp":
+        outside = bounded != ratio
+        gain = bounded * advantages * logprobs
+    elif trust_region == "probability":
+        outside = (logprobs.exp() - old_logprobs.exp()) * advantages.sign() > max_probability_shift
+        gain = torch.where(outside, 0, gain)
+    if importance_cap:
+        gain = gain * (start_logprobs - old_logprobs).exp().clamp(max=importance_cap)
+    return -gain, outside
+
+
+def penalties(
+    logprobs: Tensor,  # [N]
+    old_logprobs: Tensor,  # [N]
+    ref_logprobs: Tensor | None,  # [N]; None leaves the KL term out
+    entropy: Tensor | None,  # [N]
+    *,
+    kl_coef: float = 0.04,
+    kl_clamp: float | None = 20.0,
+    kl_cap: float = 0.0,
+    log_ratio_coef: float = 0.0,
+    entropy_coef: float = 0.0,
+) -> tuple[Tensor, Tensor]:
+    """Each token's kl_coef * min(KL, kl_cap) + log_ratio_coef * (logprob - old)² - entropy_coef * entropy, and KL."""
+    total = kl = torch.zeros_like(logprobs)
+    if ref_logprobs is not None:
+        kl = kl_divergence(logprobs, ref_logprobs, kl_clamp)
+        if kl_coef:
+            total = total + kl_coef * (kl.clamp(max=kl_cap) if kl_cap else kl)
+    if log_ratio_coef:
+        total = total + log_ratio_coef * (logprobs - old_logprobs).clamp(-LOG_RATIO_CLAMP, LOG_RATIO_CLAMP) ** 2
+    if entropy_coef:
+        if entropy is None:
+            raise ValueError("entropy_coef needs entropy, computed with its gradient")
+        total = total - entropy_coef * entropy
+    return total, kl
+
+
 def grpo_loss(
     logprobs: Tensor,  # [B, T] the policy's
     old_logprobs: Tensor | None,  # [B, T] the sampler's; None is on-policy
@@ -88,44 +174,73 @@ def grpo_loss(
     clip_low: float = 0.2,
     clip_high: float = 0.2,
     normalizer: float | Tensor | None = None,
+    normalize: str = "token",
+    ratio: str = "token",
+    trust_region: str = "clip",
+    max_probability_shift: float = 0.2,
+    importance_cap: float = 0.0,
+    start_logprobs: Tensor | None = None,  # [B, T] the policy's before the batch's first update; None is `logprobs`
+    kl_cap: float = 0.0,
+    log_ratio_coef: float = 0.0,
+    entropy_coef: float = 0.0,
+    entropy: Tensor | None = None,  # [B, T]
 ) -> tuple[Tensor, dict[str, Tensor]]:
-    """Per token, with ratio = exp(clamp(logprob - old logprob, ±20)):
+    """`policy_loss` plus `penalties`. By default, per token, with ratio = exp(clamp(logprob - old logprob, ±20)):
 
         -min(ratio * A, clip(ratio, 1 - clip_low, 1 + clip_high) * A) + kl_coef * kl_divergence
 
-    summed and divided by `normalizer`, by default the count of masked-in tokens. Pass the whole step's count, and
-    the losses of its micro-batches add up to the step's. The metrics are detached scalars, divided in the same way.
+    summed and divided by `normalizer`. Pass the whole step's, and the losses of its micro-batches add up to the
+    step's. By default it is the count of masked-in tokens. With normalize="sequence" each row is averaged first, and
+    it is the count of rows that have tokens; with "constant" it is that count times T.
+    The metrics are detached scalars, averaged in the same way.
     """
+    _require_choice("ratio", ratio, "token", "sequence")
+    _require_choice("normalize", normalize, "token", "sequence", "constant")
     if advantages.shape == logprobs.shape[:1] and logprobs.ndim == 2:
         advantages = advantages[:, None].expand_as(logprobs)
     given = {"old_logprobs": old_logprobs, "advantages": advantages, "mask": mask, "ref_logprobs": ref_logprobs}
-    for name, tensor in given.items():
+    for name, tensor in (given | {"start_logprobs": start_logprobs, "entropy": entropy}).items():
         if tensor is not None and tensor.shape != logprobs.shape:
             raise ValueError(f"{name} has shape {tuple(tensor.shape)}, but logprobs has {tuple(logprobs.shape)}")
     mask = mask.bool()
-    count = torch.as_tensor(mask.sum() if normalizer is None else normalizer)
-    count = torch.where(count > 0, count, 1)
 
-    def masked(x: Tensor) -> Tensor:
-        # Mask the inputs, not the result: NaN * 0 is NaN, forward and backward. Zeros in give zero in every term.
-        return torch.where(mask, _wide(x), 0)
+    def kept(x: Tensor) -> Tensor:  # [B, T] -> [N]
+        return _wide(x)[mask]  # mask the inputs, not the result: NaN * 0 is NaN, forward and backward
 
-    logprobs, advantages = masked(logprobs), masked(advantages)
-    old_logprobs = (logprobs if old_logprobs is None else masked(old_logprobs)).detach()
+    new = kept(logprobs)
+    start = (new if start_logprobs is None else kept(start_logprobs)).detach()
+    old = start if old_logprobs is None else kept(old_logprobs).detach()
+    rows, lengths = torch.atleast_2d(mask).nonzero()[:, 0], torch.atleast_2d(mask).sum(-1)  # [N], [B]
+    surrogate, outside = policy_loss(
+        new,
+        old,
+        start,
+        kept(advantages),
+        rows if ratio == "sequence" else None,
+        trust_region=trust_region,
+        clip_low=clip_low,
+        clip_high=clip_high,
+        max_probability_shift=max_probability_shift,
+        importance_cap=importance_cap,
+    )
+    penalty, kl = penalties(
+        new,
+        old,
+        None if ref_logprobs is None else kept(ref_logprobs).detach(),
+        None if entropy is None else kept(entropy),
+        kl_coef=kl_coef,
+        kl_clamp=kl_clamp,
+        kl_cap=kl_cap,
+        log_ratio_coef=log_ratio_coef,
+        entropy_coef=entropy_coef,
+    )
 
-    ratio = (logprobs - old_logprobs).clamp(-LOG_RATIO_CLAMP, LOG_RATIO_CLAMP).exp()
-    unclipped = ratio * advantages
-    clipped = ratio.clamp(1 - clip_low, 1 + clip_high) * advantages
-    per_token = -torch.minimum(unclipped, clipped)
-    kl = torch.zeros_like(per_token)
-    if ref_logprobs is not None:
-        kl = kl_divergence(logprobs, masked(ref_logprobs).detach(), kl_clamp)
-        if kl_coef:
-            per_token = per_token + kl_coef * kl
+    samples = lengths.count_nonzero()
+    default = {"token": lengths.sum(), "sequence": samples, "constant": samples * mask.shape[-1]}[normalize]
+    count = torch.as_tensor(default if normalizer is None else normalizer)
 
-    metrics = {
-        "kl": kl,
-        "mismatch_kl": kl_divergence(old_logprobs, logprobs.detach(), LOG_RATIO_CLAMP),
-        "clip_frac": clipped < unclipped,
-    }
-    return per_token.sum() / count, {name: value.detach().sum() / count for name, value in metrics.items()}
+    def average(x: Tensor) -> Tensor:
+        return (x / lengths[rows] if normalize == "sequence" else x).sum() / torch.where(count > 0, count, 1)
+
+    metrics = {"kl": kl, "mismatch_kl": kl_divergence(old, start, LOG_RATIO_CLAMP), "clip_frac": outside}
+    return average(surrogate + penalty), {name: average(value.detach()) for name, value in metrics.items()}

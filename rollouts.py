@@ -69,11 +69,14 @@ class Limits:
 class Row:
     input_ids: NDArray[np.int64]  # [length]
     scored: NDArray[np.int64]  # [n] the indices of the masked-in tokens
-    logprobs: NDArray[np.float32] | None = None  # [n]; None is on-policy
+    logprobs: NDArray[np.float32] | None = None  # [n]; None, or NaN, where the sampler gave none
     advantages: NDArray[np.float32] | None = None  # [n]; None leaves it to the reward
     temperature: float = 1.0
     expires: NDArray[np.int64] | None = None  # [length] see compaction.py; None if nothing was evicted
     lag: int | None = None  # updates since it was sampled, if known
+    weights: NDArray[np.float32] | None = None  # [terms, n] see terms.py; None is one term, weighted by the advantage
+    shares: NDArray[np.float32] | None = None  # [terms, n] the factor that averages a term; 0 outside its mask
+    where: str = ""  # its file and row
 
     @property
     def prompt(self) -> NDArray[np.int64]:
@@ -136,11 +139,13 @@ def timings(files: list[Path]) -> dict[str, float]:
     return {name: max(other.get(name, 0.0) for other in noted) for one in noted for name in one}
 
 
-def stream(path: Path) -> Iterator[dict[str, Any]]:
+def stream(path: Path, all_columns: bool = False) -> Iterator[dict[str, Any]]:
     """The file's records, one record batch in memory at a time. Lists are numpy arrays, and nulls are left out."""
     try:
         with pq.ParquetFile(path, pre_buffer=False) as file:
             columns = _columns_to_read(path, file)
+            if columns and all_columns:  # not only those that the trainer reads
+                columns = file.schema_arrow.names
             for batch in file.iter_batches(RECORD_BATCH_ROWS, columns=columns, use_threads=False) if columns else ():
                 values = [_cells(batch[name]) for name in columns]
                 for cells in zip(*values, strict=True):
@@ -209,6 +214,7 @@ def parse(record: dict[str, Any], limits: Limits, where: str) -> Row:
     require(((mask == 0) | (mask == 1)).all(), "loss_mask holds something other than true and false")
     require(not mask[:prompt_len].any(), f"loss_mask is true before token {prompt_len}, where the completion starts")
     row = Row(ids.astype(np.int64), np.flatnonzero(mask), temperature=record.get("temperature", limits.temperature))
+    row.where = where
     require(0 < row.temperature < math.inf, f"temperature is {row.temperature}, not above 0")
     for name in ("logprobs", "advantages"):
         if name in record:
