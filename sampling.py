@@ -47,8 +47,13 @@ def sample(
     seeds: Sequence[Sequence[int]],
     settings: InferConfig,
     window: CompactionConfig = NO_COMPACTION,
+    room: Sequence[int] | None = None,
 ) -> list[Completion]:
-    """`group_size` completions for each prompt, prompt by prompt. Temperature 0 is greedy."""
+    """`group_size` completions for each prompt, prompt by prompt. Temperature 0 is greedy.
+
+    `room` lowers `max_new_tokens` for each prompt, to 1 at the least.
+    """
+    limits = [min(tokens, settings.max_new_tokens) for tokens in room or [settings.max_new_tokens] * len(prompts)]
     ours = attention.uses_ours(model)
     if window.window_size:
         attention.require_ours(model, "compaction.window_size is set")
@@ -63,7 +68,7 @@ def sample(
             shape = (settings.group_size, settings.max_new_tokens)
             noise = np.concatenate([np.random.default_rng(seed).random(shape, np.float32) for seed in seeds[part]])
             rows = [Completion() for _ in noise]
-            extend = _extender(rows, torch.from_numpy(noise).to(model.device), stops, settings)
+            extend = _extender(rows, torch.from_numpy(noise).to(model.device), stops, limits[part], settings)
             if ours:
                 _generate_shared(model, prompts[part], extend, settings, window)
             else:
@@ -95,10 +100,15 @@ def draw(logits: Tensor, noise: Tensor, temperature: float) -> tuple[Tensor, Ten
     return tokens[:, 0], distribution.gather(1, tokens)[:, 0]
 
 
-def _stop_rule(model: PreTrainedModel, tokenizer: Tokenizer, strings: list[str]) -> Callable[[list[int]], bool]:
-    """A row stops at any end token that the tokenizer or the model names, or once its text holds a stop string."""
+def end_tokens(model: PreTrainedModel, tokenizer: Tokenizer) -> set[int]:
+    """Every end token that the tokenizer or the model names."""
     named = (tokenizer, model.generation_config, model.config.get_text_config())
-    end_ids = {int(i) for x in named if getattr(x, "eos_token_id", None) is not None for i in np.ravel(x.eos_token_id)}
+    return {int(i) for x in named if getattr(x, "eos_token_id", None) is not None for i in np.ravel(x.eos_token_id)}
+
+
+def _stop_rule(model: PreTrainedModel, tokenizer: Tokenizer, strings: list[str]) -> Callable[[list[int]], bool]:
+    """A row stops at an end token, or once its text holds a stop string."""
+    end_ids = end_tokens(model, tokenizer)
     # A token is a byte or more, and decoding may drop the leading space of the first one it is given.
     tail = max((len(string.encode()) for string in strings), default=0) + 1
 
@@ -112,7 +122,11 @@ def _stop_rule(model: PreTrainedModel, tokenizer: Tokenizer, strings: list[str])
 
 
 def _extender(
-    completions: list[Completion], noise: Tensor, stops: Callable[[list[int]], bool], settings: InferConfig
+    completions: list[Completion],
+    noise: Tensor,
+    stops: Callable[[list[int]], bool],
+    limits: list[int],
+    settings: InferConfig,
 ) -> Extend:
     """A function to call once a position: it draws a token for each row that it is given, and records it."""
     columns = iter(noise.T)  # noise is [R, C]
@@ -129,7 +143,7 @@ def _extender(
                 completion.logprobs.append(logprob)
                 if stops(completion.ids):
                     completion.finish_reason = "stop"
-                elif len(completion.ids) == settings.max_new_tokens:
+                elif len(completion.ids) == limits[row // settings.group_size]:
                     completion.finish_reason = "length"
             finished.append(bool(completion.finish_reason))
         return tokens, finished
