@@ -1,0 +1,74 @@
+"""An episode's turns as rows of tokens, in which every turn follows exactly the context that it was written in.
+
+While each context extends the text so far, the episode is one row, and its tokens are never made again. Where the
+template has rewritten the history, a new row starts.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from transformers import PreTrainedTokenizerBase as Tokenizer
+
+
+@dataclass
+class Transcript:
+    """One row. The three lists are equally long."""
+
+    prompt: str  # the context of its first turn
+    text: str  # all of it
+    ids: list[int]
+    mask: list[bool]
+    logprobs: list[float]
+    turns: list[str] = field(default_factory=list)  # what the assistant wrote, for people
+    evictions: list[dict[str, int]] = field(default_factory=list)
+
+
+def start(context: str, ids: list[int]) -> Transcript:
+    return Transcript(context, context, list(ids), [False] * len(ids), [0.0] * len(ids))
+
+
+def move_on(rows: list[Transcript], context: str, tokenizer: Tokenizer, limit: int | None) -> bool:
+    """Make `context` the end of the last row. False, and no change, if a turn then has no room within `limit`."""
+    extends = bool(rows) and context.startswith(rows[-1].text)
+    before, length = (rows[-1].text, len(rows[-1].ids)) if extends else ("", 0)
+    ids = encode_after(before, context[len(before) :], tokenizer)
+    if limit and length + len(ids) >= limit:
+        return False
+    if extends:
+        append(rows[-1], context[len(before) :], ids, trained=False)
+    else:
+        rows.append(start(context, ids))
+    return True
+
+
+def append(row: Transcript, text: str, ids: list[int], trained: bool, logprobs: list[float] | None = None) -> None:
+    row.text += text
+    row.ids += ids
+    row.mask += [trained] * len(ids)
+    row.logprobs += logprobs or [0.0] * len(ids)
+
+
+def encode_after(before: str, text: str, tokenizer: Tokenizer) -> list[int]:
+    """The tokens of `text` where it follows `before`. On its own, some tokenizers would put a space in front."""
+    head, whole, alone = tokenizer([before, before + text, text], add_special_tokens=False, verbose=False)["input_ids"]
+    return whole[len(head) :] if whole[: len(head)] == head else alone  # else one token spans the seam
+
+
+def decode_after(before: list[int], ids: list[int], tokenizer: Tokenizer) -> str:
+    """The text of `ids` where they follow `before`. On their own, some tokenizers would drop a leading space."""
+    head, whole, alone = (
+        str(tokenizer.decode(part, clean_up_tokenization_spaces=False))
+        for part in (before[-8:], before[-8:] + ids, ids)
+    )
+    return whole[len(head) :] if whole.startswith(head) else alone
+
+
+def columns(row: Transcript) -> dict[str, Any]:
+    """What sampled and given rows have in common in the rollout format."""
+    return {
+        "input_ids": row.ids,
+        "prompt_len": row.mask.index(True),
+        "loss_mask": row.mask,
+        "prompt": row.prompt,
+        "completion": "\n".join(row.turns),
+    }
