@@ -1,17 +1,107 @@
+import ast
+import configparser
+import json
+import os
+import re
+import tomllib
 import zipfile
+from pathlib import Path
+
+import pytest
 
 import tiny
 
 
-def test_the_wheel_is_one_package_that_runs_beside_a_users_own_utils(model_folder, tmp_path):
-    tiny.python("-m", "hatchling", "build", "--target", "wheel", "--directory", tmp_path)
-    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
-        assert {name.split("/")[0] for name in wheel.namelist() if ".dist-info" not in name} == {"flatgrpo"}
-        wheel.extractall(tmp_path / "site")
-    (tmp_path / "utils.py").write_text("raise SystemExit('imported the wrong utils')")
-    installed = dict(cwd=tmp_path, PYTHONPATH=str(tmp_path / "site"))
+@pytest.fixture(scope="module")
+def site(tmp_path_factory):
+    """The unpacked wheel, in a folder with a space in its name."""
+    folder = tmp_path_factory.mktemp("wheel")
+    tiny.python("-m", "hatchling", "build", "--target", "wheel", "--directory", folder)
+    with zipfile.ZipFile(next(folder.glob("*.whl"))) as wheel:
+        wheel.extractall(folder / "site packages")
+    return folder / "site packages"
 
-    code = "from flatgrpo import loss; print(loss.group_advantages([1, 0], [0, 0], scale='none').tolist())"
-    assert tiny.python("-c", code, **installed).stdout.strip() == "[0.5, -0.5]"
-    tiny.python("-m", "flatgrpo.run", tiny.write_config(tmp_path, model_folder()), **installed)
-    assert len(tiny.read_metrics(tmp_path / "out")) == 3
+
+def flatgrpo(site, cwd, *words, check=True):
+    """As the launcher that pip writes does: call the entry point, with the working directory off the path."""
+    entry_points = configparser.ConfigParser()
+    entry_points.read(next(site.glob("*.dist-info")) / "entry_points.txt")
+    module, function = entry_points["console_scripts"]["flatgrpo"].split(":")
+    code = f"import sys, {module} as m; sys.exit(m.{function}())"
+    return tiny.python("-P", "-c", code, *words, cwd=cwd, check=check, PYTHONPATH=str(site))
+
+
+def test_the_wheel_is_one_package_with_no_bare_import_of_its_own_files(site):
+    assert [name for name in os.listdir(site) if not name.endswith(".dist-info")] == ["flatgrpo"]
+    assert "License-Expression: MIT" in next(site.glob("*.dist-info/METADATA")).read_text()
+    ours = {path.stem for path in tiny.ROOT.glob("*.py")}
+    for name in [f"{stem}.py" for stem in ours] + [f"examples/{p.name}" for p in tiny.ROOT.glob("examples/*.py")]:
+        nodes = list(ast.walk(ast.parse((site / "flatgrpo" / name).read_text())))
+        imported = {alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names}
+        assert not ours & (imported | {node.module for node in nodes if isinstance(node, ast.ImportFrom)}), name
+
+
+def test_the_quickstart_runs_from_any_folder_beside_a_users_own_utils(site, model_folder, tmp_path):
+    (tmp_path / "utils.py").write_text("LETTER = 'a'")
+    (tmp_path / "rewards.py").write_text(
+        "from utils import LETTER\nfrom flatgrpo import loss\n"
+        "assert loss.group_advantages([1, 0], [0, 0], scale='none').tolist() == [0.5, -0.5]\n"
+        "def mine(completions, **_):\n    return [text.count(LETTER) for text in completions]\n"
+    )
+    flags = ["--model.name", model_folder(), "--rewards", '[{"name": "rewards.py:mine"}]', "--steps", 2]
+    flatgrpo(site, tmp_path, "run", *flags, "--infer.prompts_per_step", 2, "--eval.max_prompts", 4)
+    run = tmp_path / "outputs" / "quickstart"
+    assert [record["reward_mine"] >= 0 for record in tiny.read_metrics(run)] == [True, True]
+    assert (
+        json.loads((run / "config.json").read_text())["data"]["path"] == f"{site}/flatgrpo/examples/facts.py:training"
+    )
+
+    assert "0 of 64 records" in flatgrpo(site, tmp_path, "repetition", run / "rollouts", "--output", "r.json").stdout
+
+
+def test_built_in_configs_find_their_examples_and_a_users_paths_stay_relative(site, tmp_path):
+    code = (
+        "import sys; from flatgrpo import __main__ as command, config\n"
+        "for name in sys.argv[1:]:\n"
+        "    words = command.with_built_in_config([name, '--eval.path', 'examples/mine.jsonl'])\n"
+        "    print(config.load_config(words).model_dump_json())"
+    )
+    names = sorted(f"configs/{path.name}" for path in tiny.ROOT.glob("configs/*.toml"))
+    (tmp_path / "configs").mkdir()
+    (tmp_path / "configs/gsm8k.toml").write_text('model.name = "mine"\ndata.path = "examples/facts.py:training"')
+    lines = tiny.python("-c", code, *names, cwd=tmp_path, PYTHONPATH=str(site)).stdout.splitlines()
+    loaded = dict(zip(names, map(json.loads, lines), strict=True))
+    assert loaded.pop("configs/gsm8k.toml")["data"]["path"] == "examples/facts.py:training"
+    for name, config in loaded.items():
+        assert config["eval"].pop("path") == "examples/mine.jsonl"
+        original = tomllib.loads((tiny.ROOT / name).read_text())
+        original.get("eval", {}).pop("path", None)
+        files = re.findall(r'"([^"]*examples/[^":]*)', json.dumps(config))
+        assert len(files) == json.dumps(original).count('"examples/')
+        assert all(Path(file).is_absolute() and Path(file).exists() for file in files), name
+
+
+def test_init_copies_the_checkouts_own_files_and_overwrites_nothing(site, tmp_path):
+    flatgrpo(site, tmp_path, "init", "mine")
+    for pattern in ("*.py", "*.html", "configs/*.toml", "examples/[!._]*.*"):
+        for path in tiny.ROOT.glob(pattern):
+            assert (tmp_path / "mine" / path.relative_to(tiny.ROOT)).read_bytes() == path.read_bytes()
+    assert "To run this folder's" in flatgrpo(site, tmp_path / "mine", "repetition", "--help").stdout
+
+    (tmp_path / "rewards.py").write_text("mine")
+    refused = flatgrpo(site, tmp_path, "init", ".", check=False)
+    assert refused.returncode == 1 and "already has rewards.py. Nothing was copied" in refused.stdout
+    assert sorted(os.listdir(tmp_path)) == ["mine", "rewards.py"] and (tmp_path / "rewards.py").read_text() == "mine"
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["fit"], "Use run, train, infer, eval, report, repetition or init."),
+        (["train", "configs/typo.toml"], "configs/quickstart.toml"),
+        (["init"], "flatgrpo init DIR"),
+    ],
+)
+def test_a_mistyped_command_says_what_there_is(site, tmp_path, words, message):
+    result = flatgrpo(site, tmp_path, *words, check=False)
+    assert result.returncode == 1 and message in result.stdout and "Traceback" not in result.stdout
