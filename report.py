@@ -62,8 +62,7 @@ def main() -> None:
     room = int(flags.megabytes * 1e6 / max(1, len(chosen)))
     before, _, after = TEMPLATE.read_text(encoding="utf-8").partition("<!-- data -->")
     try:
-        # Half a surrogate pair has no UTF-8. With backslashreplace it becomes its JSON escape.
-        with atomic(output) as temporary, open(temporary, "w", encoding="utf-8", errors="backslashreplace") as out:
+        with atomic(output) as temporary, open(temporary, "w", encoding="utf-8") as out:
             out.write(before)
             for step in chosen:  # an element each, so that the browser parses only the step on view
                 shown = report_groups.read_step(run, step, config, tokenizer, room)

@@ -7,14 +7,11 @@ import json
 import math
 from collections import Counter, defaultdict
 from collections.abc import Hashable
-from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.parquet as pq
 from huggingface_hub import try_to_load_from_cache
 from tokenizers import Tokenizer
 
@@ -22,24 +19,18 @@ import compaction
 import data
 import rollouts
 from config import Config
+from data import Summary
 from repetition import analyze_repetition
-from utils import UserError, brief
+from utils import UserError
 
-FOR_PEOPLE = ("prompt", "prompt_id", "messages")  # the columns that the trainer does not read
 FEWEST_CHARACTERS = 80  # of a text, however little room there is
 Span = tuple[int, int, str]  # start, end, mark
 
 
-@dataclass
-class Sample:
-    record: dict[str, Any]
-    summary: data.Summary
-    advantage: float  # from the reward
-
-
 def embed(value: Any) -> str:
     """JSON that cannot end the script element that holds it."""
-    return json.dumps(value, ensure_ascii=False, allow_nan=False, separators=(",", ":")).replace("<", "\\u003c")
+    text = json.dumps(value, ensure_ascii=False, allow_nan=False, separators=(",", ":")).replace("<", "\\u003c")
+    return text.encode(errors="backslashreplace").decode()  # half a surrogate pair has no UTF-8, only a JSON escape
 
 
 def find_tokenizer(run: Path, model_name: str) -> Tokenizer | None:
@@ -59,14 +50,13 @@ def read_step(run: Path, step: int, config: Config, tokenizer: Tokenizer | None,
     try:
         if (files := rollouts.complete_parts(folder)) is None:
             raise UserError("Not all of this step's parts were written yet. Write the report again once they are.")
-        samples = _read_samples(files, step, config)
-    except (UserError, OSError, pa.ArrowException) as error:
-        problem = str(error) if isinstance(error, UserError) else f"Cannot read {folder} ({brief(error)})."
-        return {"problem": problem if folder.exists() else "This step's rollouts were pruned while being read."}
+        rows = _read_rows(files, step, config)
+    except (UserError, OSError) as error:
+        return {"problem": str(error) if folder.exists() else "This step's rollouts were pruned while being read."}
 
-    groups: dict[Hashable, dict[Hashable, list[Sample]]] = defaultdict(lambda: defaultdict(list))
-    for sample in samples:  # rows with no group_id are shown by prompt
-        groups[sample.record.get("group_id", sample.summary.prompt)][sample.summary.episode].append(sample)
+    groups: dict[Hashable, dict[Hashable, list[Summary]]] = defaultdict(lambda: defaultdict(list))
+    for row in rows:  # rows with no group_id are shown by prompt
+        groups[row.sample.columns.get("group_id", row.prompt)][row.sample.episode].append(row)
     shown: list[dict[str, Any]] = []
     used = 0
     for key in sorted(groups, key=lambda key: key if isinstance(key, int) else math.inf):
@@ -82,23 +72,22 @@ def read_step(run: Path, step: int, config: Config, tokenizer: Tokenizer | None,
     return {"groups": shown, "total": len(groups)}
 
 
-def _read_samples(files: list[Path], step: int, config: Config) -> list[Sample]:
+def _read_rows(files: list[Path], step: int, config: Config) -> list[Summary]:
+    """Every row with all its columns, checked and given its advantage by the trainer's own code."""
     limits = rollouts.Limits(step, step, vocab_size=2**32, context=None, temperature=config.infer.temperature)
-    records, summaries = [], []
-    for path in files:
-        with pq.ParquetFile(path) as file:
-            names = [name for name in FOR_PEOPLE if name in file.schema_arrow.names]
-            extras = file.read(names, use_threads=False).to_pylist() if names else []
-        for index, record in enumerate(rollouts.stream(path)):
-            summaries.append(data._summarise(record, limits, config.repetition, f"{path}, row {index}"))
-            records.append(record | (extras[index] if index < len(extras) else {}))
-    advantages = data._advantages(summaries, config.loss)
-    return [Sample(*parts) for parts in zip(records, summaries, advantages, strict=True)]
+    rows = [
+        data._summarise(record, limits, config, where, rank=1, whole=True)  # rank 0 would scan every text for loops
+        for record, where in data._records(files, all_columns=True)
+    ]
+    data._add_advantages(rows, config)
+    return rows
 
 
-def _group(episodes: list[list[Sample]], config: Config, tokenizer: Tokenizer | None, limit: int) -> dict[str, Any]:
-    first = episodes[0][0].record
-    prompt = first.get("prompt") or _decode(first["input_ids"][: _completion_start(first)], tokenizer)
+def _group(episodes: list[list[Summary]], config: Config, tokenizer: Tokenizer | None, limit: int) -> dict[str, Any]:
+    first = episodes[0][0].sample.columns
+    prompt = (
+        first["prompt"] if "prompt" in first else _decode(first["input_ids"][: _completion_start(first)], tokenizer)
+    )
     alike = Counter(json.dumps(_episode(rows, config, tokenizer, limit)) for rows in episodes)
     return {
         "id": str(first["group_id"]) if "group_id" in first else None,
@@ -108,32 +97,31 @@ def _group(episodes: list[list[Sample]], config: Config, tokenizer: Tokenizer | 
     }
 
 
-def _episode(rows: list[Sample], config: Config, tokenizer: Tokenizer | None, limit: int) -> dict[str, Any]:
+def _episode(rows: list[Summary], config: Config, tokenizer: Tokenizer | None, limit: int) -> dict[str, Any]:
     """Its messages if it has any. Otherwise, and wherever tokens were evicted, each row's completion."""
-    turns = [(role, text, list[Span]()) for role, text in max((_messages(row.record) for row in rows), key=len)]
+    turns = [(role, text, list[Span]()) for role, text in max((_messages(row.sample.columns) for row in rows), key=len)]
     has_messages, notes = bool(turns), []
     for number, row in enumerate(rows, 1):
-        evicted = _evicted_tokens(row.record)
+        evicted = _evicted_tokens(row.sample.columns)
         label = f"row {number} of {len(rows)}" if len(rows) > 1 or has_messages else ""
         if evicted:
             ranges = ", ".join(f"{start} to {end - 1}" for start, end in evicted[:5]) + ", …" * (len(evicted) > 5)
             notes.append(f"evicted tokens {ranges}" + (f" in {label}" if label else ""))
         if evicted or not has_messages:
-            turns.append((label, *_completion(row.record, evicted, tokenizer)))
+            turns.append((label, *_completion(row.sample.columns, evicted, tokenizer)))
     for _, text, spans in turns:
         spans += [(*ends, "repeats") for ends in analyze_repetition(text, **config.repetition.model_dump()).intervals]
 
-    given = [values for row in rows if len(values := _given_advantages(row.record))]
-    valid = given or not math.isnan(rows[0].summary.reward)
-    advantages = np.concatenate(given) if given else np.array([rows[0].advantage])
-    last = rows[-1].record
+    last = rows[-1].sample.columns
+    per_row = [_advantages(row.sample.columns) for row in rows if "advantages" in row.sample.columns]
+    advantages = np.concatenate([np.empty(0), *per_row])
     return {
-        "reward": _number(rows[0].summary.reward),
-        "rewards": {name[7:]: _number(value) for name, value in last.items() if name.startswith("reward_")},
-        "advantage": _number(advantages.mean()) if valid else None,
-        "per_token": [_number(advantages.min()), _number(advantages.max())] if np.ptp(advantages) else None,
+        "reward": _number(rows[0].reward),
+        "rewards": {name[7:]: _number(value) for name, value in rows[-1].metrics.items() if name.startswith("reward_")},
+        "advantage": _number(advantages.mean()) if len(advantages) else None,
+        "per_token": [_number(advantages.min()), _number(advantages.max())] if len(set(advantages)) > 1 else None,
         "finish": last.get("finish_reason", "stop"),
-        "tokens": sum(row.summary.tokens for row in rows),
+        "tokens": sum(row.metrics["completion_len"] for row in rows),
         "notes": notes + ["repeats"] * any(mark == "repeats" for _, _, spans in turns for *_, mark in spans),
         "turns": [[role, _pieces(text, spans, limit // len(turns))] for role, text, spans in turns],
     }
@@ -144,21 +132,18 @@ def _number(value: Any) -> float | None:
 
 
 def _completion_start(record: dict[str, Any]) -> int:
-    mask = record.get("loss_mask")
-    return record.get("prompt_len", int(mask.argmax()) if mask is not None and mask.any() else 1)
+    return record.get("prompt_len", max(1, int(record["loss_mask"].argmax())))
 
 
-def _given_advantages(record: dict[str, Any]) -> np.ndarray:
-    """The file's own advantages at the masked-in tokens; empty if it has none."""
-    if "advantages" not in record:
-        return np.empty(0)
-    mask = record.get("loss_mask", np.arange(len(record["input_ids"])) >= _completion_start(record))
-    return np.broadcast_to(record["advantages"], len(mask))[mask.astype(bool)].astype(float)
+def _advantages(record: dict[str, Any]) -> np.ndarray:
+    """The row's one advantage, or those of its masked-in tokens."""
+    values = np.asarray(record["advantages"], float)
+    return values[record["loss_mask"]] if values.ndim else values[None]
 
 
 def _evicted_tokens(record: dict[str, Any]) -> list[list[int]]:
     """[start, end) of each run of evicted tokens."""
-    if not record.get("evictions"):
+    if not len(record.get("evictions", ())):
         return []
     gone = compaction.expiry(record["evictions"], len(record["input_ids"])) < compaction.NEVER
     return np.flatnonzero(np.diff(gone, prepend=False, append=False)).reshape(-1, 2).tolist()
@@ -175,19 +160,20 @@ def _completion(
 ) -> tuple[str, list[Span]]:
     """The text after the prompt, and where the evicted tokens lie in it. Placing them needs the tokens' own text."""
     if "completion" in record and not (evicted and tokenizer):
-        return record["completion"], []
+        return _as_text(record["completion"]), []
     ids, first = record["input_ids"], _completion_start(record)
     places = [[len(_decode(ids[first:token], tokenizer)) for token in ends] for ends in evicted]
     return _decode(ids[first:], tokenizer), [(start, end, "evicted") for start, end in places]
 
 
 def _as_text(value: Any) -> str:
+    value = value.tolist() if isinstance(value, np.ndarray) else value
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
 
 
 def _messages(record: dict[str, Any]) -> list[tuple[str, str]]:
     """(role, text) for each message's reasoning, content and tool calls. What has another shape is shown as it is."""
-    messages = record.get("messages") or []
+    messages = record.get("messages", [])
     try:
         turns = []
         for message in json.loads(messages) if isinstance(messages, str) else messages:
