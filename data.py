@@ -157,6 +157,7 @@ def _summarise(record: dict[str, Any], limits: Limits, config: Config, where: st
         metrics["policy_lag"] = limits.step - record["policy_version"]
     loss_mask = np.zeros(len(row.input_ids), bool)
     loss_mask[row.scored] = True
+    loss_mask.flags.writeable = False  # every term reads it, and the user's functions get it
     columns = {name: value for name, value in record.items() if whole or name == "advantages"}
     episode = record.get("group_id", where), record.get("episode_id", where)
     return Summary(

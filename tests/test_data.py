@@ -124,3 +124,43 @@ def test_partition_drops_and_repeats_nothing(samples, ranks):
 def test_partition_keeps_groups_whole_unless_a_rank_would_idle():
     assert sorted(map(sorted, data.partition([("a", 9, 12), ("b", 9, 12)] * 2, 2))) == [[0, 2], [1, 3]]
     assert list(map(len, data.partition([("a", 9, 12)] * 8, 2))) == [4, 4]
+
+
+def read_with(tmp_path, records, **loss):
+    config = Config(model={"name": "x"}, loss={"scale": "none"} | loss, infer={"max_new_tokens": 5})
+    batch, metrics = data.read_batch(tiny.write_rollouts(tmp_path, records), LIMITS, config, 0, 1, tiny.CPU)
+    return batch, metrics
+
+
+def test_the_overlong_penalty_grows_over_the_buffer_with_the_longest_turn(tmp_path):
+    records = [GOOD | {"input_ids": [1] * (1 + length), "loss_mask": None} for length in (1, 2, 3, 5)]
+    records.append(GOOD | {"input_ids": [1] * 6, "loss_mask": [False, True, True, False, True, True]})
+    batch, metrics = read_with(tmp_path, records, overlong_buffer=3, overlong_penalty=3)
+    assert [row.advantages[0] for row in batch.rows] == approx([0.8, 0.8, -0.2, -2.2, 0.8])  # of 0, 0, -1, -3, 0
+    assert metrics["reward"] == 1
+
+
+def test_a_truncated_episode_stays_in_the_baseline_and_leaves_the_loss(tmp_path):
+    cut = GOOD | {"episode_id": 1, "reward": 0.0}
+    batch, metrics = read_with(tmp_path, [GOOD, cut, cut | {"finish_reason": "length"}], mask_truncated=True)
+    assert (batch.weights.tolist(), batch.shares.tolist(), metrics["tokens"]) == ([[0.5, 0.5]], [[0.5, 0.5]], 2)
+
+
+@pytest.mark.parametrize(
+    ("normalize", "shares"),
+    [("token", [1 / 6] * 6), ("sequence", [1 / 4] * 2 + [1 / 8] * 4), ("constant", [1 / 10] * 6)],
+)
+def test_the_rows_of_an_episode_are_one_sequence(tmp_path, normalize, shares):
+    records = [GOOD | {"reward": 0.0}, *[GOOD | {"episode_id": 0}] * 2, GOOD | {"reward": None}]
+    assert read_with(tmp_path, records, normalize=normalize)[0].shares[0].tolist() == approx(shares)
+
+
+def test_given_text_is_scored_at_temperature_one(tmp_path):
+    given = {"input_ids": [1, 2], "advantages": 0.0}
+    records = [given, given | {"logprobs": [0.0, -1.0]}, given | {"temperature": 2.0}]
+    assert read_with(tmp_path, records, primary={"function": "sft"})[0].temperature.tolist() == [1, 0.5, 2]
+
+
+def test_only_rank_zero_scans_for_repetition(tmp_path):
+    files = tiny.write_rollouts(tmp_path, [GOOD | {"completion": "again " * 500}])
+    assert [read(files, rank, 2)[1]["repetition_frac"] for rank in (0, 1)] == [1, None]

@@ -117,3 +117,56 @@ def test_advantages_equal_a_loop_over_samples(samples, baseline, scale):
         expected.append((reward - centre) / (1 if scale == "none" else spread + 1e-6))
     found = group_advantages([r for r, _ in samples], [g for _, g in samples], baseline=baseline, scale=scale)
     assert found.tolist() == approx(expected, abs=1e-6)
+
+
+def value_and_slopes(probabilities, sampler, advantages, **settings):
+    logprobs = T(probabilities, dtype=torch.float64).log().requires_grad_()
+    loss, metrics = grpo_loss(logprobs, T(sampler).log(), T(advantages), logprobs.isfinite(), **settings)
+    loss.backward()
+    return loss.item(), logprobs.grad.flatten().tolist(), metrics["clip_frac"].item()
+
+
+@pytest.mark.parametrize(
+    ("settings", "p", "sampler", "advantage", "value", "slope", "acted"),
+    [
+        (dict(trust_region="none"), 0.6, 0.2, 2, -6, -6, 0),
+        (dict(trust_region="clamp"), 0.6, 0.2, 2, -2.4 * math.log(0.6), -2.4, 1),
+        (dict(trust_region="clamp"), 0.1, 0.2, 2, -1.6 * math.log(0.1), -1.6, 1),
+        (dict(trust_region="clamp", clip_low=1), 0.1, 0.2, -2, math.log(0.1), 1, 0),
+        (dict(trust_region="probability"), 0.6, 0.3, 2, 0, 0, 1),
+        (dict(trust_region="probability"), 0.6, 0.3, -2, 4, 4, 0),
+        (dict(trust_region="probability"), 0.3, 0.6, -2, 0, 0, 1),
+        (dict(trust_region="probability"), 0.3, 0.6, 2, -1, -1, 0),
+        (dict(trust_region="probability"), 0.1, 0.01, 2, -20, -20, 0),  # a large ratio, but a small shift
+        (dict(trust_region="probability", log_ratio_coef=0.5), 0.6, 0.3, 2, math.log(2) ** 2 / 2, math.log(2), 1),
+        (dict(importance_cap=2), 0.6, 0.2, 2, -4, -4, 0),  # the ratio is 1, and the correction min(3, 2)
+        (dict(importance_cap=2), 0.1, 0.2, 2, -1, -1, 0),
+        (dict(importance_cap=2, start_logprobs=T([[0.3]]).log()), 0.33, 0.2, 2, -3.3, -3.3, 0),
+        (dict(importance_cap=2, start_logprobs=T([[0.3]]).log()), 0.6, 0.2, 2, -3.6, 0, 1),
+        (dict(ref_logprobs=T([[0.4]]).log(), kl_coef=1, kl_cap=0.5), 0.2, 0.2, 0, 1 - math.log(2), -1, 0),
+        (dict(ref_logprobs=T([[0.8]]).log(), kl_coef=1, kl_cap=0.5), 0.2, 0.2, 0, 0.5, 0, 0),
+        (dict(entropy=T([[3.0]]), entropy_coef=0.1), 0.2, 0.2, 0, -0.3, 0, 0),
+    ],
+)
+def test_one_token_has_the_loss_and_slope_worked_out_by_hand(settings, p, sampler, advantage, value, slope, acted):
+    loss, (found,), clip_frac = value_and_slopes([[p]], [[sampler]], [advantage], **settings)
+    assert (loss, found, clip_frac) == approx((value, slope, acted), abs=1e-5)
+
+
+def test_a_sequence_ratio_is_the_geometric_mean_and_is_clipped_whole():
+    # The tokens' ratios are 4 and 1/4, whose mean is 1; and 4 and 1, whose mean is 2.
+    p, sampler = [[0.8, 0.1, 0.0], [0.8, 0.5, 0.0]], [[0.2, 0.4, 0.5], [0.2, 0.5, 0.5]]
+    loss, slopes, clip_frac = value_and_slopes(p, sampler, [3, 1], ratio="sequence", normalize="sequence")
+    assert (loss, clip_frac) == approx((-(3 + 1.2) / 2, 0.5)) and slopes == approx([-0.75, -0.75, 0, 0, 0, 0])
+
+
+@pytest.mark.parametrize(("normalize", "value"), [("token", 10 / 4), ("sequence", (4 + 2) / 2), ("constant", 10 / 8)])
+def test_each_normalisation_has_its_denominator_and_ignores_empty_rows(normalize, value):
+    p = [[0.5, 0, 0, 0], [0.5, 0.5, 0.5, 0], [0, 0, 0, 0]]
+    assert value_and_slopes(p, p, [-4, -2, 9], normalize=normalize)[0] == approx(value)
+
+
+@pytest.mark.parametrize("key", ["ratio", "trust_region", "normalize"])
+def test_an_unknown_choice_is_refused(key):
+    with pytest.raises(ValueError, match=f"{key} is 'tokens'"):
+        value_and_slopes([[0.5]], [[0.5]], [1], **{key: "tokens"})

@@ -5,6 +5,7 @@ It imports nothing from the product.
 
 import random
 import statistics
+from types import SimpleNamespace
 
 import torch
 from transformers import AutoModelForCausalLM
@@ -97,3 +98,23 @@ def nudged(folder):
         for parameter in model.parameters():
             parameter += 0.02 * torch.randn(parameter.shape, generator=generator)
     return model
+
+
+def scored(model, reference, teacher, records):
+    """Each valid record with tensors for its tokens, and its reward's distance from the group's mean and deviation."""
+    rows = []
+    for record in records:
+        if record["reward"] is None:
+            continue
+        peers = [r["reward"] for r in records if r["group_id"] == record["group_id"] and r["reward"] is not None]
+        inputs = record["input_ids"], record["temperature"]
+        entropy = torch.distributions.Categorical(logits=distributions(model, *inputs)).entropy()
+        new, mask = logprobs(model, *inputs), torch.tensor(record["loss_mask"])
+        centred = record["reward"] - statistics.mean(peers)
+        row = SimpleNamespace(record=record, peers=peers, centred=centred, whole=new, new=new[mask])
+        row.advantage = centred / (statistics.stdev(peers) + 1e-6) if len(set(peers)) > 1 else 0.0
+        row.old = torch.tensor(record["logprobs"])[mask] if record["logprobs"] else row.new.detach()
+        row.ref, row.teacher = (logprobs(other, *inputs)[mask].detach() for other in (reference, teacher))
+        row.ratio, row.entropy = (row.new - row.old).exp(), entropy[mask[1:]]
+        rows.append(row)
+    return rows
