@@ -1,29 +1,53 @@
-"""The trainer's wait for a step's rollout files."""
+"""The trainer's wait for a step's rollouts. Rank zero looks for the files, and broadcasts their names."""
 
+import time
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-import torch.distributed as dist
 
 import compaction
+import processes
+import ranks
 import rollouts
 from config import Config
-from utils import wait_for
+from ranks import World
+from utils import POLL_SECONDS, UserError, wait_for
+from versions import Version
 
 
-def find_files(config: Config, step: int, vocab_size: int, rank: int, group: dist.ProcessGroup | None) -> list[Path]:
-    """The step's files, as rank zero finds them. `group` is None for a single process."""
-    message: list[Any] = [None]
-    if rank == 0 and config.data.fake:
-        message = [[_write_fake(config, step, vocab_size)]]
-    elif rank == 0:
-        folder = rollouts.step_folder(config.output_dir, step)
-        waiting = f"trainer: waiting for {folder}/part-*-of-*.parquet"
-        message = [wait_for(lambda: rollouts.complete_parts(folder), waiting, quiet_seconds=10 if step else 0)]
-    if group is not None:
-        dist.broadcast_object_list(message, src=0, group=group)
-    return message[0]
+def wait(config: Config, version: Version, vocab_size: int, world: World) -> list[Path]:
+    """The files of the step that follows `version`, or none if any rank has got SIGTERM.
+
+    The ranks meet every second, so however slow a sampler is, no collective waits for it.
+    """
+    step = version.number
+    folder = rollouts.step_folder(config.output_dir, step)
+
+    def look() -> list[Path] | None:
+        if config.data.fake:
+            return [_write_fake(config, step, vocab_size)]
+        for _ in range(round(1 / POLL_SECONDS)):
+            # A sampler that outlived an earlier trainer may have added a file. It replaces that file itself.
+            if (parts := rollouts.complete_parts(folder)) and all(is_live(part, version) for part in parts):
+                return parts
+            time.sleep(POLL_SECONDS)
+        return None
+
+    def meet() -> list[Path] | None:
+        return ranks.from_zero(world, look) if ranks.lowest(world, int(not processes.asked_to_stop())) else []
+
+    quiet = float("inf") if world.rank else 60 if step else 1
+    return wait_for(meet, f"trainer: waiting for {folder}/part-*-of-*.parquet", quiet)
+
+
+def is_live(part: Path, version: Version) -> bool:
+    """Whether the file is there, and does not come from weights that a resume has abandoned."""
+    try:
+        return part.exists() and version.descends_from(rollouts.metadata(part, "weights_id"))
+    except UserError:
+        if part.exists():
+            raise
+        return False
 
 
 def _write_fake(config: Config, step: int, vocab_size: int) -> Path:

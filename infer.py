@@ -2,27 +2,36 @@
 
     python infer.py CONFIG [--worker I] [--section.key VALUE ...]
 
-With `infer.workers` above 1, start one for each I from 0. A sampler that is started again carries on at the first
-step whose file it has not written.
+With `infer.workers` above 1, start one for each I from 0. A sampler reads from the run folder what is to be done, so
+it can be killed and started again at any time, and it follows a trainer that goes back to a checkpoint.
 """
 
 import argparse
+import hashlib
 import json
+from typing import Literal
 
-from torch.utils.tensorboard import SummaryWriter
-from transformers import PreTrainedModel
+import numpy as np
+from datasets import Dataset
 
 import episodes
-import metrics
+import heldout
+import lora
 import models
 import processes
+import resume
 import rollouts
+import storage
+import versions
 import weights
 from config import Config, load_config
-from eval import score_share, summarise
+from inbox import is_live
 from metrics import Metrics, timed
-from task import Task, load_task
-from utils import UserError, atomic, log, step_name
+from task import load_task
+from utils import UserError, wait_for
+from versions import Version
+
+Job = int | Literal["evaluate", "exit"]  # a number is the step to sample
 
 
 def main() -> None:
@@ -30,42 +39,66 @@ def main() -> None:
     parser.add_argument("--worker", type=int, default=0)
     flags, rest = parser.parse_known_args()
     config, worker = load_config(rest, __doc__), flags.worker
+    out = config.output_dir
     if not 0 <= worker < config.infer.workers:
         raise UserError(f"--worker is {worker}, outside 0 to {config.infer.workers - 1}. Raise infer.workers.")
     task = load_task(config, check_prompts=not processes.launched())  # run.py has checked them
-    model = models.load_for_sampling(config.model)
-    version = weights.Version()
-    evaluates = worker == 0 and task.held_out is not None
+    with wait_for(lambda: storage.try_lock(out, "sampler-settings"), "sampler: waiting for another to start", 60):
+        resume.check_sampler(config, digest(task.train.dataset))
 
-    for step in range(config.steps):
-        path = rollouts.part_path(config.output_dir, step, worker, config.infer.workers)
-        if path.exists():
-            continue
-        # An evaluation is of exactly this step's weights. The trainer cannot get past them before our file is there.
-        eval_due = evaluates and step % (config.eval.every or config.steps) == 0
-        weights.wait_for_version(config.output_dir, step if eval_due else step - config.infer.max_staleness)
-        timings: Metrics = {}
-        with timed(timings, "time_load"):
-            version = weights.update(model, config.output_dir, version)
-        if eval_due:
-            record_evaluation(model, task, config, version.number)
-        records = episodes.roll_out(model, task, config, step, worker, timings)
-        records = [record | {"policy_version": version.number} for record in records]
-        rollouts.write(path, records, {"weights_id": version.id, "timings": timings})
+    busy = f"sampler: another sampler {worker} is running in {out}; this one takes over when it ends"
+    with wait_for(lambda: storage.try_lock(out, f"sampler-{worker}"), busy, quiet_seconds=0):
+        model = models.load_for_sampling(config.model)
+        if config.lora.rank:
+            lora.add(model, config, model.dtype)
+        loaded: Version | None = Version()
 
-    if evaluates:
-        weights.wait_for_version(config.output_dir, config.steps)
-        record_evaluation(model, task, config, weights.update(model, config.output_dir, version).number)
+        while True:
+            version, job = wait_for(lambda: next_job(config, worker), f"sampler: waiting for {out / 'weights'}", 60)
+            if job == "exit":
+                return
+            timings: Metrics = {}
+            with timed(timings, "time_load"):
+                loaded = version if version == loaded or weights.load(model, version, config) else None
+            if loaded is None:
+                continue  # pruned while we read it, so there is a newer one
+            if job == "evaluate":
+                heldout.evaluate(model, task, config, version, worker)
+                continue
+            records = episodes.roll_out(model, task, config, job, worker, timings)
+            rollouts.write(
+                rollouts.part_path(out, job, worker, config.infer.workers),
+                [record | {"policy_version": version.number} for record in records],
+                {"weights_id": version.id, "timings": timings},
+            )
 
 
-def record_evaluation(model: PreTrainedModel, task: Task, config: Config, step: int) -> None:
-    result = summarise(score_share(model, task, config, 0, 1), task, config)
-    with atomic(config.output_dir / "evals" / f"{step_name(step)}.json") as temporary:
-        temporary.write_text(json.dumps({"step": step} | result, indent=2) + "\n")
-    with SummaryWriter(config.output_dir / "tensorboard" / "eval") as writer:
-        metrics.to_tensorboard(writer, step, result, prefix="eval/")
-    shown = "".join(f"{name} {result[name]:.3f}  " for name in ("accuracy", "reward") if result[name] is not None)
-    log(f"held-out after {step} steps: {shown}({result['scored']} of {result['prompts']} prompts scored)")
+def next_job(config: Config, worker: int) -> tuple[Version, Job] | None:
+    """The newest weights and what to do with them, or None if we must wait for the trainer."""
+    out = config.output_dir
+    if (version := versions.newest(out)) is None:
+        return None
+    if heldout.needs(config, version, worker):
+        return version, "evaluate"
+    step = version.number
+    while step < config.steps and is_live(rollouts.part_path(out, step, worker, config.infer.workers), version):
+        step += 1
+    if versions.newest(out) != version:  # the trainer has moved on, and may have pruned what we looked for
+        return None
+    if step >= config.steps:
+        # Stay while a resume could still ask for some steps again, and for the last evaluation.
+        safe = resume.checkpointed_step(out) >= version.number
+        return (version, "exit") if safe and (version.number >= config.steps or not config.eval.path) else None
+    # An evaluation is of exactly its step's weights. The trainer cannot get past them before our file is there.
+    lag = 0 if heldout.is_due(config, step) else config.infer.max_staleness
+    return (version, step) if step <= version.number + lag else None
+
+
+def digest(dataset: Dataset) -> str:
+    """Of the number of rows, and up to 1,000 of them at even distances."""
+    rows = dataset[np.linspace(0, len(dataset) - 1, min(len(dataset), 1000)).astype(int).tolist()]
+    text = json.dumps([len(dataset), rows], default=lambda value: type(value).__name__, sort_keys=True)
+    return hashlib.sha256(text.encode()).hexdigest()
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """Load a model and its tokenizer, choose the compute type, and find out whether our attention can drive it."""
 
+import json
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from transformers.utils import cached_file
 
 import attention
 import head
+import lora
 from attention import KeysValues, Layer
 from config import ModelConfig
 from utils import UserError, brief, log
@@ -40,7 +42,14 @@ def _from_pretrained(auto_class: Any, name: str, **kwargs: Any) -> Any:
 
 
 def load_model_config(name: str) -> PreTrainedConfig:
-    return _from_pretrained(AutoConfig, name)
+    base = _adapter_base(name)
+    return load_model_config(base) if base else _from_pretrained(AutoConfig, name)
+
+
+def _adapter_base(name: str) -> str | None:
+    """For a folder of LoRA adapters, the model that they belong to."""
+    path = Path(name) / lora.CONFIG_FILE
+    return json.loads(path.read_text())["base_model_name_or_path"] if path.is_file() else None
 
 
 def load_tokenizer(name: str) -> Tokenizer:
@@ -60,8 +69,10 @@ def context_length(config: PreTrainedConfig) -> int | None:
     return getattr(config.get_text_config(), "max_position_embeddings", None)
 
 
-def load_model(name: str, dtype: torch.dtype, device: torch.device) -> PreTrainedModel:
-    """The model in eval mode, which turns dropout off, on our attention if that gives its own results."""
+def load_weights(name: str, dtype: torch.dtype) -> PreTrainedModel:
+    """The model as HF gives it, on the CPU. Adapters are merged into their base."""
+    if base := _adapter_base(name):
+        return lora.merged(load_weights(base, dtype), Path(name))
     # Load in the wanted type: a later `.to(dtype)` would round the rotary frequencies too.
     model, report = _from_pretrained(
         AutoModelForCausalLM, name, dtype=dtype, use_safetensors=True, output_loading_info=True
@@ -69,7 +80,12 @@ def load_model(name: str, dtype: torch.dtype, device: torch.device) -> PreTraine
     if report["missing_keys"]:
         missing = ", ".join(sorted(report["missing_keys"])[:3])
         raise UserError(f'"{name}" lacks weights ({missing}). Set model.name to a whole causal language model.')
-    model = model.to(device).eval()
+    return model
+
+
+def load_model(name: str, dtype: torch.dtype, device: torch.device) -> PreTrainedModel:
+    """The model in eval mode, which turns dropout off, on our attention if that gives its own results."""
+    model = load_weights(name, dtype).to(device).eval()
     if getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
         model.set_attn_implementation("eager")  # HF's SDPA path leaves the cap out
     own = model.config._attn_implementation

@@ -4,10 +4,12 @@ The launcher gives its children a mark in the environment, which holds its proce
 script appends to that file that it is done, or why it failed, and exits if its launcher is gone. At the end the
 launcher kills whatever carries its mark, which also reaches the ranks that torchrun starts in sessions of their own.
 
-Run as a script, this file is torchrun, with one line in place of its failure report.
+Run as a script, this file is torchrun, except that after SIGTERM it waits for the ranks' checkpoint however long
+that takes, after a crash it does not wait at all, and its failure report is one line.
 """
 
 import contextlib
+import gc
 import json
 import logging
 import os
@@ -28,6 +30,8 @@ from utils import UserError, printable
 
 MARK = "FLATGRPO_LAUNCHER"  # "<process id>:<file for reports>"
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+TERMINATED = 128 + signal.SIGTERM  # the exit status after SIGTERM, as shells report it
+_sigterm = threading.Event()
 
 
 @dataclass
@@ -38,7 +42,10 @@ class Child:
 
 
 def supervise(children: list[Child]) -> int:
-    """Run the children until all succeed, one fails or we get a signal. Returns our exit status."""
+    """Run the children until all succeed, one fails or we get a signal. Returns our exit status.
+
+    The first child is the trainer. After a SIGTERM to any process, it alone stays, until it has saved a checkpoint.
+    """
     received: list[int] = []
     for number in STOP_SIGNALS:
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as nohup leaves it
@@ -56,13 +63,23 @@ def supervise(children: list[Child]) -> int:
                     stdin=subprocess.DEVNULL,
                     start_new_session=True,  # Ctrl-C reaches only us, so no child prints a traceback for it
                 )
+            trainer, *samplers = running.values()
+            stopping = False
             while True:
                 ended = {name: code for name, process in running.items() if (code := process.poll()) is not None}
                 reports += map(json.loads, file.readlines())
                 # Status 0 is not enough: a user's code may call exit(), and the other side would wait for ever.
                 done = {report["pid"] for report in reports if report["cause"] is None}
                 failed = {name: code for name, code in ended.items() if code or running[name].pid not in done}
-                if received or failed or len(ended) == len(running):
+                if not stopping and (signal.SIGTERM in received or {TERMINATED, -signal.SIGTERM} & {*ended.values()}):
+                    stopping = True
+                    trainer.terminate()
+                    for sampler in samplers:
+                        sampler.kill()
+                if stopping:
+                    code = ended.get(children[0].name, 0)
+                    failed = {} if code in (0, TERMINATED, -signal.SIGTERM) else {children[0].name: code}
+                if {*received} - {signal.SIGTERM} or failed or len(ended) == len(running):
                     break
                 time.sleep(0.05)
         finally:
@@ -71,9 +88,10 @@ def supervise(children: list[Child]) -> int:
                 process.wait()
             _kill_marked(mark)
 
-    if received:
-        _print_error(f"Stopped by {signal.Signals(received[0]).name}.")
-        return 128 + received[0]
+    if {*received} - {signal.SIGTERM} or (stopping and not failed):
+        cause = min({*received} - {signal.SIGTERM}, default=signal.SIGTERM)
+        _print_error(f"Stopped by {signal.Signals(cause).name}.")
+        return 128 + cause
     if failed:
         name, code = min(failed.items(), key=lambda item: item[1])
         # A killed rank cannot speak, and its peers report only a lost connection. So a kill outranks their word.
@@ -107,6 +125,15 @@ def launched() -> bool:
     return MARK in os.environ
 
 
+def defer_sigterm() -> None:
+    """From now on SIGTERM does not end this process, but makes `asked_to_stop` true."""
+    signal.signal(signal.SIGTERM, lambda *_: _sigterm.set())
+
+
+def asked_to_stop() -> bool:
+    return _sigterm.is_set()
+
+
 def run_script(main: Callable[[], int | None], name: str) -> None:
     """Run a script's `main`. A user's error is one message; any other also gets its traceback."""
     watched = [int(os.environ[MARK].partition(":")[0])] if launched() else []
@@ -114,6 +141,7 @@ def run_script(main: Callable[[], int | None], name: str) -> None:
         watched.append(os.getppid())
     if watched:
         threading.Thread(target=_exit_after, args=(watched,), daemon=True).start()
+    gc.freeze()  # the libraries' millions of objects stay for good: do not scan them now and then, or at exit
     try:
         status = main()
         if not status:
@@ -161,16 +189,29 @@ def _print_error(message: str) -> None:
 
 
 def _torchrun() -> int:
+    from torch.distributed.elastic.multiprocessing import api
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
     from torch.distributed.run import main
 
+    def pass_on(*_: Any) -> None:
+        ranks = psutil.Process().children()
+        for rank in ranks:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                rank.terminate()
+        if not ranks:
+            os._exit(TERMINATED)
+
+    signal.signal(signal.SIGTERM, pass_on)
+    # Once one rank has failed, torchrun signals the rest. They would take its SIGTERM as a request for a checkpoint.
+    api._get_default_signal = lambda: signal.SIGUSR2
     logging.disable(logging.ERROR)
     try:
-        main(sys.argv[1:])
+        main(["--signals-to-handle=SIGINT,SIGHUP,SIGQUIT", *sys.argv[1:]])
     except ChildFailedError as error:
-        # Once one rank has failed, torchrun itself sends SIGTERM to the rest.
         codes = {rank: failure.exitcode for rank, failure in error.failures.items()}
-        rank = min(codes, key=lambda rank: (codes[rank] == -signal.SIGTERM, codes[rank]))
+        rank = min(codes, key=lambda rank: (codes[rank] == -signal.SIGUSR2, codes[rank]))
+        if codes[rank] in (TERMINATED, -signal.SIGTERM):
+            return TERMINATED
         _report(_ended(f"trainer's rank {rank}", codes[rank]), killed=codes[rank] < 0)
         return 1
     return 0

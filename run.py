@@ -2,7 +2,7 @@
 
     python run.py [CONFIG] [--section.key VALUE ...]
 
-With no CONFIG it runs configs/quickstart.toml.
+With no CONFIG it runs configs/quickstart.toml. The same command resumes a run that was stopped or killed.
 """
 
 import os
@@ -10,9 +10,11 @@ import sys
 from pathlib import Path
 
 import processes
+import resume
+import storage
 from config import Config, load_config
 from processes import Child
-from utils import UserError, require_unused
+from utils import UserError
 
 HERE = Path(__file__).parent
 
@@ -38,7 +40,6 @@ def share_out(config: Config, cores: int, gpus: list[str]) -> tuple[dict[str, st
 
 def main() -> int:
     config = load_config(description=__doc__)
-    require_unused(config.output_dir, "metrics.jsonl", "weights", "final", "rollouts")
 
     import torch  # only now, so that a mistyped key is reported at once
 
@@ -63,7 +64,12 @@ def main() -> int:
         children.append(
             Child(f"sampler {worker}", [str(HERE / "infer.py"), *settings, f"--worker={worker}"], environment)
         )
-    return processes.supervise(children)
+    with storage.claim(config.output_dir, "launcher"):
+        # The trainer does this too, but by then the samplers could have taken up weights that it abandons.
+        with storage.claim(config.output_dir, "trainer"):
+            if resume.begin(config) is None:
+                return 0
+        return processes.supervise(children)
 
 
 if __name__ == "__main__":

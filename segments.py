@@ -9,6 +9,7 @@ Axes: T tokens of a piece, N scored tokens of the batch, V vocabulary.
 """
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import numpy as np
@@ -19,22 +20,28 @@ from transformers import PreTrainedModel
 import attention
 import context
 import head
+import lora
 import packing
+import ranks
 from attention import Attend, KeysValues
 from context import Past
 from data import Batch
-from packing import Piece
+from packing import Piece, Segment
+from ranks import World
 
 TokenLoss = Callable[[Tensor, Tensor, Tensor], Tensor]  # log-probabilities, entropies, batch slots: each [n] -> scalar
+FORWARD, FORWARD_AND_BACKWARD, DONE = range(3)
 
 
 class Policy(nn.Module):
     """The layers and the output layer as one call, which is what FSDP2 needs of its root module."""
 
-    def __init__(self, model: PreTrainedModel, dtype: torch.dtype) -> None:
+    def __init__(self, model: PreTrainedModel, dtype: torch.dtype, adapters_off: bool = False) -> None:
         super().__init__()
         self.model = model
         self.dtype = dtype  # the compute type
+        self.adapters_off = adapters_off  # for a reference that shares its model with a LoRA policy
+        self.sharded_over: World | None = None
 
     def forward(self, piece: Piece, attend: Attend, chunk_loss: head.ChunkLoss | None) -> Tensor | None:
         """The piece's loss. With no `chunk_loss`, only run the layers, for `attend` to see their keys and values."""
@@ -59,7 +66,7 @@ class Scores:
 
 def forward(policy: Policy, batch: Batch, segment_len: int) -> Scores:
     """Score the batch's tokens without gradients."""
-    with torch.no_grad():
+    with torch.no_grad(), lora.switched_off(policy.model) if policy.adapters_off else nullcontext():
         return _one_pass(policy, batch, segment_len, None)
 
 
@@ -87,6 +94,7 @@ def forward_backward(
         elif not down:
             leaves = past.pop().keys_values if piece.children else {}
             _backward(*_run(policy, piece, past, _scorer(piece, batch, scores, token_loss, entropy_grad)), leaves)
+    _keep_pace(policy, DONE)
     return scores
 
 
@@ -106,14 +114,35 @@ def _one_pass(
             del loss, own
         else:
             past.pop()
+    _keep_pace(policy, DONE)
     return scores
+
+
+def _keep_pace(policy: Policy, wish: int) -> None:
+    """Sharded ranks gather each layer together, so all must run the same kinds of pass in the same order.
+
+    Before each pass they name the kind they need, and the lowest goes first. A rank that needs another kind, or is
+    done, joins in with one token that scores nothing, which adds exactly zero to the gradient.
+    """
+    if policy.sharded_over is None:
+        return
+    nothing = np.zeros(0, np.int64)
+    padding = Piece([Segment(np.zeros(1, np.int64), 0, nothing, nothing)])
+    while (turn := ranks.lowest(policy.sharded_over, wish)) != wish:
+        with torch.set_grad_enabled(turn == FORWARD_AND_BACKWARD):
+            loss = policy(padding, context.attender(padding, [])[0], lambda logits, _: logits.float().sum())
+            if turn == FORWARD_AND_BACKWARD:
+                loss.backward()
+    if wish == DONE:
+        policy.reshard()  # type: ignore[operator]  # after a forward alone, the root's weights are still gathered
 
 
 def _backward(loss: Tensor | None, own: KeysValues, leaves: KeysValues) -> None:
     # The loss is always a root, even if the piece scores nothing: FSDP2's hooks hang on the path through every layer.
     assert loss is not None
     pairs = [pair for layer in leaves for pair in zip(own[layer], leaves[layer], strict=True)]
-    reached = [(output, leaf.grad) for output, leaf in pairs if leaf.grad is not None]  # else no later token saw it
+    # Left out: what no later token saw, and what only frozen weights made.
+    reached = [(output, leaf.grad) for output, leaf in pairs if leaf.grad is not None and output.requires_grad]
     outputs, gradients = zip((loss, torch.ones_like(loss)), *reached, strict=True)
     torch.autograd.backward(outputs, gradients)
 
@@ -149,11 +178,12 @@ def _run(
     policy: Policy, piece: Piece, past: list[Past], chunk_loss: head.ChunkLoss | None
 ) -> tuple[Tensor | None, KeysValues]:
     """One forward pass: the piece's loss, and its keys and values if it has children."""
+    _keep_pace(policy, FORWARD_AND_BACKWARD if torch.is_grad_enabled() else FORWARD)
     attend, own = context.attender(piece, past)
     # Cast the float32 master weights for this call. Unlike autocast, this computes just what the sampler's and the
     # reference's copies do, and the gradient flows back through the cast, so pieces add up in float32.
     cast = {}
-    if policy.model.dtype != policy.dtype:
-        cast = {name: parameter.to(policy.dtype) for name, parameter in policy.named_parameters()}
+    if policy.dtype != torch.float32 and not policy.sharded_over:  # FSDP2 casts as it gathers
+        cast = {name: p.to(policy.dtype) for name, p in policy.named_parameters() if p.requires_grad}
     arguments = (piece, attend, chunk_loss)
     return torch.func.functional_call(policy, cast, arguments) if cast else policy(*arguments), own

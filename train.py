@@ -1,109 +1,130 @@
-"""One trainer rank: read a step's rollouts, take one GRPO step, publish the weights.
+"""One trainer rank: read a step's rollouts, take a GRPO step, publish the weights.
 
     torchrun --nproc-per-node N train.py CONFIG [--section.key VALUE ...]
 
 `accelerate launch` and plain `python` work too. The rollouts come from infer.py, or from any program that writes
-the same files; `--data.fake true` trains on random tokens with no sampler.
+the same files; `--data.fake true` trains on random tokens with no sampler. The same command resumes a run.
 """
 
+from contextlib import ExitStack
 from dataclasses import replace
-from datetime import timedelta
 
 import torch
-import torch.distributed as dist
-from accelerate import PartialState
 
 import attention
+import checkpoint
 import data
 import inbox
+import lora
 import metrics
 import models
 import objective
+import optimize
 import processes
+import ranks
+import resume
 import rollouts
+import sharding
+import storage
 import weights
-from config import TrainConfig, load_config
+from config import Config, load_config
 from metrics import Metrics, timed
+from ranks import World
+from resume import Progress
 from segments import Policy
-from utils import UserError, log, require_unused
+from utils import log
 
 
-def main() -> None:
+def main() -> int:
     config = load_config(description=__doc__)
-    require_unused(config.output_dir, "metrics.jsonl", "weights", "final")
-    state = PartialState(cpu=not torch.cuda.is_available())  # gloo on CPU, NCCL on CUDA
-    rank, ranks, device = state.process_index, state.num_processes, state.device
-    # Ranks wait for file names on a group of their own: gloo sleeps where NCCL spins, and a sampler may take hours.
-    waiting_group = dist.new_group(backend="gloo", timeout=timedelta(days=30)) if ranks > 1 else None
+    world = ranks.join()
+    with ExitStack() as lock:
+        ranks.from_zero(world, lambda: bool(lock.enter_context(storage.claim(config.output_dir, "trainer"))))
+        progress = ranks.from_zero(world, lambda: resume.begin(config))
+        finished = progress is None or train(config, progress, world)
+        ranks.leave(world)
+    return 0 if finished else processes.TERMINATED
 
+
+def train(config: Config, progress: Progress, world: World) -> bool:
+    """Go on from `progress`. False if SIGTERM came before the last step."""
+    rank, device = world.rank, world.device
     dtype = models.compute_dtype(config.model.dtype, device)
-    model = models.load_model(config.model.name, torch.float32, device)
-    policy = Policy(model, dtype)
-    reference = Policy(models.load_model(config.model.name, dtype, device), dtype) if config.loss.kl_coef else None
-    teacher = Policy(models.load_model(config.loss.teacher, dtype, device), dtype) if config.loss.teacher else None
-    optimizer = make_optimizer(policy, config.train)
-    if config.compaction.window_size:
-        attention.require_ours(model, "compaction.window_size is set")
+    policy, reference, teacher = load_policies(config, dtype, world)
+    model, optimizer = policy.model, optimize.make_optimizer(policy, config.train)
     vocab_size, context = model.config.get_text_config().vocab_size, models.context_length(model.config)
     limits = rollouts.Limits(
         0, config.infer.max_staleness, vocab_size, context, config.infer.temperature, config.compaction.window_size
     )
+    facts = {"model_revision": models.revision(config.model.name), "versions": metrics.library_versions()}
+    ranks.from_zero(
+        world, lambda: resume.record_facts(config, progress, compute_dtype=str(dtype), world_size=world.size, **facts)
+    )
+    tokenizer_files = weights.tokenizer_files(config) if rank == 0 else {}
+    if progress.step:
+        checkpoint.load(model, optimizer, progress, config, world)
+        weights.publish(model, progress.version, dtype, tokenizer_files, config, rank)
     if rank == 0:
-        revision = models.revision(config.model.name)
-        metrics.write_config(config, model_revision=revision, compute_dtype=str(dtype), world_size=ranks)
-        record = metrics.recorder(config, dtype)
-        tokenizer_files = weights.tokenizer_files(config.model.name)
-        log(f"trainer: {config.model.name} in {dtype} on {ranks} x {device.type}, writing to {config.output_dir}")
+        record = metrics.recorder(config, dtype, progress.step)
+        doing = f"resuming after step {progress.step} in" if progress.step else "writing to"
+        log(f"trainer: {config.model.name} in {dtype} on {world.size} x {device.type}, {doing} {config.output_dir}")
 
-    for step in range(config.steps):
-        stats: Metrics = {}
+    processes.defer_sigterm()
+    for step in range(progress.step, config.steps):
+        stats: Metrics = {"lr": optimize.set_lr(optimizer, config, step)}
         with timed(stats, "time_step"):
             with timed(stats, "time_wait"):
-                files = inbox.find_files(config, step, vocab_size, rank, waiting_group)
+                files = inbox.wait(config, progress.version, vocab_size, world)
+            if not files:  # SIGTERM
+                break
             with timed(stats, "time_read"):
-                batch, rollout_stats = data.read_batch(files, replace(limits, step=step), config, rank, ranks, device)
+                batch, seen = data.read_batch(files, replace(limits, step=step), config, rank, world.size, device)
             with timed(stats, "time_train"):
                 objective.prepare(policy, reference, teacher, batch, config)
                 for _ in range(config.train.updates_per_batch):
                     stats |= objective.accumulate_gradient(policy, batch, config)
-                    stats["grad_norm"] = update(policy, optimizer, config.train, step)
-            if rank == 0:
-                with timed(stats, "time_publish"):
-                    weights.publish(model, config.output_dir, step + 1, dtype, tokenizer_files)
-                    weights.prune(config.output_dir, config.weights.keep_last)
+                    stats |= optimize.update(policy, optimizer, config.train, progress)
+            with timed(stats, "time_publish"):
+                progress.version = progress.version.next()
+                weights.publish(model, progress.version, dtype, tokenizer_files, config, rank)
         if rank == 0:
-            record(step, rollout_stats | stats | rollouts.timings(files))
+            record(step, seen | stats | rollouts.timings(files), files)
+            resume.prune_rollouts(config, progress.step)
+        if config.checkpoint.every and progress.step % config.checkpoint.every == 0:
+            checkpoint.save(model, optimizer, progress, config, world)
 
+    checkpoint.save(model, optimizer, progress, config, world)
+    if finished := progress.step >= config.steps:
+        weights.write_final(model, progress.version, tokenizer_files, config, rank)
     if rank == 0:
-        weights.save(model, config.output_dir / "final", torch.float32, tokenizer_files)
-        log(f"trainer: done, the model is in {config.output_dir / 'final'}")
-    state.destroy_process_group()
+        stopped = f"stopped after step {progress.step}; the same command resumes from there"
+        log(f"trainer: done, the model is in {config.output_dir / 'final'}" if finished else f"trainer: {stopped}")
+    return finished
 
 
-def make_optimizer(policy: Policy, settings: TrainConfig) -> torch.optim.Optimizer:
-    # Gradients exist from the start, so that a rank with no rows reduces and steps just as the others do.
-    for parameter in policy.parameters():
-        parameter.grad = torch.zeros_like(parameter)
-    if settings.optimizer == "sgd":
-        return torch.optim.SGD(policy.parameters(), lr=settings.lr)
-    return torch.optim.AdamW(policy.parameters(), lr=settings.lr, weight_decay=settings.weight_decay, fused=True)
+def load_policies(config: Config, dtype: torch.dtype, world: World) -> tuple[Policy, Policy | None, Policy | None]:
+    """The policy, the reference and the teacher. What is trained is float32, and what is frozen the compute type."""
+    shard = config.train.shard and world.size > 1
+    device = torch.device("cpu") if shard else world.device
 
+    def load(name: str, trained: bool) -> Policy:
+        master = trained and (shard or not config.lora.rank)  # FSDP2 wants one type in a layer
+        policy = Policy(models.load_model(name, torch.float32 if master else dtype, device), dtype)
+        policy.requires_grad_(trained)
+        if trained and config.lora.rank:
+            lora.add(policy.model, config, torch.float32)
+        if config.compaction.window_size:
+            attention.require_ours(policy.model, "compaction.window_size is set")
+        if shard:
+            sharding.shard(policy, world)
+        return policy
 
-def update(policy: Policy, optimizer: torch.optim.Optimizer, settings: TrainConfig, step: int) -> float:
-    """Sum the gradient over ranks, clip it and step. Returns its norm before clipping."""
-    gradients = [parameter.grad for parameter in policy.parameters() if parameter.grad is not None]
-    if dist.is_initialized():  # a sum, not a mean: the loss is already divided by the whole step's tokens
-        for work in [dist.all_reduce(gradient, async_op=True) for gradient in gradients]:
-            work.wait()
-    # Row by row: on CPU, one float32 norm over millions of entries is off in the third digit.
-    norm = torch.stack([torch.linalg.vector_norm(gradient, dim=-1).double().norm() for gradient in gradients]).norm()
-    if not norm.isfinite():
-        raise UserError(f"The gradient of step {step} is not finite, and was not applied. Try a lower train.lr.")
-    if 0 < settings.max_grad_norm < norm:
-        torch.nn.utils.clip_grads_with_norm_(policy.parameters(), settings.max_grad_norm, norm.float())
-    optimizer.step()
-    optimizer.zero_grad(set_to_none=False)
-    return norm.item()
+    policy, reference = load(config.model.name, trained=True), None
+    if config.loss.kl_coef and config.lora.rank and not shard:  # a sharded layer can have only one root
+        reference = Policy(policy.model, dtype, adapters_off=True)
+    elif config.loss.kl_coef:
+        reference = load(config.model.name, trained=False)
+    return policy, reference, load(config.loss.teacher, trained=False) if config.loss.teacher else None
 
 
 if __name__ == "__main__":

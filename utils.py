@@ -1,15 +1,15 @@
 """What every script needs: errors for users, logging, atomic writes, waiting, and loading a user's function."""
 
 import importlib.util
+import json
 import os
 import re
 import shutil
 import sys
 import time
-import uuid
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -42,26 +42,66 @@ def step_name(step: int) -> str:
     return f"step_{step:06d}"
 
 
-def require_unused(output_dir: Path, *names: str) -> None:
-    """Refuse a folder that holds any of `names`: what an earlier run left must not mix into this one."""
-    if found := [name for name in names if (output_dir / name).exists()]:
-        raise UserError(f"{output_dir} already holds a run ({', '.join(found)}). Set another output_dir, or delete it.")
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Report a failed write with the room that is left. Each library has its own error for a full disk."""
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:
+        free = shutil.disk_usage(next(folder for folder in path.absolute().parents if folder.exists())).free
+        raise UserError(
+            f"Cannot write {path} ({brief(error)}). Its disk has {free // 2**20} MB free. "
+            "If it is full, make room: the same command then resumes the run."
+        ) from error
 
 
 @contextmanager
-def atomic(path: Path) -> Iterator[Path]:
-    """Yield a hidden name to create a file, link or folder under, and rename it to `path` on success."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.tmp")
+def atomic(path: Path, durable: bool = True) -> Iterator[Path]:
+    """Yield a hidden name to create a file, link or folder under, and rename it to `path` on success.
+
+    A path has one writer at a time, which clears what a killed one left. `durable` also survives a power cut.
+    """
+    temporary, old = path.with_name(f".{path.name}.tmp"), path.with_name(f".{path.name}.old")
     try:
-        yield temporary
-        os.replace(temporary, path)
-    except BaseException:
-        if temporary.is_dir() and not temporary.is_symlink():
-            shutil.rmtree(temporary, ignore_errors=True)
-        else:
-            temporary.unlink(missing_ok=True)
-        raise
+        with writing(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            remove(temporary)
+            yield temporary
+            for written in [*temporary.rglob("*"), temporary] if durable else ():
+                flush(written)
+            if path.is_dir() and temporary.is_dir() and not temporary.is_symlink():  # no rename replaces a folder
+                remove(old)
+                path.rename(old)
+            os.replace(temporary, path)
+            if durable:
+                flush(path.parent)
+            remove(old)
+    finally:
+        with suppress(OSError):
+            remove(temporary)
+
+
+def write_json(path: Path, value: Any) -> None:
+    with atomic(path) as temporary:
+        temporary.write_text(json.dumps(value, indent=2) + "\n")
+
+
+def flush(path: Path) -> None:
+    """Wait until a file, or a folder's list of names, is on the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
 
 
 def wait_for(find: Callable[[], T | None], message: str, quiet_seconds: float) -> T:

@@ -1,112 +1,120 @@
-"""Hand weights from the trainer to the samplers: publish a version, prune old ones, load the newest in place."""
+"""Hand weights from the trainer to the samplers: publish a version, and load one in place."""
 
 import copy
 import json
-import os
-import re
-import shutil
 import tempfile
-import uuid
-from dataclasses import dataclass
+from dataclasses import asdict
 from pathlib import Path
 
 import torch
+from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, GenerationConfig, PreTrainedModel
 
+import lora
 import models
-from utils import UserError, atomic, log, step_name, wait_for
+import sharding
+import storage
+import versions
+from config import Config
+from utils import UserError, atomic, log, remove
+from versions import Version
 
-VERSION_FILE = "version.json"
+Values = dict[nn.Parameter, Tensor]  # keyed by parameter, so that tied weights stay tied
 
 
-@dataclass(frozen=True)
-class Version:
-    number: int = 0  # updates so far; 0 is the base model
-    id: str = "base"  # unique to one publication
-
-
-def tokenizer_files(model_name: str) -> dict[Path, bytes]:
+def tokenizer_files(config: Config) -> dict[Path, bytes]:
     """The tokenizer, serialised once so that each version can carry it cheaply. Training itself needs none."""
     try:
-        tokenizer = models.load_tokenizer(model_name)
-    except UserError:
-        log(f"trainer: no tokenizer loads from {model_name}, so the saved weights will have none")
+        tokenizer = models.load_tokenizer(config.model.name)
+    except UserError as error:
+        log(f"trainer: the saved weights will have no tokenizer. {error}")
         return {}
     with tempfile.TemporaryDirectory() as folder:
         tokenizer.save_pretrained(folder)
         return {path.relative_to(folder): path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
 
 
-def save(model: PreTrainedModel, folder: Path, dtype: torch.dtype, files: dict[Path, bytes]) -> None:
-    """Write an HF model folder in `dtype`, with `files` in it. It appears whole or not at all."""
-    cast = {parameter: parameter.detach().to("cpu", dtype) for parameter in model.parameters()}  # tied stay tied
-    state = {name: cast.get(tensor, tensor) for name, tensor in model.state_dict(keep_vars=True).items()}
-    with atomic(folder) as temporary:
+def gather(model: PreTrainedModel, dtype: torch.dtype, rank: int) -> Values:
+    """The weights or adapters, whole and on rank zero's CPU. Other ranks help with one at a time, and keep none."""
+    values = {}
+    for parameter in lora.adapters(model).values() if lora.has_adapters(model) else model.parameters():
+        value = sharding.whole(parameter.detach().to(dtype))
+        if rank == 0:
+            values[parameter] = value.cpu()
+    return values
+
+
+def write(model: PreTrainedModel, values: Values, folder: Path, version: Version, files: dict[Path, bytes]) -> None:
+    """Write an HF model folder, or a peft adapter folder, with `files` in it."""
+    if lora.has_adapters(model):
+        lora.save(model, values, folder)
+    else:
+        tensors = model.state_dict(keep_vars=True)
+        state = {name: values.get(tensor, tensor) for name, tensor in tensors.items()}
         # `save_pretrained` refuses some generation defaults that `from_pretrained` takes, so we write those ourselves.
         defaults, model.generation_config = model.generation_config, GenerationConfig()
         try:
-            model.save_pretrained(temporary, state_dict=state)
+            model.save_pretrained(folder, state_dict=state)
         finally:
             model.generation_config = defaults
-        defaults.to_json_file(temporary / "generation_config.json")
+        defaults.to_json_file(folder / "generation_config.json")
         config = copy.deepcopy(model.config)
-        config.dtype = dtype  # `save_pretrained` recorded the master weights' type
-        config.save_pretrained(temporary)
-        for name, content in files.items():
-            (temporary / name).parent.mkdir(exist_ok=True)
-            (temporary / name).write_bytes(content)
+        config.dtype = next(iter(values.values())).dtype  # `save_pretrained` recorded the master weights' type
+        config.save_pretrained(folder)
+    for name, content in (files | {Path(versions.FILE): json.dumps(asdict(version)).encode()}).items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_bytes(content)
 
 
 def publish(
-    model: PreTrainedModel, output_dir: Path, number: int, dtype: torch.dtype, files: dict[Path, bytes]
+    model: PreTrainedModel, version: Version, dtype: torch.dtype, files: dict[Path, bytes], config: Config, rank: int
 ) -> None:
-    """Write weights/step_N, then point weights/latest at it."""
-    version = json.dumps({"number": number, "id": uuid.uuid4().hex}).encode()
-    save(model, output_dir / "weights" / step_name(number), dtype, files | {Path(VERSION_FILE): version})
-    with atomic(output_dir / "weights" / "latest") as link:
-        link.symlink_to(step_name(number), target_is_directory=True)
+    """Write weights/step_N, point weights/latest at it, and delete old versions. Every rank must call it."""
+    values, settings = gather(model, dtype, rank), config.weights
+    if rank == 0:
+        # Flushing to disk is slow, and a resume publishes again. So only what is kept as history is flushed.
+        history = settings.keep_every > 0 and version.number % settings.keep_every == 0
+        with atomic(versions.folder(config.output_dir, version.number), durable=history) as temporary:
+            write(model, values, temporary, version, files)
+        versions.point_latest(config.output_dir, version.number)
+        storage.prune(config.output_dir / "weights", version.number - settings.keep_last + 1, settings.keep_every)
 
 
-def prune(output_dir: Path, keep_last: int) -> None:
-    """Delete all but the newest versions. What cannot be deleted is logged, and tried again at the next call."""
-    root = output_dir / "weights"
-    versions = sorted((int(match[1]), root / match[0]) for name in os.listdir(root) if (match := _numbered(name)))
-    for folder in [*root.glob(".*.old"), *(folder for _, folder in versions[:-keep_last])]:
-        try:
-            # Out of sight first: a half-deleted version must never be found under its name.
-            shutil.rmtree(folder if folder.suffix == ".old" else folder.rename(root / f".{folder.name}.old"))
-        except OSError as error:
-            log(f"trainer: could not delete {folder}: {error}")
+def write_final(model: PreTrainedModel, version: Version, files: dict[Path, bytes], config: Config, rank: int) -> None:
+    """Write final/ in float32. Every rank must call it."""
+    values = gather(model, torch.float32, rank)
+    if rank == 0:
+        with atomic(config.output_dir / "final") as temporary:
+            write(model, values, temporary, version, files)
+            if config.lora.rank and config.lora.merge:
+                whole = lora.merged(models.load_weights(config.model.name, torch.float32), temporary)
+                remove(temporary)
+                write(whole, gather(whole, torch.float32, rank), temporary, version, files)
 
 
-def update(model: PreTrainedModel, output_dir: Path, current: Version) -> Version:
-    """Copy the newest published weights into `model`, if they are newer than `current`."""
-    while (number := newest(output_dir)) > current.number:
-        folder = output_dir / "weights" / step_name(number)
-        try:
-            stored = json.loads((folder / VERSION_FILE).read_text())
+def load(model: PreTrainedModel, version: Version, config: Config) -> bool:
+    """Copy a published version into `model`. False if it was pruned or abandoned meanwhile: the model may then hold
+    anything, until a newer version is loaded.
+    """
+    folder = versions.folder(config.output_dir, version.number)
+    if version.number == 0:  # the trainer has gone back to the start
+        if config.lora.rank:
+            for parameter in lora.adapters(model).values():
+                parameter.data.zero_()
+        else:
+            model.load_state_dict(models.load_weights(config.model.name, model.dtype).state_dict())
+        return True
+    try:
+        if config.lora.rank:
+            lora.load(model, folder)
+        else:
             # `from_pretrained` maps the file into memory, and knows how stored names map to this version's modules.
             source = AutoModelForCausalLM.from_pretrained(
                 folder, dtype=model.dtype, use_safetensors=True, local_files_only=True, trust_remote_code=False
             )
-        except Exception:
-            if folder.exists() or newest(output_dir) == number:
-                raise
-            continue  # pruned while we read it, so there is a newer one
-        model.load_state_dict(source.state_dict())
-        return Version(number, stored["id"])
-    return current
-
-
-def newest(output_dir: Path) -> int:
-    link = output_dir / "weights" / "latest"
-    return int(os.readlink(link).removeprefix("step_")) if link.is_symlink() else 0
-
-
-def wait_for_version(output_dir: Path, number: int) -> None:
-    message = f"sampler: waiting for {output_dir / 'weights' / step_name(max(number, 0))}"
-    wait_for(lambda: newest(output_dir) >= number or None, message, quiet_seconds=30)
-
-
-def _numbered(name: str) -> re.Match[str] | None:
-    return re.fullmatch(r"step_(\d+)", name)
+            model.load_state_dict(source.state_dict())
+    except Exception:
+        if versions.read(folder) == version:
+            raise
+        return False
+    return versions.read(folder) == version

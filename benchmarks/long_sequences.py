@@ -29,10 +29,12 @@ import attention
 import compaction
 import data
 import head
+import optimize
 import segments
-import train
 from config import TrainConfig
+from resume import Progress
 from rollouts import Row
+from versions import Version
 
 LENGTHS = [1024, 2048, 4096, 8192, 16384, 32768]
 METHODS = ["plain", "checkpointing", "exact", "detached", "exact + compaction", "detached + compaction"]
@@ -73,9 +75,9 @@ def measure(method, length):
     elif method != "plain":
         model.set_attn_implementation(attention.NAME)
     policy = segments.Policy(model, torch.float32)
-    optimizer = train.make_optimizer(policy, TrainConfig())
+    optimizer = optimize.make_optimizer(policy, TrainConfig())
     step(policy, method, 2 * PROMPT)
-    train.update(policy, optimizer, TrainConfig(), 0)
+    optimize.update(policy, optimizer, TrainConfig(), Progress(Version()))
 
     ctypes.CDLL(None).malloc_trim(0)  # or the warm-up's freed memory would hide part of the step's
     Path("/proc/self/clear_refs").write_text("5")  # restart the peak

@@ -12,14 +12,16 @@ from pathlib import Path
 import torch.distributed as dist
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
-import data
+import inbox
+import ranks
 import rollouts
 from config import Config, ModelConfig
+from versions import Version
 
 
 def main() -> None:
-    dist.init_process_group("gloo")
-    rank, delays = dist.get_rank(), []
+    world = ranks.join()
+    rank, delays = world.rank, []
     with tempfile.TemporaryDirectory() as folder:
         config = Config(model=ModelConfig(name="unused"), output_dir=Path(folder))
         rollouts.write(Path(folder) / "warm-up.parquet", [])
@@ -29,12 +31,11 @@ def main() -> None:
             if rank == 0:
                 path = rollouts.part_path(config.output_dir, step, 0, 1)
                 threading.Timer(0.5 + step / 1000, rollouts.write, [path, []]).start()
-            (found,) = data.find_files(config, step, 0, rank, dist.group.WORLD)
+            (found,) = inbox.wait(config, Version(step), 0, world)
             delays.append(time.time() - found.stat().st_ctime)
         share = (time.process_time() - cpu) / (time.monotonic() - wall)
         print(f"rank {rank}: {share:.1%} of a core, longest delay {max(delays) * 1000:.0f} ms")
-        dist.barrier()
-    dist.destroy_process_group()
+        ranks.leave(world)
 
 
 if __name__ == "__main__":

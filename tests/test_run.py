@@ -4,8 +4,6 @@ import contextlib
 import json
 import os
 import signal
-import subprocess
-import sys
 import time
 
 import psutil
@@ -13,22 +11,19 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 from pytest import approx
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import models
+import resume
 import run
 import weights
-from config import Config
+from config import Config, load_config
 from utils import UserError
+from versions import Version
 
+import forks
 import textbook
 import tiny
-
-
-def until(condition, seconds=120):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
 
 
 def alive(process):
@@ -38,18 +33,13 @@ def alive(process):
 
 
 @contextlib.contextmanager
-def started(log, *arguments):
-    with open(log, "w") as output:
-        environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
-        process = psutil.Popen(
-            [sys.executable, *arguments], cwd=tiny.ROOT, env=environment, stdout=output, stderr=subprocess.STDOUT
-        )
+def started(*arguments):
+    process = forks.start(*arguments)
     try:
         yield process
     finally:
-        for left in [*process.children(recursive=True), process] if alive(process) else ():
-            left.kill()
-        process.wait()
+        process.kill()  # its children follow
+        process.join()
 
 
 def rows(out, step):
@@ -61,17 +51,15 @@ def test_a_run_learns_and_records_what_it_did(model_folder, tmp_path):
     config, out = tiny.write_config(tmp_path, model_folder()), tmp_path / "out"
     flags = ["--steps", "25", "--infer.group_size", "8", "--infer.temperature", "0.7", "--weights.keep_last", "25"]
     flags += ["--eval.path", tmp_path / "prompts.jsonl", "--eval.every", "10"]
-    assert "step 25/25" in tiny.python("run.py", config, *flags).stdout
+    assert "step 25/25" in tiny.script("run.py", config, *flags).stdout
 
     metrics = tiny.read_metrics(out)
     assert [m["step"] for m in metrics] == list(range(25))
     assert metrics[-1]["reward"] > metrics[0]["reward"] + 0.4
     assert all(m["policy_lag"] in (0, 1) and m["time_publish"] > 0 and m["time_load"] > 0 for m in metrics)
     assert all(m["mismatch_kl"] < 1e-9 for m in metrics if m["policy_lag"] == 0)
-    assert all(
-        f"`{name}`" in (tiny.ROOT / "docs" / "formats.md").read_text()
-        for name in metrics[0].keys() - {"reward_count_a"}
-    )
+    manual = "".join(page.read_text() for page in (tiny.ROOT / "docs").glob("*.md"))
+    assert [name for name in metrics[0] if f"`{name}`" not in manual] == ["reward_count_a"]
     for step in (0, 1, 12, 24):
         version = rows(out, step)[0]["policy_version"]
         model = textbook.load(out / "weights" / f"step_{version:06d}" if version else model_folder())
@@ -86,15 +74,30 @@ def test_a_run_learns_and_records_what_it_did(model_folder, tmp_path):
 
     evals = [json.loads(path.read_text()) for path in sorted((out / "evals").iterdir())]
     assert [e["step"] for e in evals] == [0, 10, 20, 25] and evals[-1]["reward"] > evals[0]["reward"] + 0.4
-    alone = tiny.python("eval.py", config, *flags, "--model.name", out / "final").stdout
-    assert json.loads(alone) | {"step": 25} == evals[-1]
+    alone = tiny.script("eval.py", config, *flags, "--model.name", out / "final").stdout
+    assert json.loads(alone).items() < evals[-1].items()
+    texts = EventAccumulator(str(out / "tensorboard")).Reload().Tensors("samples/text_summary")
+    assert [text.step for text in texts] == [0, 10, 20]
+    assert all(line.startswith(b"    ") for line in texts[0].tensor_proto.string_val[0].splitlines())
 
 
 def test_on_policy_runs_do_not_depend_on_ranks_or_workers(model_folder, tmp_path):
     config = tiny.write_config(tmp_path, model_folder("gpt2"))
-    common = ["run.py", config, "--infer.max_staleness", "0", "--train.optimizer", "sgd", "--output_dir"]
-    tiny.python(*common, tmp_path / "one")
-    tiny.python(*common, tmp_path / "two", "--train.ranks", "2", "--infer.workers", "2")
+    common = [
+        config,
+        "--infer.max_staleness",
+        "0",
+        "--train.optimizer",
+        "sgd",
+        "--eval.path",
+        tmp_path / "prompts.jsonl",
+    ]
+    tiny.run(*common, "--output_dir", tmp_path / "one")
+    tiny.run(*common, "--output_dir", tmp_path / "two", ranks=2, workers=4)  # one more than there are prompts
+    one, two = (json.loads((tmp_path / name / "evals" / "step_000003.json").read_text()) for name in ("one", "two"))
+    assert (one["reward"], one["prompts"]) == approx((two["reward"], 4)) and len(
+        os.listdir(tmp_path / "two" / "evals")
+    ) == 2
     for step in range(3):
         one, two = ([row["input_ids"] for row in rows(tmp_path / name, step)] for name in ("one", "two"))
         assert one == two and len(one) == 12
@@ -105,12 +108,12 @@ def test_on_policy_runs_do_not_depend_on_ranks_or_workers(model_folder, tmp_path
 
 def test_a_sampler_runs_ahead_by_max_staleness_and_no_further(model_folder, tmp_path):
     config, out = tiny.write_config(tmp_path, model_folder(), prompts=["one prompt"]), tmp_path / "out"
-    with started(tmp_path / "log", "infer.py", config, "--steps", "4", "--infer.max_staleness", "2") as sampler:
-        until(lambda: rows(out, 2))
+    with started("infer.py", config, "--steps", "4", "--infer.max_staleness", "2"):
+        tiny.until(lambda: rows(out, 2))
         time.sleep(1)
         assert not rows(out, 3)
-        weights.publish(textbook.nudged(model_folder()), out, 1, torch.float32, {})
-        assert sampler.wait(60) == 0
+        weights.publish(textbook.nudged(model_folder()), Version().next(), torch.float32, {}, load_config([config]), 0)
+        tiny.until(lambda: rows(out, 3))
     assert [rows(out, step)[0]["policy_version"] for step in range(4)] == [0, 0, 0, 1]
     groups = [str([row["input_ids"] for row in rows(out, step)[g : g + 4]]) for step in range(3) for g in (0, 4, 8)]
     assert len(set(groups)) == 9  # one prompt and one model, but each step and group has its own seed
@@ -120,6 +123,8 @@ def test_a_sampler_runs_ahead_by_max_staleness_and_no_further(model_folder, tmp_
     ("victim", "number", "status", "last_line"),
     [
         ("run.py", signal.SIGINT, 130, "Stopped by SIGINT."),
+        ("run.py", signal.SIGTERM, 143, "Stopped by SIGTERM."),
+        ("train.py", signal.SIGTERM, 143, "Stopped by SIGTERM."),
         ("run.py", signal.SIGKILL, -9, None),
         ("infer.py", signal.SIGKILL, 1, "The sampler 0 was killed by SIGKILL."),
         ("train.py", signal.SIGKILL, 1, "The trainer's rank 1 was killed by SIGKILL."),
@@ -127,29 +132,32 @@ def test_a_sampler_runs_ahead_by_max_staleness_and_no_further(model_folder, tmp_
     ],
 )
 def test_when_one_process_ends_all_do(model_folder, tmp_path, victim, number, status, last_line):
-    config, log = tiny.write_config(tmp_path, model_folder()), tmp_path / "log"
+    config = tiny.write_config(tmp_path, model_folder())
     ranks = 2 if victim == "train.py" else 1
-    with started(log, "run.py", config, "--steps", "100000", "--train.ranks", str(ranks)) as launcher:
-        until((tmp_path / "out" / "metrics.jsonl").exists)
-        family = [launcher, *launcher.children(recursive=True)]
+    with started("run.py", config, "--steps", "100000", "--train.ranks", str(ranks)) as launcher:
+        tiny.until((tmp_path / "out" / "metrics.jsonl").exists)
+        family = [parent := psutil.Process(launcher.pid), *parent.children(recursive=True)]
         named = [process for process in family if any(word.endswith(victim) for word in process.cmdline()[1:3])]
-        max(named, key=lambda process: process.environ().get("RANK", "")).send_signal(number)
-        assert launcher.wait(20) == status
+        max(named or [parent], key=lambda process: process.environ().get("RANK", "")).send_signal(number)
+        launcher.join(25)  # less than torchrun would wait for a rank that defers SIGTERM
+        assert launcher.exitcode == status
+    if number == signal.SIGTERM:
+        assert resume.checkpointed_step(tmp_path / "out") == len(tiny.read_metrics(tmp_path / "out"))
     if last_line is None:
-        until(lambda: not any(map(alive, family)), seconds=20)
+        tiny.until(lambda: not any(map(alive, family)), seconds=20)
     else:
         assert len(family) == 3 + ranks and not any(map(alive, family))
-        assert log.read_text().splitlines()[-1].startswith(last_line)
+        assert launcher.output().splitlines()[-1].startswith(last_line)
 
 
 def test_a_reward_that_raises_is_the_last_thing_printed(model_folder, tmp_path):
-    result = tiny.python("run.py", tiny.write_config(tmp_path, model_folder(), reward="broken"), check=False)
+    result = tiny.script("run.py", tiny.write_config(tmp_path, model_folder(), reward="broken"), check=False)
     assert result.returncode == 1 and "return [1 / 0]" in result.stdout
     assert result.stdout.splitlines()[-1].endswith("the reward broken raised ZeroDivisionError: division by zero")
 
 
 def test_a_sampler_that_exits_quietly_stops_the_run(model_folder, tmp_path):
-    result = tiny.python("run.py", tiny.write_config(tmp_path, model_folder(), reward="quits"), check=False)
+    result = tiny.script("run.py", tiny.write_config(tmp_path, model_folder(), reward="quits"), check=False)
     assert result.returncode == 1 and result.stdout.endswith("The sampler 0 exited with status 0 before it was done.\n")
 
 
@@ -157,7 +165,7 @@ def test_a_trainers_error_is_the_last_thing_printed(model_folder, tmp_path):
     model = textbook.load(model_folder())
     model.model.save_pretrained(tmp_path / "headless")
     models.load_tokenizer(model_folder()).save_pretrained(tmp_path / "headless")
-    result = tiny.python("run.py", tiny.write_config(tmp_path, tmp_path / "headless"), "--data.fake", check=False)
+    result = tiny.script("run.py", tiny.write_config(tmp_path, tmp_path / "headless"), "--data.fake", check=False)
     assert result.returncode == 1 and "lacks weights" in result.stdout.splitlines()[-1]
 
 
@@ -174,7 +182,7 @@ def test_a_trainers_error_is_the_last_thing_printed(model_folder, tmp_path):
     ],
 )
 def test_a_mistake_is_one_line_before_anything_starts(model_folder, tmp_path, flags, message):
-    result = tiny.python("run.py", tiny.write_config(tmp_path, model_folder()), *flags.split(), check=False)
+    result = tiny.script("run.py", tiny.write_config(tmp_path, model_folder()), *flags.split(), check=False)
     assert result.returncode == 1 and message in result.stdout and len(result.stdout.splitlines()) == 1
     assert not (tmp_path / "out").exists()
 

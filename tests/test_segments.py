@@ -14,9 +14,9 @@ import data
 import head
 import models
 import objective
+import optimize
 import packing
 import segments
-import train
 from config import Config
 from rollouts import Limits
 from segments import Policy
@@ -46,7 +46,7 @@ def ours(folder, records, segment_len, kl_coef=0.04, dtype=torch.float32, device
     policy = Policy(models.load_model(folder, torch.float32, device), dtype)
     policy.model.load_state_dict(twins(folder)[0].state_dict())
     reference = Policy(models.load_model(folder, dtype, device), dtype) if kl_coef else None
-    train.make_optimizer(policy, config.train)
+    optimize.make_optimizer(policy, config.train)
     batch = read(records, config, device)
     objective.prepare(policy, reference, None, batch, config)
     metrics = objective.accumulate_gradient(policy, batch, config)

@@ -1,7 +1,9 @@
 """train.py as real processes, on files that another program wrote."""
 
+import itertools
 import json
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -9,31 +11,38 @@ from pytest import approx
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import models
-import train
-from config import TrainConfig
+import optimize
+from config import Config, TrainConfig
+from resume import Progress
 from segments import Policy
-from utils import UserError
+from versions import Version
 
+import forks
 import textbook
 import tiny
 
-STEPS = [[(7, [1, 5, 12, 3]), (1, [4, 2]), (13, [20, 1, 9])], [(5, [3, 8]), (4, [2])], [(6, [4])]]
-LR = 0.2
+# A prime number of samples, fewer samples than ranks, one sample alone, and one far longer than the rest.
+STEPS = [
+    [(7, [1, 5, 12, 3]), (1, [4, 2]), (13, [20, 1, 9, 2, 6])],
+    [(5, [3, 8])],
+    [(6, [4])],
+    [(30, [90, 2]), (4, [2, 3])],
+]
+LR = 0.05
+SGD = f"--train.optimizer sgd --train.lr {LR} --train.max_grad_norm 0 --train.segment_len 24 --loss.kl_coef 0.1".split()
+SGD += ["--steps", len(STEPS), "--weights.keep_last", len(STEPS)]
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
-@pytest.mark.parametrize("architecture", ["gpt2", "llama", "qwen3"])
-def test_each_update_is_the_textbooks(model_folder, tmp_path, architecture, ranks):
-    """With SGD, the difference of two versions is the gradient. The last step leaves the second rank no row."""
-    folder, out = model_folder(architecture), tmp_path / "out"
-    base = textbook.load(folder)
-    records = [textbook.make_records(base, groups, seed) for seed, groups in enumerate(STEPS)]
+def write_steps(folder, out):
+    records = [textbook.make_records(textbook.load(folder), groups, seed) for seed, groups in enumerate(STEPS)]
     for step, rows in enumerate(records):
         tiny.write_rollouts(out, rows, step, parts=2)
-    flags = f"--train.optimizer sgd --train.lr {LR} --train.max_grad_norm 0 --train.segment_len 24 --loss.kl_coef 0.1"
-    tiny.script("train.py", tiny.write_config(tmp_path, folder), *flags.split(), "--weights.keep_last", 3, ranks=ranks)
+    return records
 
-    before = textbook.load(folder)
+
+def check_updates(folder, out, records):
+    """With SGD, the difference of two versions is the gradient."""
+    base, before = textbook.load(folder), textbook.load(folder)
     for step, (rows, metrics) in enumerate(zip(records, tiny.read_metrics(out), strict=True)):
         after = textbook.load(out / "weights" / f"step_{step + 1:06d}")
         found = {name: (p - after.get_parameter(name)).detach() / LR for name, p in before.named_parameters()}
@@ -41,14 +50,81 @@ def test_each_update_is_the_textbooks(model_folder, tmp_path, architecture, rank
         assert textbook.relative_error(found, expected) < 1e-4
         assert metrics["loss"] == approx(textbook.loss(before, base, rows, kl_coef=0.1).item(), rel=1e-4, abs=1e-6)
         assert metrics["grad_norm"] == approx(sum(g.square().sum() for g in expected.values()).sqrt().item(), rel=1e-4)
+        assert metrics["scored_tokens"] == sum(sum(row["loss_mask"]) for row in rows)
         assert (metrics["kl"] > 1e-9) == (step > 0)
         before = after
 
 
-def test_the_shared_prompt_backward_is_exact_under_fsdp2(model_folder):
-    output = tiny.torchrun(2, "tests/fsdp_rank.py", model_folder("qwen3"), PYTHONPATH=str(tiny.ROOT)).stdout
-    errors = [float(line.split()[1]) for line in output.splitlines() if line.startswith("error")]
-    assert len(errors) == 2 and max(errors) < 1e-4
+@pytest.mark.parametrize(
+    ("architecture", "ranks", "shard"),
+    [
+        *(("llama", ranks, shard) for ranks in (1, 2, 3) for shard in (False, True)),
+        *((name, ranks, ranks == 3) for name in ("gpt2", "qwen3") for ranks in (1, 2, 3)),
+        *((name, 2, True) for name in ("qwen3_moe", "phi", "bloom")),
+    ],
+)
+def test_each_update_is_the_textbooks(model_folder, tmp_path, architecture, ranks, shard):
+    folder, out = model_folder(architecture), tmp_path / "out"
+    records = write_steps(folder, out)
+    tiny.script("train.py", tiny.write_config(tmp_path, folder), *SGD, "--train.shard", shard, ranks=ranks)
+    check_updates(folder, out, records)
+    final = textbook.load(out / "final")
+    assert (final.lm_head.weight is final.get_input_embeddings().weight) == (architecture in ("gpt2", "qwen3", "bloom"))
+
+
+def test_two_nodes_of_plain_torchrun_make_the_textbooks_updates(model_folder, tmp_path):
+    records = write_steps(model_folder(), tmp_path / "out")
+    nodes = [
+        "-m",
+        "torch.distributed.run",
+        "--nnodes=2",
+        "--master-addr=127.0.0.1",
+        f"--master-port={forks.free_port()}",
+    ]
+    script = ["train.py", tiny.write_config(tmp_path, model_folder()), *SGD, "--train.shard"]
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(lambda node: tiny.python(*nodes, f"--node-rank={node}", *script), range(2)))
+    check_updates(model_folder(), tmp_path / "out", records)
+
+
+@pytest.mark.parametrize(
+    "flag", ["--model.dtype=bfloat16", "--train.segment_mode=detached", "--train.max_grad_norm=0.1"]
+)
+def test_sharding_changes_no_update(model_folder, tmp_path, flag):
+    config, moved = tiny.write_config(tmp_path, model_folder()), []
+    base = dict(textbook.load(model_folder()).named_parameters())
+    for shard in (False, True):
+        write_steps(model_folder(), out := tmp_path / str(shard))
+        tiny.script("train.py", config, *SGD, flag, "--steps=1", "--output_dir", out, "--train.shard", shard, ranks=2)
+        moved.append({name: (p - base[name]).detach() for name, p in textbook.load(out / "final").named_parameters()})
+    assert textbook.relative_error(*moved) < 1e-4
+
+
+@pytest.mark.parametrize("damage", ["row", "file"])
+def test_bad_rollouts_stop_every_rank_with_the_cause(model_folder, tmp_path, damage):
+    good = {"input_ids": [1, 2], "advantages": 1.0}
+    _, path = tiny.write_rollouts(tmp_path / "out", [good] * 5 + [good | {"input_ids": [1, 999]}], parts=2)
+    if damage == "file":
+        path.write_bytes(path.read_bytes()[:-9])
+    for rank in forks.start_ranks(3, "train.py", tiny.write_config(tmp_path, model_folder()), "--train.shard"):
+        result = forks.finish([rank], check=False)
+        cause = ", row 2: an id is outside the vocabulary" if damage == "row" else " is not a whole parquet file"
+        assert result.returncode == 1 and f"{path}{cause}" in result.stdout
+
+
+@pytest.mark.parametrize("shard", [False, True])
+def test_a_non_finite_gradient_is_skipped_by_all_ranks_and_three_in_a_row_stop_the_run(model_folder, tmp_path, shard):
+    out = tmp_path / "out"
+    for step, advantage in enumerate([3e38, 1.0, 3e38, 3e38, 3e38]):  # the second row's rank overflows float32
+        rows = [{"input_ids": [4, 5, 6], "advantages": 1.0}, {"input_ids": [1, 2, 3], "advantages": advantage}]
+        tiny.write_rollouts(out, rows, step)
+    flags = ["--steps", 5, "--weights.keep_last", 5, "--train.shard", shard]
+    result = tiny.script("train.py", tiny.write_config(tmp_path, model_folder()), *flags, ranks=2, check=False)
+    assert result.returncode == 1 and "3 gradients in a row were not finite, the last at step 4" in result.stdout
+    metrics = tiny.read_metrics(out)
+    assert [(m["skipped_updates"], m["grad_norm"] is None) for m in metrics] == [(1, 1), (1, 0), (2, 1), (3, 1)]
+    versions = [tiny.flat(model_folder()), *(tiny.flat(out / "weights" / f"step_{n:06d}") for n in range(1, 5))]
+    assert [torch.equal(*pair) for pair in itertools.pairwise(versions)] == [True, False, True, True]
 
 
 def test_fake_data_trains_under_accelerate_with_no_sampler_or_tokenizer(model_folder, tmp_path):
@@ -68,26 +144,36 @@ def test_fake_data_trains_under_accelerate_with_no_sampler_or_tokenizer(model_fo
     moved = textbook.load(out / "final").model.norm.weight - 1
     assert 1e-6 < moved.abs().max() < 4e-6
 
-    again = tiny.python("train.py", tmp_path / "run.toml", *flags, check=False)
-    assert again.returncode == 1 and "already holds a run" in again.stdout and tiny.read_metrics(out) == metrics
 
-
-def test_a_step_with_nothing_to_learn_from_moves_nothing(model_folder, tmp_path):
+@pytest.mark.parametrize("shard", [False, True])
+def test_a_step_with_nothing_to_learn_from_moves_nothing(model_folder, tmp_path, shard):
     tiny.write_rollouts(tmp_path / "out", [{"input_ids": [1, 2], "group_id": 0, "reward": r} for r in (1.0, 1.0, None)])
-    tiny.torchrun(2, "train.py", tiny.write_config(tmp_path, model_folder()), "--steps", "1", "--loss.kl_coef", "0")
+    flags = ["--steps", 1, "--loss.kl_coef", 0, "--train.shard", shard]
+    tiny.script("train.py", tiny.write_config(tmp_path, model_folder()), *flags, ranks=2)
     (metrics,) = tiny.read_metrics(tmp_path / "out")
     assert [metrics[name] for name in ("loss", "grad_norm", "no_signal_frac", "entropy", "kl")] == [0, 0, 1, None, None]
     before, after = (dict(textbook.load(f).named_parameters()) for f in (model_folder(), tmp_path / "out" / "final"))
     assert all(torch.equal(before[name], after[name]) for name in before)
 
 
-def test_the_gradient_is_clipped_and_a_non_finite_one_is_not_applied(model_folder):
+def test_the_gradient_is_clipped(model_folder):
     policy = Policy(models.load_model(model_folder(), torch.float32, tiny.CPU), torch.float32)
     settings = TrainConfig(optimizer="sgd", lr=1, max_grad_norm=0.5)
-    optimizer, weight = train.make_optimizer(policy, settings), policy.model.model.norm.weight
+    optimizer, weight = optimize.make_optimizer(policy, settings), policy.model.model.norm.weight
     weight.grad[:2] = torch.tensor([3.0, 4.0])
-    assert train.update(policy, optimizer, settings, 0) == approx(5)
-    weight.grad[0] = torch.nan
-    with pytest.raises(UserError, match="step 1 is not finite"):
-        train.update(policy, optimizer, settings, 1)
-    assert weight[:3].tolist() == approx([0.7, 0.6, 1])
+    assert optimize.update(policy, optimizer, settings, Progress(Version()))["grad_norm"] == approx(5)
+    assert weight[:3].tolist() == approx([0.7, 0.6, 1]) and not weight.grad.any()
+
+
+@pytest.mark.parametrize(
+    ("schedule", "rates"),
+    [("constant", [1, 2, 2, 2, 2]), ("linear", [1, 2, 2, 4 / 3, 2 / 3]), ("cosine", [1, 2, 2, 1.5, 0.5])],
+)
+def test_the_rate_warms_up_and_decays(schedule, rates):
+    config = Config(model={"name": "m"}, steps=5, train={"lr": 2, "warmup_steps": 2, "schedule": schedule})
+    optimizer = torch.optim.SGD([weight := torch.zeros(1, requires_grad=True)])
+    weight.grad = -torch.ones(1)
+    for step, rate in enumerate(rates):
+        assert optimize.set_lr(optimizer, config, step) == approx(rate)
+        optimizer.step()
+    assert weight.item() == approx(sum(rates))

@@ -4,11 +4,13 @@ import json
 import os
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import torch
+from safetensors.torch import load_file
 from tokenizers import Tokenizer, decoders, processors
 from tokenizers.models import BPE
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
@@ -122,11 +124,6 @@ def python(*arguments, check=True, cwd=ROOT, **environment):
     return result
 
 
-def torchrun(ranks, *arguments, **options):
-    launch = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
-    return python(*launch, *arguments, **options)
-
-
 def script(*arguments, ranks=1, check=True, cwd=ROOT):
     """Run a script as `python` or torchrun would, without their seconds of imports."""
     return forks.finish(forks.start_ranks(ranks, *arguments, cwd=cwd), check)
@@ -141,3 +138,15 @@ def run(config, *flags, ranks=1, workers=1, check=True):
 
 def read_metrics(output_dir):
     return [json.loads(line) for line in (Path(output_dir) / "metrics.jsonl").read_text().splitlines()]
+
+
+def flat(folder):
+    """All weights of a model folder as one vector."""
+    return torch.cat([tensor.flatten() for _, tensor in sorted(load_file(Path(folder) / "model.safetensors").items())])
+
+
+def until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
