@@ -43,8 +43,10 @@ def main() -> int:
 
     import torch  # only now, so that a mistyped key is reported at once
 
+    import objective
     from task import load_task
 
+    objective.check(config)
     if not config.data.fake:
         load_task(config, check_prompts=True)
     count = torch.cuda.device_count()

@@ -26,6 +26,7 @@ import resume
 import rollouts
 import sharding
 import storage
+import token_export
 import weights
 from config import Config, load_config
 from metrics import Metrics, timed
@@ -37,6 +38,7 @@ from utils import log
 
 def main() -> int:
     config = load_config(description=__doc__)
+    objective.check(config)
     world = ranks.join()
     with ExitStack() as lock:
         ranks.from_zero(world, lambda: bool(lock.enter_context(storage.claim(config.output_dir, "trainer"))))
@@ -87,6 +89,8 @@ def train(config: Config, progress: Progress, world: World) -> bool:
             with timed(stats, "time_publish"):
                 progress.version = progress.version.next()
                 weights.publish(model, progress.version, dtype, tokenizer_files, config, rank)
+        if config.train.export_tokens:
+            token_export.write(config, step, rank, world.size, batch)
         if rank == 0:
             record(step, seen | stats | rollouts.timings(files), files)
             resume.prune_rollouts(config, progress.step)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, GenerationConfig, PreTrainedModel
 
+import chat
 import lora
 import models
 import sharding
@@ -25,7 +26,7 @@ Values = dict[nn.Parameter, Tensor]  # keyed by parameter, so that tied weights 
 def tokenizer_files(config: Config) -> dict[Path, bytes]:
     """The tokenizer, serialised once so that each version can carry it cheaply. Training itself needs none."""
     try:
-        tokenizer = models.load_tokenizer(config.model.name)
+        tokenizer = chat.load_tokenizer(config)
     except UserError as error:
         log(f"trainer: the saved weights will have no tokenizer. {error}")
         return {}

@@ -2,6 +2,7 @@
 
 import json
 import os
+import runpy
 import shutil
 import signal
 import threading
@@ -240,3 +241,9 @@ def test_the_stored_format_1_run_opens_and_resumes(tmp_path):
     forks.finish([forks.start(script, "run.toml", cwd=tmp_path) for script in ("train.py", "infer.py")])
     assert tiny.read_metrics(out)[:2] == stored and len(tiny.read_metrics(out)) == 4
     assert tiny.flat(out / "final").tolist() == approx(tiny.flat(tmp_path / "expected").tolist(), abs=1e-4)
+
+
+def test_random_kills_leave_no_orphan_torn_file_or_wrong_step(tmp_path):
+    survive = runpy.run_path(tiny.ROOT / "benchmarks" / "faults.py")["survive"]
+    hits, steps = survive(tmp_path, kills=2, seed=0)
+    assert hits.total() >= 4 and steps > 3

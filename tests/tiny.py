@@ -145,8 +145,8 @@ def flat(folder):
     return torch.cat([tensor.flatten() for _, tensor in sorted(load_file(Path(folder) / "model.safetensors").items())])
 
 
-def until(condition, seconds=120):
+def until(condition, seconds=120, pause=0.01):
     deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline
-        time.sleep(0.01)
+        time.sleep(pause)

@@ -1,0 +1,127 @@
+"""Send kill -9 to a random process of a run at random moments, and start it again with the same command each time.
+
+    python benchmarks/faults.py [--kills 50] [--seed 0]
+
+After each kill it checks for hangs, orphans, torn files, and missing or doubled steps. At the end the run must have
+the weights of an unbroken one, bit for bit. It runs a tiny model on two sharded ranks, with two samplers.
+"""
+
+import argparse
+import contextlib
+import json
+import os
+import random
+import sys
+import tempfile
+import time
+from collections import Counter
+from pathlib import Path
+
+import psutil
+import pyarrow.parquet as pq
+import torch
+import torch.distributed.checkpoint as dcp
+
+ROOT = Path(__file__).parent.parent
+sys.path += [str(ROOT), str(ROOT / "tests")]
+import forks
+import tiny
+
+SETTINGS = "--infer.max_staleness 0 --train.shard --checkpoint.every 3 --eval.every 4 --rollouts.keep_last 2"
+WRITES = ["checkpoints/.*.tmp", "weights/.step*.tmp", "rollouts/*/.*.tmp"]
+MOMENTS = ["start-up", "any time", "any time", *WRITES]
+
+
+def alive(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def role(process):
+    scripts = {"train.py": "rank", "infer.py": "sampler", "processes.py": "torchrun"}
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return next((scripts[Path(w).name] for w in process.cmdline() if Path(w).name in scripts), "launcher")
+    return "gone"
+
+
+def left_over(out):
+    return [p for p in psutil.process_iter(["cmdline"]) if str(out.parent / "run.toml") in (p.info["cmdline"] or ())]
+
+
+def wait_for_moment(moment, launcher, out, rng):
+    def running_until(condition):
+        deadline = time.monotonic() + 200
+        while not condition():
+            assert launcher.is_alive() and time.monotonic() < deadline, "a hang or a crash:\n" + launcher.output()
+            time.sleep(0.02)
+
+    if moment == "start-up":
+        running_until(lambda: psutil.Process(launcher.pid).children())
+        end = time.monotonic() + rng.uniform(0, 15)
+        running_until(lambda: time.monotonic() > end or "trainer: " in launcher.output())
+        return
+    running_until(lambda: " left" in launcher.output())  # it has trained a step
+    time.sleep(rng.uniform(0, 1.5))
+
+
+def check_files(out):
+    """Everything that is visible is whole. Returns the number of recorded steps."""
+    for path in out.glob("rollouts/step_*/part-*"):
+        assert pq.read_table(path).num_rows
+    for path in out.glob("weights/step_*"):
+        assert tiny.flat(path).isfinite().all() and (path / "version.json").exists()
+    for path in out.glob("checkpoints/step_*"):
+        stored = dcp.FileSystemReader(path).read_metadata().state_dict_metadata
+        dcp.load({key: torch.empty(item.size) for key, item in stored.items()}, checkpoint_id=path, no_dist=True)
+        assert (path / "progress.json").exists()
+    for path in [*out.glob("[!.]*.json"), *out.glob("*/step_*.json"), *out.glob("*/step_*/*.json")]:
+        json.loads(path.read_text())
+    steps = [metrics["step"] for metrics in tiny.read_metrics(out)] if (out / "metrics.jsonl").exists() else []
+    assert steps == list(range(len(steps)))
+    return len(steps)
+
+
+def survive(folder, kills, seed):
+    """Returns how often each process was hit at each kind of moment, and the steps of the finished run."""
+    rng, out, hits, steps = random.Random(seed), folder / "out", Counter(), 0
+    tiny.save_model("llama", folder / "model")
+    flags = [tiny.write_config(folder, folder / "model"), *SETTINGS.split(), "--eval.path", folder / "prompts.jsonl"]
+    for kill in range(kills):
+        launcher = forks.start("run.py", *flags, "--train.ranks", 2, "--infer.workers", 2, "--steps", 10**6)
+        try:
+            parent = psutil.Process(launcher.pid)
+            wait_for_moment(moment := rng.choice(MOMENTS), launcher, out, rng)
+            family = [parent, *parent.children(recursive=True)]
+            name = role(victim := rng.choice(family))
+            if moment in WRITES:  # last, since a write is over in milliseconds
+                tiny.until(lambda: any(out.glob(moment)), pause=0.0002)
+            victim.kill()
+            launcher.join(25)
+            assert launcher.exitcode in (1, -9), launcher.output()
+            tiny.until(lambda: not any(map(alive, [*family, *left_over(out)])), seconds=60)  # noqa: B023
+        finally:
+            launcher.kill()
+        torn = len(list(out.rglob(".*.tmp")))
+        steps = check_files(out)
+        hits.update([name, moment, *["left a write unfinished"] * bool(torn)])
+        print(f"kill {kill + 1}: {name} at {moment}; {steps} steps, {torn} unfinished writes", flush=True)
+
+    flags += ["--steps", steps := steps + 3]
+    tiny.run(*flags, ranks=2, workers=2)
+    tiny.run(*flags, "--output_dir", folder / "unbroken", ranks=2, workers=2)
+    assert check_files(out) == steps and not list(out.rglob(".*.tmp"))
+    assert torch.equal(tiny.flat(out / "final"), tiny.flat(folder / "unbroken" / "final"))
+    assert sorted(os.listdir(out / "evals")) == sorted(os.listdir(folder / "unbroken" / "evals"))
+    return hits, steps
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--kills", type=int, default=50)
+    parser.add_argument("--seed", type=int, default=0)
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ |= {"OMP_NUM_THREADS": "1", "HF_DATASETS_CACHE": f"{folder}/cache"}
+        hits, steps = survive(Path(folder), arguments.kills, arguments.seed)
+    print(f"{steps} steps, with the weights of an unbroken run.", dict(hits))
