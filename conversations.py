@@ -48,6 +48,8 @@ def take(source: Prompts, index: int) -> list[dict[str, Any]]:
         if messages[turn - 1]["role"] == "assistant":
             raise UserError(f"{where}: messages {turn} and {turn + 1} are both the assistant's. Join them.")
         context, text = chat.render_turn(messages[: turn + 1], tokenizer, config, where)
+        if messages[turn].get("tool_calls") and "tool_calls" not in str(tokenizer.chat_template):
+            raise UserError(f"{where}: the chat template leaves out tool_calls. Set chat.template to another.")
         text = _ended(text, tokenizer, config.infer.stop)
         transcript.move_on(rows, context, tokenizer, limit=None)
         transcript.append(rows[-1], text, transcript.encode_after(context, text, tokenizer), trained=True)

@@ -48,7 +48,7 @@ def load_task(config: Config, check_prompts: bool) -> Task:
     max_tokens = min(filter(None, (context, config.chat.max_tokens)), default=None)
     tokenizer = chat.load_tokenizer(config)
     if tools:
-        _check_template_shows_tools(tools, tokenizer, config)
+        _check_template(tools, tokenizer, config)
 
     def load(section: str) -> Prompts:
         if section == "data" and config.data.messages_column:
@@ -90,7 +90,7 @@ def _check_settings(config: Config) -> None:
         )
 
 
-def _check_template_shows_tools(tools: dict[str, Tool], tokenizer: Tokenizer, config: Config) -> None:
+def _check_template(tools: dict[str, Tool], tokenizer: Tokenizer, config: Config) -> None:
     """Many templates ignore tools or their results without a word, and the model would be trained blind."""
     opening: list[Message] = [{"role": "user", "content": f"{config.data.system_prompt} {config.data.prompt_template}"}]
     described = chat.render(opening, tokenizer, config, "chat.tools")
@@ -99,11 +99,17 @@ def _check_template_shows_tools(tools: dict[str, Tool], tokenizer: Tokenizer, co
             f'The chat template does not tell the model about "{unseen[0]}" of chat.tools. '
             "Set chat.template to one that lists `tools`, or describe the tool in data.system_prompt."
         )
-    name = next(iter(tools))
-    call = {"role": "assistant", "content": "", "tool_calls": [{"function": {"name": name, "arguments": {}}}]}
-    result = {"role": "tool", "name": name, "content": chat.MARK}
-    if chat.MARK not in chat.render([*opening, call, result], tokenizer, config, "chat.tools"):
+    call: dict[str, Any] = {"name": next(iter(tools)), "arguments": {"x": "probe-argument"}}
+    turn = {"role": "assistant", "content": "", "tool_calls": [{"type": "function", "function": call}]}
+    result = {"role": "tool", "name": call["name"], "content": "probe-result"}
+    text = chat.render([*opening, turn, result], tokenizer, config, "chat.tools")
+    if "probe-result" not in text:
         raise UserError('The chat template leaves out messages of the role "tool". Set chat.template to another.')
+    if "probe-argument" in text and call not in toolcalls.hermes_calls(text) and not toolcalls.parses_itself(tokenizer):
+        raise UserError(
+            "The chat template does not write calls as JSON in <tool_call> tags, so the model's would go unnoticed. "
+            "Set chat.template to one that does, or save a tokenizer with a response_template."
+        )
 
 
 def _check_environment(environment: Callable[..., Any], columns: list[str], source: str) -> None:

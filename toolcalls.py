@@ -65,7 +65,7 @@ def parse(text: str, end: str, context: str, tools: dict[str, Tool], tokenizer: 
     written = {"role": "assistant", "content": text}
     if not tools:
         return Reply(written, written, [])
-    if getattr(tokenizer, "response_template", None):
+    if parses_itself(tokenizer):
         schemas: list[Any] = [tool.schema for tool in tools.values()]
         try:
             message = {"role": "assistant", "content": ""}
@@ -79,16 +79,24 @@ def parse(text: str, end: str, context: str, tools: dict[str, Tool], tokenizer: 
     reasoning, closing, answer = text.rpartition("</think>")
     if not closing and (text.lstrip().startswith("<think>") or context.rstrip().endswith("<think>")):
         return Reply(written, written, [])
-    blocks = list(HERMES_CALL.finditer(answer))
-    calls = [_checked(_json(block[1])) if block[2] else None for block in blocks]
+    calls = hermes_calls(answer)
     if not any(calls):
         return Reply(written, written, calls)
-    for block, call in zip(blocks, calls, strict=True):
+    for block, call in zip(HERMES_CALL.finditer(answer), calls, strict=True):
         answer = answer.replace(block[0], "", 1) if call else answer
     tool_calls = [{"type": "function", "function": call} for call in calls if call]
     return Reply(
         written | {"content": (reasoning + closing + answer).strip(), "tool_calls": tool_calls}, written, calls
     )
+
+
+def parses_itself(tokenizer: Tokenizer) -> bool:
+    """Whether the tokenizer knows its model's syntax. If not, we look for that of Hermes and Qwen."""
+    return bool(getattr(tokenizer, "response_template", None))
+
+
+def hermes_calls(text: str) -> list[dict[str, Any] | None]:
+    return [_checked(_json(body)) if closed else None for body, closed in HERMES_CALL.findall(text)]
 
 
 def _json(text: str) -> Any:
@@ -104,17 +112,18 @@ def _checked(call: Any) -> dict[str, Any] | None:
     return None
 
 
-def answer(call: dict[str, Any] | None, tools: dict[str, Tool]) -> Message:
+def answer(call: dict[str, Any] | None, tools: dict[str, Tool], tokenizer: Tokenizer) -> Message:
     """The tool's result as a message. Whatever goes wrong is text for the model to read."""
-    if call is None:
-        return {"role": "tool", "content": MALFORMED}
-    if call["name"] not in tools:
-        return {"role": "tool", "content": f"Error: there is no such tool. The tools: {', '.join(tools)}."}
+    if call is None:  # templates with a syntax of their own may refuse a result that follows no parsed call
+        return {"role": "user" if parses_itself(tokenizer) else "tool", "content": MALFORMED}
     try:
+        if call["name"] not in tools:
+            raise LookupError(f"there is no such tool. The tools: {', '.join(tools)}.")
         result = tools[call["name"]].function(**copy.deepcopy(call["arguments"]))
         result = asyncio.run(result) if inspect.iscoroutine(result) else result
         text = result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
     except (Exception, SystemExit) as error:
         text = f"Error: {type(error).__name__}: {error}"
     # JSON can spell half of a surrogate pair, which no tokenizer takes.
-    return {"role": "tool", "name": call["name"], "content": text.encode(errors="replace").decode()}
+    name, text = (part.encode(errors="replace").decode() for part in (call["name"], text))
+    return {"role": "tool", "name": name, "content": text}

@@ -106,7 +106,7 @@ def _respond(episode: Episode, calls: list[dict[str, Any] | None], task: Task, c
     An answer that the model never gets to see is left out, so that no reward can take it for the model's own.
     """
     if calls:
-        answers = [] if last else [toolcalls.answer(call, task.tools) for call in calls]
+        answers = [] if last else [toolcalls.answer(call, task.tools, task.tokenizer) for call in calls]
     elif task.environment and (text := _ask(task.environment, episode, config)) is not None:
         answers = [{"role": "user", "content": text}]
     else:

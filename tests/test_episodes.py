@@ -11,6 +11,7 @@ from pytest import approx
 import episodes
 from utils import UserError
 
+import textbook
 import tiny
 
 ADD = {"type": "function", "function": {"name": "add", "arguments": {"a": 1, "b": 2}}}
@@ -55,12 +56,25 @@ def test_given_turns_are_trained_whole_in_the_context_of_sampling(tmp_path, as_t
     assert all(r["advantages"] == 0 and not r.keys() & {"reward", "logprobs"} for r in records)
 
 
+def test_the_warm_up_loss_is_the_likelihood_of_the_assistants_tokens(tmp_path):
+    flags = [*warm_up(tmp_path, [CONVERSATION, SHORT]), "--loss.kl_coef", 0]
+    model = textbook.load(tmp_path / "model")
+    scored = [
+        x for r in chatty.roll_out(*flags) for x in textbook.logprobs(model, r["input_ids"])[r["loss_mask"]].tolist()
+    ]
+    tiny.run(*flags)
+    first, second = tiny.read_metrics(tmp_path / "out")
+    assert first["loss"] == approx(-fmean(scored), rel=1e-5) and second["loss"] < first["loss"]
+
+
 def test_a_template_with_no_end_of_turn_still_teaches_the_model_to_stop(tmp_path):
     (tmp_path / "plain.jinja").write_text(tiny.TEMPLATE)
     flags = ["--chat.template", tmp_path / "plain.jinja", "--chat.tools", "[]"]
     assert chatty.turns(*chatty.roll_out(*warm_up(tmp_path, [SHORT]), *flags)) == [
         ("<s>user: q\nassistant:", " a\n</s>")
     ]
+    with pytest.raises(UserError, match="row 1: the chat template leaves out tool_calls"):
+        chatty.load(*warm_up(tmp_path, [CONVERSATION]), *flags)
 
 
 @pytest.mark.parametrize(

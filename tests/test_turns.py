@@ -116,7 +116,11 @@ def test_a_turn_that_the_prompt_began_or_a_stop_string_ended_stays_in_one_row(co
         (CALL.removesuffix("</tool_call>"), "", ["Error: malformed"]),
         ('<tool_call>{"name": "add", "arguments": [1, 2]}</tool_call>', "", ["Error: malformed"]),
         ("<tool_call>" + "[" * 5000 + "</tool_call>", "", ["Error: malformed"]),
-        ('<tool_call>{"name": "print"}</tool_call>', "", ["Error: there is no such tool. The tools: add."]),
+        (
+            '<tool_call>{"name": "print"}</tool_call>',
+            "",
+            ["Error: LookupError: there is no such tool. The tools: add."],
+        ),
         ('<tool_call>{"name": "add", "arguments": {"a": "\\ud800", "b": "1+1"}}</tool_call>', "", ["?1+1"]),
         (f"<think>{CALL}</think>no", "", []),
         (f"<think>{CALL}", "", []),
@@ -126,7 +130,7 @@ def test_a_turn_that_the_prompt_began_or_a_stop_string_ended_stays_in_one_row(co
 )
 def test_each_call_gets_an_answer_in_text(tools, text, context, answers):
     reply = toolcalls.parse(text, "</s>", context, tools, chatty.make_tokenizer())
-    found = [toolcalls.answer(call, tools)["content"] for call in reply.calls]
+    found = [toolcalls.answer(call, tools, chatty.make_tokenizer())["content"] for call in reply.calls]
     assert len(found) == len(answers) and all(map(str.startswith, found, answers))
     assert reply.for_template == {"role": "assistant", "content": text}
 
@@ -144,7 +148,7 @@ def test_a_tokenizer_with_a_response_template_parses_its_own_syntax(tools):
     fields = {"tool_calls": field, "content": {"close": "</s>"}}
     tokenizer.response_template = {"start_anchor": "assistant:", "fields": fields}
     reply = toolcalls.parse('so @add{"a": 4, "b": 5};', "</s>", "assistant:", tools, tokenizer)
-    assert [toolcalls.answer(call, tools)["content"] for call in reply.calls] == ["9"]
+    assert [toolcalls.answer(call, tools, tokenizer)["content"] for call in reply.calls] == ["9"]
     assert reply.for_template["content"] == "so" and len(reply.for_template["tool_calls"]) == 1
     assert toolcalls.parse("@add{oh;", "</s>", "assistant:", tools, tokenizer).calls == [None]
     assert toolcalls.parse("done", "</s>", "assistant:", tools, tokenizer).calls == []
@@ -196,11 +200,12 @@ def test_a_tokenizer_that_marks_the_start_of_text_neither_gains_nor_loses_a_spac
         (["--compaction.window_size", "4", "--compaction.stride", "2"], None, "Set compaction.window_size to 0"),
         ([], tiny.TEMPLATE, 'does not tell the model about "add"'),
         ([], "add {{ messages[0].content }}", 'leaves out messages of the role "tool"'),
+        ([], chatty.TEMPLATE.replace("<tool_call>", "[CALL]"), "does not write calls as JSON in <tool_call> tags"),
         ([], "{% if %}", "chat template refuses"),
         (["--chat.tools", "[]", "--chat.environment", "", *FLAGS["all"]], "", "all_thinking needs a chat template"),
         (["--chat.tools", "[]", "--chat.environment", "", *FLAGS["since_user"]], "", "calls needs a chat template"),
     ],
-    ids=range(13),
+    ids=range(14),
 )
 def test_bad_chat_settings_are_explained(config, tmp_path, flags, template, message):
     if template is not None:
