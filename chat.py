@@ -63,8 +63,8 @@ def render_turn(messages: list[Message], tokenizer: Tokenizer, config: Config, w
         if text.startswith(context) and reasoning in text[len(context) :]:
             return context, text[len(context) :]
     raise UserError(
-        f"{where}: the chat template does not write message {last + 1} as a continuation of its generation prompt, "
-        "so no model could sample it. Check chat.template and data.chat_template_kwargs."
+        f"{where}: the chat template cannot write message {last + 1}, with any reasoning in it, after its generation "
+        "prompt. Remove the reasoning, or check chat.template and data.chat_template_kwargs."
     )
 
 

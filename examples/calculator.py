@@ -15,7 +15,7 @@ import random
 from typing import Any
 
 OPERATORS = {"plus": operator.add, "minus": operator.sub, "times": operator.mul, "over": operator.truediv}
-VERBS = {"plus": ["gets", "finds", "buys", "wins"], "minus": ["loses", "sells", "drops", "gives away"]}
+VERBS = {"plus": ["gets", "finds"], "minus": ["loses", "sells"]}
 NAMES = ["Anna", "Ben", "Carl", "Emma", "Jack", "Kate", "Lucy", "Paul"]
 THINGS = ["coins", "books", "cards", "apples", "pens", "eggs"]
 HELD_OUT, DEMONSTRATIONS = 100, 400
