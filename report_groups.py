@@ -23,6 +23,7 @@ from data import Summary
 from repetition import analyze_repetition
 from utils import UserError
 
+REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 FEWEST_CHARACTERS = 80  # of a text, however little room there is
 Span = tuple[int, int, str]  # start, end, mark
 
@@ -112,6 +113,8 @@ def _episode(rows: list[Summary], config: Config, tokenizer: Tokenizer | None, l
     for _, text, spans in turns:
         spans += [(*ends, "repeats") for ends in analyze_repetition(text, **config.repetition.model_dump()).intervals]
 
+    if config.loss.mask_truncated and any(row.metrics["truncated_frac"] for row in rows):
+        notes.append("masked out of the loss")
     last = rows[-1].sample.columns
     per_row = [_advantages(row.sample.columns) for row in rows if "advantages" in row.sample.columns]
     advantages = np.concatenate([np.empty(0), *per_row])
@@ -178,8 +181,7 @@ def _messages(record: dict[str, Any]) -> list[tuple[str, str]]:
         turns = []
         for message in json.loads(messages) if isinstance(messages, str) else messages:
             role = " ".join(str(message[key]) for key in ("role", "name") if message.get(key))
-            if message.get("reasoning_content"):
-                turns.append((f"{role} reasoning", _as_text(message["reasoning_content"])))
+            turns += [(f"{role} reasoning", _as_text(message[key])) for key in REASONING_KEYS if message.get(key)]
             if message.get("content") or not message.get("tool_calls"):
                 turns.append((role, _as_text(message.get("content") or "")))
             for call in message.get("tool_calls") or ():
