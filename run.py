@@ -5,6 +5,7 @@
 With no CONFIG it runs configs/quickstart.toml. The same command resumes a run that was stopped or killed.
 """
 
+import json
 import os
 import sys
 from pathlib import Path
@@ -17,6 +18,7 @@ from processes import Child
 from utils import UserError
 
 HERE = Path(__file__).parent
+CHECKED = "FLATGRPO_CHECKED"
 
 
 def share_out(config: Config, cores: int, gpus: list[str]) -> tuple[dict[str, str], list[dict[str, str]]]:
@@ -38,9 +40,8 @@ def share_out(config: Config, cores: int, gpus: list[str]) -> tuple[dict[str, st
     return trainer, samplers
 
 
-def main() -> int:
-    config = load_config(description=__doc__)
-
+def preflight(config: Config) -> tuple[int, list[str]]:
+    """Find what is wrong with the settings or the data before anything starts. Returns the cores and the GPUs."""
     import torch  # only now, so that a mistyped key is reported at once
 
     import objective
@@ -49,10 +50,17 @@ def main() -> int:
     objective.check(config)
     if not config.data.fake:
         load_task(config, check_prompts=True)
-    count = torch.cuda.device_count()
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    gpus = visible.split(",")[:count] if visible else [str(index) for index in range(count)]
-    trainer, samplers = share_out(config, torch.get_num_threads(), gpus)
+    count, visible = torch.cuda.device_count(), os.environ.get("CUDA_VISIBLE_DEVICES")
+    return torch.get_num_threads(), visible.split(",")[:count] if visible else [str(index) for index in range(count)]
+
+
+def main() -> int:
+    config = load_config(description=__doc__)
+    if CHECKED not in os.environ:
+        # Start afresh, or the libraries and the data would stay in this process's memory for the whole run.
+        os.environ[CHECKED] = json.dumps(share_out(config, *preflight(config)))
+        os.execv(sys.executable, [sys.executable, __file__, *sys.argv[1:]])
+    trainer, samplers = json.loads(os.environ.pop(CHECKED))
 
     settings = sys.argv[1:]
     torchrun = [
