@@ -1,13 +1,37 @@
 """Find the final answer in a text and compare it with the right one, for `rewards.math_match`."""
 
+import contextlib
+import logging
 import re
+import resource
+import signal
 from typing import Any
 
+import psutil
 from math_verify import parse, verify
 
-SECONDS = 3  # for each parse and each comparison
+CPU_SECONDS, BYTES = 5, 2**30  # for each completion
 NUMBER_WITH_UNIT = re.compile(r"(-?\\?\$?\d[\d,]*(?:\.\d+)?)(?: +[A-Za-z]{2,})+")  # 72 clips
 HEADING = re.compile(r"\d+[.)] +\S|.*(?<![\\A-Za-z])[A-Za-z]{2}")  # Markdown's "#### 1. Cost" and "#### Step 2"
+
+
+def grade_within_limits(case: tuple[str, str, bool]) -> float | None:
+    """For a helper process, which ends when its time is up.
+
+    math-verify's own alarm cannot stop arithmetic in C. And it counts wall time: a busy machine fails right answers.
+    """
+    logging.getLogger("math_verify").setLevel(logging.ERROR)  # it warns that its alarm is off
+    ceiling = resource.getrlimit(resource.RLIMIT_AS)[1]
+    with contextlib.suppress(ValueError):  # a lower limit holds already
+        resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + BYTES, ceiling))
+    signal.signal(signal.SIGPROF, signal.SIG_DFL)
+    signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS)
+    try:
+        return grade(*case)
+    except (ArithmeticError, MemoryError, RecursionError, TypeError, ValueError):  # sympy, on numbers it cannot size
+        return 0.0
+    finally:
+        signal.setitimer(signal.ITIMER_PROF, 0)
 
 
 def grade(text: str, answer: str, strict: bool) -> float | None:
@@ -54,7 +78,7 @@ def _word(text: str) -> str | None:
 
 
 def _parse(text: str) -> list[Any]:
-    return parse(text, fallback_mode="no_fallback", parsing_timeout=SECONDS)
+    return parse(text, fallback_mode="no_fallback", parsing_timeout=None)
 
 
 def _as_math(text: str) -> list[Any]:
@@ -62,7 +86,7 @@ def _as_math(text: str) -> list[Any]:
 
 
 def _equal(expected: list[Any], guess: list[Any]) -> bool:
-    if not verify(expected, guess, timeout_seconds=SECONDS):
+    if not verify(expected, guess, timeout_seconds=None):
         return False
     # math-verify compares to a fixed number of decimals, so it takes any two tiny numbers as equal.
     if not all(getattr(x, "is_number", False) and x.evalf().is_finite for x in (expected[0], guess[0])):
