@@ -58,6 +58,9 @@ def regex_format(
         starts = ["", *OPEN_TAG.findall(rendered_prompt[index] if rendered_prompt else last_text(prompt))]
         if isinstance(prompt, list) and prompt[-1]["role"] == "assistant":
             starts.append(last_text(prompt))
+        last = {} if isinstance(completions[index], str) else completions[index][-1]
+        if reasoning := last.get("reasoning_content") or last.get("thinking"):  # a tokenizer's parser took it out
+            starts.append(f"<think>{reasoning}</think>")
         scores.append(float(any(compiled.fullmatch((start + text).strip()) for start in starts)))
     return scores
 

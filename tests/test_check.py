@@ -33,3 +33,16 @@ def test_it_warns_of_a_reward_that_never_applies(tmp_path, capsys, model_folder)
     (tmp_path / "p.csv").write_text("prompt,answer\ncd,\n")
     flags = ["--rewards", '[{"name": "exact_match"}]', "--data.path", str(tmp_path / "p.csv")]
     assert "exact_match gave None to every completion" in run_check(tmp_path, capsys, model_folder(), *flags)
+
+
+def test_it_shows_every_turn_of_an_episode(tmp_path, capsys, model_folder):
+    (tmp_path / "env.py").write_text("def ask(messages):\n    return 'go on' if len(messages) == 2 else None")
+    flags = ["--chat.environment", f"{tmp_path}/env.py:ask", "--infer.max_new_tokens", "100"]
+    assert "\n[user] go on\n[assistant] " in run_check(tmp_path, capsys, model_folder(), *flags)
+
+
+def test_it_shows_a_supervised_conversation(tmp_path, capsys, model_folder):
+    messages = [{"role": "user", "content": "why"}, {"role": "assistant", "content": "so"}]
+    flags = ["--data.messages_column", "prompt", "--loss.primary.function", "sft"]
+    printed = run_check(tmp_path, capsys, model_folder(), *flags, prompts=[messages])
+    assert "<s>user: why\nassistant:" in printed and "[assistant] so\n\nNo warnings." in printed

@@ -91,6 +91,7 @@ def test_the_format_reward_counts_a_tag_that_the_prompt_opened():
     assert rewards.regex_format(texts, ["q <think>"] * 5) == [1, 1, 0, 0, 0]
     chat = {"prompts": [[{"role": "user", "content": "q"}]], "rendered_prompt": ["user: q\nassistant: <think>\n"]}
     assert built_in("regex_format", chat | {"completions": [[{"role": "assistant", "content": texts[0]}]]}) == [1]
+    assert rewards.regex_format([[{"role": "assistant", "reasoning_content": "work", "content": "4"}]]) == [1]
     assert built_in("regex_format", {"completions": [" 12\n", "12 or 13"]}, pattern=r"\d+") == [1, 0]
 
 
