@@ -47,13 +47,15 @@ def sample(
     seeds: Sequence[Sequence[int]],
     settings: InferConfig,
     window: CompactionConfig = NO_COMPACTION,
-    room: Sequence[int] | None = None,
+    room: Sequence[int] | Sequence[Sequence[int]] | None = None,
 ) -> list[Completion]:
     """`group_size` completions for each prompt, prompt by prompt. Temperature 0 is greedy.
 
-    `room` lowers `max_new_tokens` for each prompt, to 1 at the least.
+    `room` lowers `max_new_tokens` for each prompt, or for each row of each prompt, to 1 at the least.
     """
-    limits = [min(tokens, settings.max_new_tokens) for tokens in room or [settings.max_new_tokens] * len(prompts)]
+    limits = np.full((len(prompts), settings.group_size), settings.max_new_tokens)
+    if room:
+        limits = np.minimum(limits, np.reshape(room, (len(prompts), -1)))
     ours = attention.uses_ours(model)
     if window.window_size:
         attention.require_ours(model, "compaction.window_size is set")
@@ -68,7 +70,9 @@ def sample(
             shape = (settings.group_size, settings.max_new_tokens)
             noise = np.concatenate([np.random.default_rng(seed).random(shape, np.float32) for seed in seeds[part]])
             rows = [Completion() for _ in noise]
-            extend = _extender(rows, torch.from_numpy(noise).to(model.device), stops, limits[part], settings)
+            extend = _extender(
+                rows, torch.from_numpy(noise).to(model.device), stops, limits[part].ravel().tolist(), settings
+            )
             if ours:
                 _generate_shared(model, prompts[part], extend, settings, window)
             else:
@@ -143,7 +147,7 @@ def _extender(
                 completion.logprobs.append(logprob)
                 if stops(completion.ids):
                     completion.finish_reason = "stop"
-                elif len(completion.ids) == limits[row // settings.group_size]:
+                elif len(completion.ids) == limits[row]:
                     completion.finish_reason = "length"
             finished.append(bool(completion.finish_reason))
         return tokens, finished

@@ -1,0 +1,22 @@
+"""The reward file of versus_trl.py's runs. Loading it also makes the sampler give each row a fixed length."""
+
+import itertools
+import json
+import os
+
+import sampling
+
+LENGTHS = json.loads(os.environ["FORCED_LENGTHS"])  # of a group's rows: in the warm-up step, and after it
+steps, plain_sample = itertools.count(), sampling.sample
+
+
+def sample(model, tokenizer, prompts, seeds, settings, window, room):
+    return plain_sample(model, tokenizer, prompts, seeds, settings, window, [LENGTHS[next(steps) > 0]] * len(prompts))
+
+
+sampling.sample, sampling.end_tokens = sample, lambda *_: set()
+
+
+def rank_in_group(completions, **_):
+    """No advantage is zero, so no row is skipped."""
+    return [float(row % len(LENGTHS[0])) for row in range(len(completions))]

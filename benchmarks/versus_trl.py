@@ -1,0 +1,196 @@
+"""Time whole GRPO steps of flatgrpo and of TRL's GRPOTrainer on the same work. Needs `pip install trl`.
+
+    python benchmarks/versus_trl.py                       # the table of docs/performance.md
+    python benchmarks/versus_trl.py --quick --json FILE   # distilgpt2 alone, one step each
+    python benchmarks/versus_trl.py --search              # one step on each of TRL's settings, to find its best
+
+The two run in turn, each in fresh processes, with the same model, prompts, hyperparameters, compute type and cores.
+Each row is forced to the same length on both sides, and every advantage is non-zero. Without TRL, the baseline is a
+plain generate-and-backward loop.
+"""
+
+import argparse
+import contextlib
+import importlib.util
+import itertools
+import json
+import os
+import random
+import signal
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+
+HERE = Path(__file__).parent
+WORK = {  # tokens of a prompt, and of each completion in its group
+    "long": (512, [64] * 8),
+    "balanced": (128, [128] * 8),
+    "ragged": (64, [16, 24, 32, 48, 64, 96, 160, 512]),
+}
+SMOL = dict(vocab_size=49152, hidden_size=576, intermediate_size=1536, num_hidden_layers=30, num_attention_heads=9)
+QWEN = dict(vocab_size=151936, hidden_size=1024, intermediate_size=3072, num_hidden_layers=28, num_attention_heads=16)
+SHAPES = {  # random weights, in the shapes of SmolLM2-135M and Qwen3-0.6B
+    "llama": SMOL | dict(num_key_value_heads=3, tie_word_embeddings=True),
+    "qwen3": QWEN | dict(num_key_value_heads=8, head_dim=128, tie_word_embeddings=True),
+}
+# TRL's fastest (micro-batch, continuous batching) on the CPU of docs/performance.md, as --search found them.
+BEST = {}
+LR, WORDS = 1e-6, 40000
+
+
+def make_model(name, folder):
+    """The model, with a tokenizer that has one word a token, so that prompts have exact lengths."""
+    from tokenizers import Tokenizer, models, pre_tokenizers
+    from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast, logging, set_seed
+
+    logging.disable_progress_bar()
+    set_seed(0)
+    if name in SHAPES:
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(name, **SHAPES[name]))
+    else:
+        model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
+    end = model.config.eos_token_id = model.generation_config.eos_token_id = model.config.vocab_size - 1
+    model.save_pretrained(folder)
+    words = Tokenizer(models.WordLevel({f"w{i}": i for i in range(end + 1)}, unk_token="w0"))
+    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    PreTrainedTokenizerFast(tokenizer_object=words, eos_token=f"w{end}", pad_token=f"w{end}").save_pretrained(folder)
+
+
+def watch(command, out, finished, cap, **environment):
+    """Run a command until `finished(lines of metrics.jsonl)`. Returns those, and the peak of its summed PSS in GB."""
+    out.mkdir()
+    peak, most_resident, lines = 0, 0, []
+    with open(log := out.with_suffix(".log"), "w") as file:
+        process = psutil.Popen(
+            [sys.executable, *map(str, command)], env=os.environ | environment, stdout=file, stderr=file
+        )
+    try:
+        while not finished(lines):
+            time.sleep(0.1)
+            ended = process.poll() is not None
+            with contextlib.suppress(psutil.NoSuchProcess):
+                family = [process, *process.children(recursive=True)]
+                resident = sum(member.memory_info().rss for member in family)
+                if resident > 1.01 * most_resident:  # reading PSS takes time from the run, so only at a new peak
+                    most_resident, peak = resident, max(peak, sum(member.memory_full_info().pss for member in family))
+            with contextlib.suppress(FileNotFoundError):
+                lines = [json.loads(line) for line in (out / "metrics.jsonl").read_text().split("\n")[:-1]]
+            if peak > cap * 1e9 or (ended and not finished(lines)):
+                raise RuntimeError(log.read_text()[-2000:] if ended else f"stopped at the memory cap of {cap} GB")
+    finally:
+        if process.poll() is None:
+            process.send_signal(signal.SIGINT if Path(command[0]).name == "run.py" else signal.SIGKILL)
+        process.wait()
+    return lines, peak / 1e9
+
+
+def measure(model, work, side, options, steps):
+    """`side` is our staleness, or the baseline's settings."""
+    prompt_len, lengths = WORK[work]
+    forced, rng = [[4] * len(lengths), lengths], random.Random(0)  # the warm-up step is short
+    # At staleness 1, the two sides overlap fully only from the third step on.
+    warm_up = 2 if side == 1 else 1
+    with tempfile.TemporaryDirectory() as name:
+        out, prompts, config = (Path(name) / file for file in ("out", "prompts.jsonl", "run.toml"))
+        texts = [" ".join(f"w{rng.randrange(WORDS)}" for _ in range(prompt_len)) for _ in range(16 * options.groups)]
+        prompts.write_text("".join(json.dumps({"prompt": text}) + "\n" for text in texts))
+        if isinstance(side, int):
+            config.write_text(
+                f'output_dir = "{out}"\nmodel = {{ name = "{model}", dtype = "{options.dtype}" }}\n'
+                f'data.path = "{prompts}"\nrewards = [{{ name = "{HERE / "forced_lengths.py"}:rank_in_group" }}]\n'
+                f"train.lr = {LR}\nloss.kl_coef = 0\n[infer]\nprompts_per_step = {options.groups}\n"
+                f"batch_size = {8 * options.groups}\nmax_new_tokens = {max(lengths)}\nmax_staleness = {side}\n"
+            )
+            command = [HERE.parent / "run.py", config]
+        else:
+            job = dict(model=str(model), prompts=str(prompts), out=str(out), prompt_len=prompt_len, lengths=forced)
+            job |= dict(settings=side, groups=options.groups, dtype=options.dtype, lr=LR, baseline=options.baseline)
+            command = [HERE / "baselines.py", json.dumps(job)]
+        environment = dict(FORCED_LENGTHS=json.dumps(forced), HF_DATASETS_CACHE=f"{name}/cache")
+        lines, peak = watch(
+            command, out, lambda lines: len(lines) >= warm_up + steps, options.memory_cap, **environment
+        )
+    timed, tokens = lines[warm_up : warm_up + steps], options.groups * sum(lengths)
+    assert all(line["tokens"] == line.get("scored_tokens", tokens) == tokens for line in timed), timed
+
+    def median(*names):
+        return statistics.median(sum(line.get(name, 0) for name in names) for line in timed)
+
+    seconds = [line["time_step"] for line in timed]
+    cells = [
+        f"{median('time_step'):.1f} s ({min(seconds):.1f} to {max(seconds):.1f})",
+        f"{tokens / median('time_step'):.0f}",
+    ]
+    cells += [f"{median(name):.1f} s" for name in ("time_generate", "time_train")]
+    cells += [f"{median('time_publish', 'time_load', 'time_read'):.2f} s", f"{peak:.1f} GB"]
+    return median("time_step"), cells
+
+
+def settings(micro_batch, continuous, checkpointing=False):
+    chosen = dict(per_device_train_batch_size=micro_batch, use_transformers_continuous_batching=continuous)
+    return chosen | dict(gradient_checkpointing=checkpointing)
+
+
+def main():
+    gpu = subprocess.run([sys.executable, "-c", "import torch; exit(torch.cuda.is_available())"]).returncode == 1
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--quick", action="store_true")
+    parser.add_argument("--search", action="store_true")
+    parser.add_argument("--json", type=Path, help="write each work's speed-up at staleness 0, for the first model")
+    parser.add_argument("--models", nargs="+", choices=["distilgpt2", *SHAPES])
+    parser.add_argument("--work", nargs="+", choices=WORK, default=list(WORK))
+    parser.add_argument("--staleness", nargs="*", type=int, choices=[0, 1])
+    parser.add_argument("--groups", type=int, default=8 if gpu else 1, help="groups of 8 in a step")
+    parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="bfloat16" if gpu else "float32")
+    parser.add_argument("--micro-batch", type=int, help="the baseline's, in place of the recorded best")
+    parser.add_argument("--continuous", action=argparse.BooleanOptionalAction, help="likewise, its continuous batching")
+    parser.add_argument(
+        "--baseline", choices=["trl", "plain"], default="trl" if importlib.util.find_spec("trl") else "plain"
+    )
+    parser.add_argument("--memory-cap", type=float, default=psutil.virtual_memory().total / 2e9, help="in GB")
+    options = parser.parse_args()
+    names = options.models or (["qwen3"] if gpu else ["distilgpt2"] if options.quick else ["distilgpt2", "llama"])
+    staleness = options.staleness if options.staleness is not None else [0] if options.quick else [0, 1]
+    if options.quick and options.baseline == "plain" and "--baseline" not in sys.argv:
+        sys.exit("TRL is not installed. Run `pip install trl`, or ask for --baseline plain.")
+    steps, ratios = 1 if options.quick or options.search else 3, {}
+
+    print("| model | work | trainer | step | tokens/s | generate | train | hand-over | memory | speed-up |")
+    print("|---" * 10 + "|")
+    with tempfile.TemporaryDirectory() as folder:
+        for name, work in itertools.product(names, options.work):
+            if not (model := Path(folder) / name).exists():
+                subprocess.run([sys.executable, __file__, "--make-model", name, model], check=True)
+
+            def show(trainer, cells, speed_up=""):
+                print("| " + " | ".join([name, work, trainer, *cells, speed_up]) + " |", flush=True)  # noqa: B023
+
+            if options.search:  # generating and training are timed apart, so each run tries a choice for both
+                for choice in [(1, False), (2, True), (4, False), (8, True), (4, True, True)]:
+                    try:
+                        show(str(choice), measure(model, work, settings(*choice), options, steps)[1])
+                    except RuntimeError as error:
+                        show(str(choice), [str(error).strip().splitlines()[-1]])
+                continue
+            micro_batch, continuous = BEST.get((name, work), (8, False))
+            chosen = settings(
+                options.micro_batch or micro_batch, continuous if options.continuous is None else options.continuous
+            )
+            theirs, cells = measure(model, work, chosen, options, steps)
+            show("TRL" if options.baseline == "trl" else "plain loop", cells)
+            for lag in staleness:
+                ours, cells = measure(model, work, lag, options, steps)
+                show(f"ours, staleness {lag}", cells, f"{theirs / ours:.2f}x")
+                if lag == 0:
+                    ratios.setdefault(work, round(theirs / ours, 2))
+    if options.json:
+        options.json.write_text(json.dumps(ratios) + "\n")
+
+
+if __name__ == "__main__":
+    make_model(*sys.argv[2:]) if sys.argv[1:2] == ["--make-model"] else main()
