@@ -10,7 +10,7 @@ import hashlib
 import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -73,7 +73,7 @@ def read_batch(
     shapes = [(summaries[i].prompt, summaries[i].prompt_len, summaries[i].length) for i in needed]
     mine = {needed[place] for place in partition(shapes, ranks)[rank]}
     rows = [
-        _row(record, limits, config, summaries[index].sample, choices[index])
+        _row(record, limits, summaries[index].sample, choices[index])
         for index, (record, _) in enumerate(_records(files))
         if index in mine
     ]
@@ -170,10 +170,8 @@ def _summarise(record: dict[str, Any], limits: Limits, config: Config, where: st
     )
 
 
-def _row(record: dict[str, Any], limits: Limits, config: Config, sample: Sample, choices: list[Choice]) -> Row:
+def _row(record: dict[str, Any], limits: Limits, sample: Sample, choices: list[Choice]) -> Row:
     """The row with the tokens that any term needs, which may be more or fewer than its `loss_mask`."""
-    if config.loss.primary.function == "sft" and "logprobs" not in record:
-        limits = replace(limits, temperature=1.0)  # given text was not sampled, so infer.temperature is not its own
     row, loss_mask = rollouts.parse(record, limits, sample.where), sample.columns["loss_mask"]
     masks = np.array([choice.mask & bool(choice.share) for choice in choices])  # [K, length]
     row.scored = np.flatnonzero(masks.any(0))

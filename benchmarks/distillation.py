@@ -9,6 +9,7 @@ each of their tokens, and is computed with HF's own forward. A finished run in t
 import subprocess
 import sys
 import time
+from itertools import groupby
 from pathlib import Path
 
 import torch
@@ -27,17 +28,17 @@ def measure(name, teacher, tokenizer, new_tokens):
     """For each opening, the mean KL(student || teacher) and the student's mean entropy, a token: [openings, 2]."""
     student, found = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval(), []
     plain = dict(do_sample=True, top_k=0, max_new_tokens=new_tokens, pad_token_id=tokenizer.eos_token_id)
-    for index, row in enumerate(held_out()):
-        torch.manual_seed(index)
-        prompt = torch.tensor([tokenizer.encode(row["prompt"])] * SAMPLES)
-        ids = student.generate(prompt, attention_mask=torch.ones_like(prompt), **plain)
-        ends = ids[:, prompt.shape[1] :] == tokenizer.eos_token_id
+    openings = sorted((tokenizer.encode(row["prompt"]) for row in held_out()), key=len)
+    torch.manual_seed(0)
+    for _, same_length in groupby(openings, len):  # one batch, with no padding
+        prompts = torch.tensor(list(same_length)).repeat_interleave(SAMPLES, 0)
+        ids = student.generate(prompts, attention_mask=torch.ones_like(prompts), **plain)
+        ends = ids[:, prompts.shape[1] :] == tokenizer.eos_token_id
         sampled = ends.cumsum(1) - ends.long() == 0  # up to and including the first end token
-        ours, theirs = (
-            model(ids[:, :-1], logits_to_keep=ends.shape[1]).logits[sampled].log_softmax(-1)
-            for model in (student, teacher)
-        )
-        found.append([(ours.exp() * x).sum(-1).mean().item() for x in (ours - theirs, -ours)])
+        logits = [model(ids[:, :-1], logits_to_keep=ends.shape[1]).logits for model in (student, teacher)]
+        for rows in torch.arange(len(ids)).split(SAMPLES):
+            ours, theirs = (x[rows][sampled[rows]].log_softmax(-1) for x in logits)
+            found.append([(ours.exp() * x).sum(-1).mean().item() for x in (ours - theirs, -ours)])
     return torch.tensor(found)
 
 

@@ -30,8 +30,3 @@ def best_of_group(sample: Sample, group: list[Sample]) -> bool:
 def lead(sample: Sample, group: list[Sample]) -> float:
     """A weight: how far the sample's reward is above its group's lowest."""
     return sample["reward"] - min(other["reward"] for other in group)
-
-
-def variety(completion_ids: list[list[int]], **_: Any) -> list[float]:
-    """A reward to watch during distillation: the share of distinct tokens, which falls if the model starts to loop."""
-    return [len(set(ids)) / len(ids) for ids in completion_ids]

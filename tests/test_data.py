@@ -155,12 +155,6 @@ def test_the_rows_of_an_episode_are_one_sequence(tmp_path, normalize, shares):
     assert read_with(tmp_path, records, normalize=normalize)[0].shares[0].tolist() == approx(shares)
 
 
-def test_given_text_is_scored_at_temperature_one(tmp_path):
-    given = {"input_ids": [1, 2], "advantages": 0.0}
-    records = [given, given | {"logprobs": [0.0, -1.0]}, given | {"temperature": 2.0}]
-    assert read_with(tmp_path, records, primary={"function": "sft"})[0].temperature.tolist() == [1, 0.5, 2]
-
-
 def test_only_rank_zero_scans_for_repetition(tmp_path):
     files = tiny.write_rollouts(tmp_path, [GOOD | {"completion": "again " * 500}])
     assert [read(files, rank, 2)[1]["repetition_frac"] for rank in (0, 1)] == [1, None]
