@@ -4,7 +4,8 @@
     python examples/vllm_sampler.py CONFIG     # in one with vLLM and flatgrpo's dependencies
 
 It samples single turns as the only worker, and does not evaluate: use eval.py on the weights. Give it a GPU of its own
-with CUDA_VISIBLE_DEVICES, since vLLM takes most of the memory. It has run only on a CPU build of vLLM 0.32.
+with CUDA_VISIBLE_DEVICES, since vLLM takes most of the memory. It has run only on a CPU build of vLLM 0.32,
+with VLLM_ENABLE_V1_MULTIPROCESSING=0. Watch `mismatch_kl_no_lag`: it shows whether new weights have arrived whole.
 """
 
 import sys
@@ -23,6 +24,16 @@ from config import Config, load_config
 from infer import next_job
 from task import Task, load_task
 from utils import UserError, wait_for
+
+
+class WorkerExtension:
+    """vLLM adds this method to its workers."""
+
+    def load_version(self: Any, folder: str) -> None:
+        self.reload_weights(weights_path=folder)
+        # On a CPU the output layer keeps a packed copy of its weights. If they are tied, a reload leaves it stale.
+        if self.device.type == "cpu" and (head := getattr(self.get_model(), "lm_head", None)) is not None:
+            head.quant_method.process_weights_after_loading(head)
 
 
 def main() -> None:
@@ -50,6 +61,7 @@ def main() -> None:
         seed=config.seed,
         generation_config="vllm",  # not the model's own top-k or top-p
         logprobs_mode="processed_logprobs",  # after the temperature, as the trainer computes them
+        worker_extension_cls=f"{Path(__file__).stem}.WorkerExtension",
         enforce_eager=True,  # starts sooner; without it vLLM compiles the model
     )
     out, loaded = config.output_dir, versions.Version()
@@ -60,7 +72,7 @@ def main() -> None:
             return
         if version != loaded:
             folder = versions.folder(out, version.number).resolve() if version.number else config.model.name
-            llm.collective_rpc("reload_weights", kwargs={"weights_path": str(folder)})
+            llm.collective_rpc("load_version", args=(str(folder),))
             llm.reset_prefix_cache()  # its keys and values come from the old weights
             loaded = version
         records = [record | {"policy_version": version.number} for record in roll_out(llm, task, config, step)]
