@@ -8,12 +8,14 @@ Axes: Q queries, K keys.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache, partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
 import attention
+import flash
 from attention import Attend, KeysValues, Layer
 from compaction import NEVER
 from packing import Ints, Piece, Segment
@@ -60,10 +62,15 @@ def attender(piece: Piece, past: list[Past]) -> tuple[Attend, KeysValues]:
     block_of = {block[0]: index for index, block in enumerate(blocks)}
     views: dict[tuple[int, int | None], View] = {}  # by block and window: the layers share them
     own: KeysValues = {}
+    evicts = any(segment.expires is not None for segment in [*piece.segments, *(p.segment for p in past)])
+    layout = cache(partial(flash.lay_out, piece, sum(len(p.segment.tokens) for p in past)))
 
     def attend(layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         if piece.children:
             own[layer] = key, value
+        if not evicts and (kernel := flash.kernel_for(query, value)):
+            keys, values = zip(*(p.keys_values[layer] for p in past), (key, value), strict=True)
+            return flash.attend(kernel, layout(query.device), layer, query, _cat(keys), _cat(values))
         kvs = list(zip(key.split(sizes, 2), value.split(sizes, 2), strict=True))
         outputs = []
         for index, (block, queries) in enumerate(zip(blocks, query.split(sizes, 2), strict=True)):

@@ -13,6 +13,7 @@ from transformers.utils import cached_file
 
 import attention
 import head
+import layers
 import lora
 from attention import KeysValues, Layer
 from config import ModelConfig
@@ -88,6 +89,7 @@ def load_model(name: str, dtype: torch.dtype, device: torch.device) -> PreTraine
     model = load_weights(name, dtype).to(device).eval()
     if getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
         model.set_attn_implementation("eager")  # HF's SDPA path leaves the cap out
+    layers.fuse_gelu(model)
     own = model.config._attn_implementation
     if obstacle := _obstacle(model):
         model.set_attn_implementation(own)
@@ -97,7 +99,10 @@ def load_model(name: str, dtype: torch.dtype, device: torch.device) -> PreTraine
 
 def load_for_sampling(settings: ModelConfig) -> PreTrainedModel:
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    return load_model(settings.name, compute_dtype(settings.dtype, device), device)
+    model = load_model(settings.name, compute_dtype(settings.dtype, device), device)
+    if device.type == "cpu" and model.dtype == torch.float32:
+        layers.for_cpu_decoding(model)
+    return model
 
 
 @torch.no_grad()

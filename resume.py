@@ -19,7 +19,7 @@ from versions import Version
 FORMAT_VERSION = 1
 PROGRESS_FILE = "progress.json"
 # These decide what the stored weights mean, or which prompts a step gets.
-FIXED = ("model.", "data.", "rewards", "seed", "infer.prompts_per_step", "train.optimizer", "lora.")
+FIXED = ("model.", "lora.", "train.optimizer", "data.", "rewards", "seed", "infer.prompts_per_step", "infer.resample_")
 # When one of these changes, rollouts that have not been trained on are sampled again.
 SAMPLING = (*FIXED, "infer.", "chat.", "compaction.")
 

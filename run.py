@@ -1,8 +1,9 @@
 """Check the settings and the data, start the samplers and torchrun on this machine, and stop them all together.
 
-    python run.py [CONFIG] [--section.key VALUE ...]
+    python run.py [CONFIG] [--check] [--section.key VALUE ...]
 
 With no CONFIG it runs configs/quickstart.toml. The same command resumes a run that was stopped or killed.
+--check only samples one group, and shows its prompt, completions and rewards.
 """
 
 import json
@@ -55,7 +56,12 @@ def preflight(config: Config) -> tuple[int, list[str]]:
 
 
 def main() -> int:
-    config = load_config(description=__doc__)
+    config = load_config([word for word in sys.argv[1:] if word != "--check"], __doc__)
+    if "--check" in sys.argv:
+        import check
+
+        check.main(config)
+        return 0
     if CHECKED not in os.environ:
         # Start afresh, or the libraries and the data would stay in this process's memory for the whole run.
         os.environ[CHECKED] = json.dumps(share_out(config, *preflight(config)))

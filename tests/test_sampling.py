@@ -8,6 +8,7 @@ import torch
 from pytest import approx
 
 import data
+import layers
 import models
 import sampling
 import segments
@@ -24,6 +25,8 @@ PROMPTS = [[5, 2, 6], [1, *range(3, 9)], [*range(10, 18)], [*range(20, 29)], [7]
 
 def sample(folder, prompts=PROMPTS, seed=0, model=None, **settings):
     model = model or models.load_model(folder, torch.float32, tiny.CPU)
+    if model.device == tiny.CPU:
+        layers.for_cpu_decoding(model)
     settings = InferConfig(**{"group_size": 4, "max_new_tokens": 20} | settings)
     seeds = [(seed, *prompt) for prompt in prompts]
     return sampling.sample(model, models.load_tokenizer(folder), prompts, seeds, settings)

@@ -1,7 +1,7 @@
 """The trainer's fast path, from parquet to `.grad`, against the textbook."""
 
 import tempfile
-from functools import cache
+from functools import cache, partial
 
 import pytest
 import torch
@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 import attention
 import context
 import data
+import flash
 import head
 import models
 import objective
@@ -20,6 +21,7 @@ import segments
 from config import Config
 from rollouts import Limits
 from segments import Policy
+from utils import UserError
 
 import textbook
 import tiny
@@ -199,3 +201,34 @@ def test_gradient_on_cuda_equals_the_textbooks(model_folder, architecture):
     folder = model_folder(architecture)
     for segment_len in (2048, 5):
         check(folder, textbook.make_records(twins(folder)[0], GROUPS), segment_len, device=torch.device("cuda"))
+
+
+def varlen_twin(q, k, v, q_ends, k_ends, longest_q, longest_k, *, softmax_scale, causal, softcap, window_size, align=1):
+    """What flash-attn documents for its kernel: a sequence's last query stands at its last key."""
+    outputs = []
+    assert causal and (longest_q, longest_k) == (q_ends.diff().max(), k_ends.diff().max())
+    for queries, keys, values in zip(
+        *(x.split(e.diff().tolist()) for x, e in [(q, q_ends), (k, k_ends), (v, k_ends)]), strict=True
+    ):
+        keys, values = (x.repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (keys, values))
+        scores = torch.einsum("qhd,khd->hqk", queries, keys) * softmax_scale
+        scores = softcap * torch.tanh(scores / softcap) if softcap else scores
+        back = torch.arange(len(queries))[:, None] + align * (len(keys) - len(queries)) - torch.arange(len(keys))
+        hidden = (back < 0) | ((back > window_size[0]) & (window_size[0] >= 0))
+        outputs.append(torch.einsum("hqk,khd->qhd", scores.masked_fill(hidden, -torch.inf).softmax(-1), values))
+    return torch.cat(outputs)
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gemma2"])
+def test_the_layout_for_flash_attention_gives_the_textbooks_gradient(model_folder, monkeypatch, architecture):
+    monkeypatch.setattr(flash, "kernel_for", lambda *_: varlen_twin)
+    monkeypatch.setattr(context, "_view", None)  # the other path
+    folder = model_folder(architecture)
+    for segment_len in (2048, 25, 5):
+        check(folder, textbook.make_records(twins(folder)[0], GROUPS), segment_len)
+
+
+def test_a_flash_kernel_that_aligns_its_mask_with_the_first_key_is_refused():
+    flash.check(varlen_twin, tiny.CPU, torch.float32)
+    with pytest.raises(UserError, match="other results"):
+        flash.check(partial(varlen_twin, align=0), tiny.CPU, torch.float32)

@@ -1,0 +1,113 @@
+"""Wall time until the quickstart reaches a held-out accuracy, for flatgrpo and for TRL. Needs `pip install trl`.
+
+    python benchmarks/time_to_accuracy.py [--target 0.6] [--seeds 0 1 2]
+
+Both get the settings of configs/quickstart.toml, and start-up counts. Every 5 steps the run and its clock are paused,
+and this script scores its weights with eval.py's code.
+"""
+
+import argparse
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+
+ROOT = Path(__file__).parent.parent
+sys.path.insert(0, str(ROOT))
+import models
+from config import ModelConfig, load_config
+from eval import score_share, summarise
+from task import load_task
+
+EVERY, MICRO_BATCH = 5, 64
+
+
+def with_trl(out, seed):
+    import trl
+    from transformers import AutoModelForCausalLM, TrainerCallback
+
+    import rewards
+
+    config = load_config([])
+    task, infer = load_task(config, check_prompts=False), config.infer
+    model = AutoModelForCausalLM.from_pretrained(config.model.name)
+    stops = [token for text, token in task.tokenizer.get_vocab().items() if any(s in text for s in infer.stop)]
+    model.generation_config.eos_token_id = [task.tokenizer.eos_token_id, *stops]
+
+    class Saver(TrainerCallback):
+        def on_step_end(self, arguments, state, control, **_):
+            if state.global_step % EVERY == 0:
+                model.save_pretrained(f"{out}/saving")
+                os.renames(f"{out}/saving", f"{out}/weights/step_{state.global_step:06d}")
+
+    arguments = trl.GRPOConfig(
+        out,
+        seed=int(seed),
+        max_steps=config.steps,
+        num_generations=infer.group_size,
+        max_completion_length=infer.max_new_tokens,
+        per_device_train_batch_size=MICRO_BATCH,
+        gradient_accumulation_steps=infer.prompts_per_step * infer.group_size // MICRO_BATCH,
+        learning_rate=config.train.lr,
+        lr_scheduler_type="constant",
+        optim="adamw_torch_fused",
+        beta=config.loss.kl_coef,
+        disable_dropout=True,
+        gradient_checkpointing=False,
+        bf16=False,
+        use_cpu=True,
+        save_strategy="no",
+        report_to="none",
+    )
+    trl.GRPOTrainer(model, rewards.exact_match, arguments, task.train.dataset, callbacks=[Saver()]).train()
+
+
+def race(side, seed, target):
+    """(seconds, steps, accuracy) at the first evaluation that reaches the target, or else at the last."""
+    config = load_config([])
+    task = load_task(config, check_prompts=False)
+    with tempfile.TemporaryDirectory() as out, tempfile.TemporaryFile("w+") as log:
+        ours = ["run.py", "--output_dir", out, "--seed", str(seed), "--eval.path", "", "--checkpoint.every", "0"]
+        command = ours if side == "flatgrpo" else [__file__, "--trl", out, str(seed)]
+        process, seconds = psutil.Popen([sys.executable, *command], stdout=log, stderr=subprocess.STDOUT), 0.0
+        try:
+            for step in range(EVERY, config.steps + 1, EVERY):
+                start, folder = time.monotonic(), Path(out) / "weights" / f"step_{step:06d}"
+                while not folder.exists():
+                    assert process.poll() is None, log.seek(0) or log.read()
+                    time.sleep(0.05)
+                seconds += time.monotonic() - start
+                for member in (family := [process, *process.children(recursive=True)]):
+                    member.suspend()
+                model = models.load_for_sampling(ModelConfig(name=str(folder), dtype="float32"))
+                accuracy = summarise(score_share(model, task, config, 0, 1), task, config)["accuracy"]
+                for member in family:
+                    member.resume()
+                if accuracy >= target:
+                    break
+        finally:
+            process.send_signal(signal.SIGINT if side == "flatgrpo" else signal.SIGKILL)
+            process.wait()
+    return seconds, step, accuracy
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--target", type=float, default=0.6)
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    options = parser.parse_args()
+    print("| seed | flatgrpo | TRL | speed-up |\n|---|---|---|---|")
+    for seed in options.seeds:
+        ours, theirs = (race(side, seed, options.target) for side in ("flatgrpo", "trl"))
+        cells = [f"{seconds:.0f} s, {steps} steps, {accuracy:.0%}" for seconds, steps, accuracy in (ours, theirs)]
+        print(f"| {seed} | {cells[0]} | {cells[1]} | {theirs[0] / ours[0]:.1f}x |", flush=True)
+
+
+if __name__ == "__main__":
+    os.chdir(ROOT)
+    with_trl(*sys.argv[2:]) if sys.argv[1:2] == ["--trl"] else main()
