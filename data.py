@@ -63,8 +63,8 @@ def read_batch(
 ) -> tuple[Batch, dict[str, float | None]]:
     """This rank's share of the step, and the metrics of the whole step. Only rank 0 measures `repetition_frac`."""
     whole = terms.reads_samples(config.loss)
-    summaries = [_summarise(record, limits, config, where, rank, whole) for record, where in _records(files, whole)]
-    _add_advantages(summaries, config)
+    summaries = [summarise(record, limits, config, where, rank, whole) for record, where in all_records(files, whole)]
+    add_advantages(summaries, config)
     valid = {i: s for i, s in enumerate(summaries) if "advantages" in s.sample.columns}
     cut = {s.sample.episode for s in summaries if s.metrics["truncated_frac"] and config.loss.mask_truncated}
     choices, term_metrics = terms.choose({i: s.sample for i, s in valid.items()}, cut, config, rank, ranks)
@@ -74,7 +74,7 @@ def read_batch(
     mine = {needed[place] for place in partition(shapes, ranks)[rank]}
     rows = [
         _row(record, limits, summaries[index].sample, choices[index])
-        for index, (record, _) in enumerate(_records(files))
+        for index, (record, _) in enumerate(all_records(files))
         if index in mine
     ]
 
@@ -137,13 +137,13 @@ def partition(rows: Sequence[tuple[Hashable, int, int]], ranks: int) -> list[lis
     return shares
 
 
-def _records(files: Sequence[Path], all_columns: bool = False) -> Iterator[tuple[dict[str, Any], str]]:
+def all_records(files: Sequence[Path], all_columns: bool = False) -> Iterator[tuple[dict[str, Any], str]]:
     for path in files:
         for index, record in enumerate(rollouts.stream(path, all_columns)):
             yield record, f"{path}, row {index}"
 
 
-def _summarise(record: dict[str, Any], limits: Limits, config: Config, where: str, rank: int, whole: bool) -> Summary:
+def summarise(record: dict[str, Any], limits: Limits, config: Config, where: str, rank: int, whole: bool) -> Summary:
     row = rollouts.parse(record, limits, where)
     prompt = row.prompt if len(row.scored) else row.input_ids
     metrics = {
@@ -194,7 +194,7 @@ def _episodes(summaries: list[Summary]) -> dict[Episode, float]:
     return rewards
 
 
-def _add_advantages(summaries: list[Summary], config: Config) -> None:
+def add_advantages(summaries: list[Summary], config: Config) -> None:
     """Give an advantage to each row that has a reward and none. The rows of an episode count once in the baseline."""
     rewards, settings = _episodes(summaries), config.loss
     if settings.overlong_buffer:

@@ -77,10 +77,10 @@ def _read_rows(files: list[Path], step: int, config: Config) -> list[Summary]:
     """Every row with all its columns, checked and given its advantage by the trainer's own code."""
     limits = rollouts.Limits(step, step, vocab_size=2**32, context=None, temperature=config.infer.temperature)
     rows = [
-        data._summarise(record, limits, config, where, rank=1, whole=True)  # rank 0 would scan every text for loops
-        for record, where in data._records(files, all_columns=True)
+        data.summarise(record, limits, config, where, rank=1, whole=True)  # rank 0 would scan every text for loops
+        for record, where in data.all_records(files, all_columns=True)
     ]
-    data._add_advantages(rows, config)
+    data.add_advantages(rows, config)
     return rows
 
 

@@ -52,7 +52,7 @@ def step(policy, method, length):
         row.expires = compaction.expiry(compaction.schedule(PROMPT, length - PROMPT, WINDOW, STRIDE), length)
     batch = data.make_batch([row], length - PROMPT, torch.device("cpu"))
     if method not in ("plain", "checkpointing"):
-        segments.forward_backward(policy, batch, SEGMENT, lambda x, _: -x.sum() / length, "detached" in method)
+        segments.forward_backward(policy, batch, SEGMENT, lambda x, *_: -x.sum() / length, "detached" in method)
         return
 
     def chunk_loss(logits, rows):
