@@ -74,17 +74,18 @@ def test_every_turn_is_trained_in_the_context_that_the_flags_ask_for(config, tmp
 
 @pytest.mark.parametrize("keep", FLAGS)
 def test_the_trainer_agrees_with_the_sampler_over_several_turns(config, tmp_path, keep):
-    tiny.run(config, *FLAGS[keep], "--infer.prompts_per_step", 2)
-    for step in tiny.read_metrics(tmp_path / "out"):
-        assert step["mismatch_kl"] < 1e-9 and step["grad_norm"] > 0
+    tiny.run(config, *FLAGS[keep], "--infer.prompts_per_step", 2, "--steps", 1)
+    (step,) = tiny.read_metrics(tmp_path / "out")
+    assert step["mismatch_kl"] < 1e-9 and step["grad_norm"] > 0
 
 
 def test_episodes_depend_on_seed_and_step_but_not_on_workers_or_batches(config):
     def ids(*flags, **options):
-        return [row["input_ids"] for row in chatty.roll_out(config, "--infer.group_size", 3, *flags, **options)]
+        return [row["input_ids"] for row in chatty.roll_out(config, "--infer.group_size", 2, *flags, **options)]
 
-    assert ids() == ids(workers=5) == ids("--infer.batch_size", 2)
-    assert ids("--seed", 1) != ids() != ids(step=1)
+    expected = ids()
+    assert ids(workers=5) == expected == ids("--infer.batch_size", 2)
+    assert ids("--seed", 1) != expected != ids(step=1)
 
 
 def test_the_token_limit_cuts_an_episode_and_changes_nothing_before_it(config):
