@@ -82,6 +82,9 @@ def _messages(value: Any, config: Config, where: str) -> list[Message]:
             f"{json.dumps(value, default=str)[:80]}. Check data.messages_column."
         )
     messages = [message | {"content": message.get("content") or ""} for message in value]
+    if unknown := [message["role"] for message in messages if message["role"] not in prompts.ROLES]:
+        # Templates pass over such a message without a word.
+        raise UserError(f'{where} has the role "{unknown[0]}". Use one of {", ".join(prompts.ROLES)}.')
     if config.data.system_prompt and messages and messages[0]["role"] != "system":
         messages.insert(0, {"role": "system", "content": config.data.system_prompt})
     return messages

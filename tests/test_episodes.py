@@ -86,10 +86,11 @@ def test_a_template_with_no_end_of_turn_still_teaches_the_model_to_stop(tmp_path
         (SHORT, ["--eval.path", "x.jsonl"], "no reward"),
         (SHORT[:1], [], "row 2: the assistant never replies"),
         ([*SHORT, SHORT[1]], [], "row 2: messages 2 and 3 are both the assistant's"),
+        ([{"role": "human", "content": "q"}, SHORT[1]], [], 'row 2 has the role "human"'),
         ([{"content": "q"}], [], "row 2: a conversation must be a list"),
         (CONVERSATION, ["--chat.max_tokens", "40"], r"row 2: \d+ tokens exceed the limit of 40"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_bad_conversations_are_explained_before_the_run(tmp_path, second, flags, message):
     with pytest.raises(UserError, match=message):
