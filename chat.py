@@ -57,10 +57,14 @@ def render_turn(messages: list[Message], tokenizer: Tokenizer, config: Config, w
     """The context of the last message, and what a model would have to write there, its reasoning included."""
     context, last = render(messages[:-1], tokenizer, config, where), len(messages) - 1
     earlier = _preserved(messages[:-1], config)
-    reasoning = _whole_content(messages[last]).rpartition("</think>")[0].replace("<think>", "", 1).strip()
+    reasoning, _, answer = _whole_content(messages[last]).rpartition("</think>")
+    stripped = None  # the text if the template drops the reasoning, white space aside
+    if reasoning.replace("<think>", "").strip():
+        bare = {key: value for key, value in messages[last].items() if key not in REASONING_KEYS} | {"content": answer}
+        stripped = "".join(_render([*messages[:-1], bare], earlier, tokenizer, config, where).split())
     for kept in (earlier, [*earlier, last]):  # the template's own way first
         text = _render(messages, kept, tokenizer, config, where)
-        if text.startswith(context) and reasoning in text[len(context) :]:
+        if text.startswith(context) and "".join(text.split()) != stripped:
             return context, text[len(context) :]
     raise UserError(
         f"{where}: the chat template cannot write message {last + 1}, with any reasoning in it, after its generation "

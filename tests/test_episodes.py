@@ -67,6 +67,12 @@ def test_the_warm_up_loss_is_the_likelihood_of_the_assistants_tokens(tmp_path):
     assert first["loss"] == approx(-fmean(scored), rel=1e-5) and second["loss"] < first["loss"]
 
 
+@pytest.mark.parametrize("message", [{"content": "<think>\na\n</think>\n\na"}, {"content": "a", "reasoning": "a"}])
+def test_reasoning_is_trained_even_if_the_answer_repeats_it(tmp_path, message):
+    (record,) = chatty.roll_out(*warm_up(tmp_path, [[SHORT[0], SHORT[1] | message]]))
+    assert chatty.turns(record)[0][1] == "<think>\na\n</think>\n\na</s>"
+
+
 def test_a_template_with_no_end_of_turn_still_teaches_the_model_to_stop(tmp_path):
     (tmp_path / "plain.jinja").write_text(tiny.TEMPLATE)
     flags = ["--chat.template", tmp_path / "plain.jinja", "--chat.tools", "[]"]
