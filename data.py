@@ -222,8 +222,9 @@ def _has_signal(sample: Sample) -> bool:
 def _means(summaries: list[Summary]) -> dict[str, float | None]:
     values: dict[str, list[float]] = {"reward": list(_episodes(summaries).values())}
     values |= {name: [] for name in ("completion_len", "truncated_frac", "evictions", "repetition_frac", "policy_lag")}
+    last = {summary.sample.episode: summary for summary in summaries}  # an episode's rewards count once
     for summary in summaries:
         for name, value in summary.metrics.items():
-            if math.isfinite(value):
+            if math.isfinite(value) and (summary is last[summary.sample.episode] or not name.startswith("reward_")):
                 values.setdefault(name, []).append(value)
     return {name: sum(found) / len(found) if found else None for name, found in values.items()}

@@ -74,7 +74,7 @@ def _sample_groups(
     with timed(spent, "time_generate"):
         episodes = turns.play(model, task, config, task.train, asked, seeds, infer)
     with timed(spent, "time_reward"):
-        scored = list(zip(episodes, turns.score(episodes, task, config), strict=True))
+        scored = list(zip(episodes, turns.score(episodes, task, config, step), strict=True))
     timings |= {name: (timings.get(name) or 0.0) + (seconds or 0.0) for name, seconds in spent.items()}
     if infer.resample_rounds:
         timings["resample_rounds"] = attempt

@@ -42,7 +42,8 @@ def score_share(model: PreTrainedModel, task: Task, config: Config, part: int, p
     for first in range(0, len(mine), per_call):
         asked = mine[first : first + per_call]
         seeds = [(config.seed, sampling.EVAL_STREAM, 0, prompt.id) for prompt in asked]
-        found = turns.score(turns.play(model, task, config, task.held_out, asked, seeds, settings), task, config)
+        played = turns.play(model, task, config, task.held_out, asked, seeds, settings)
+        found = turns.score(played, task, config, config.steps)  # a reward with a schedule is judged at its end
         scores += [{"prompt_id": p.id, "samples": found[i * samples : (i + 1) * samples]} for i, p in enumerate(asked)]
     return scores
 
@@ -83,7 +84,7 @@ def main() -> None:
     if torch.cuda.is_available():
         torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
     with redirect_stdout(sys.stderr):  # standard output is for the JSON alone
-        task = load_task(config, check_prompts=False)
+        task = load_task(config, check_prompts=True)
         shares = [score_share(models.load_for_sampling(config.model), task, config, rank, ranks)] * ranks
     if ranks > 1:
         dist.init_process_group("gloo", timeout=timedelta(days=30))  # another rank may need hours more

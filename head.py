@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+import layers
 from attention import cap
 
 CHUNK_LOGITS = {"cpu": 2**23, "cuda": 2**27}  # logits alive at once, by device type
@@ -28,8 +29,9 @@ def _finish(model: PreTrainedModel, raw: Tensor) -> Tensor:
 
 
 def logits(model: PreTrainedModel, hidden: Tensor) -> Tensor:
-    """[N, hidden] -> [N, V]"""
-    return _finish(model, model.get_output_embeddings()(hidden))
+    """[N, hidden] -> [N, V], with no gradient."""
+    layer = model.get_output_embeddings()
+    return _finish(model, layers.wide_linear(hidden, layer.weight, layer.bias))
 
 
 def chunked_loss(model: PreTrainedModel, hidden: Tensor, chunk_loss: ChunkLoss) -> Tensor:
@@ -89,18 +91,18 @@ class _GradientInForward(torch.autograd.Function):
     ) -> Tensor:
         total = hidden.new_zeros((), dtype=torch.float32)
         d_hidden = torch.empty_like(hidden)
-        d_weight = torch.zeros_like(weight, dtype=torch.float32)
+        d_weight = torch.zeros_like(weight, dtype=torch.float32) if ctx.needs_input_grad[1] else None  # not with LoRA
         d_bias = None if bias is None else torch.zeros_like(bias, dtype=torch.float32)
         for rows in chunks:
-            raw = torch.nn.functional.linear(hidden[rows], weight, bias).requires_grad_()
+            raw = layers.wide_linear(hidden[rows], weight, bias).requires_grad_()
             with torch.enable_grad():
                 loss = chunk_loss(raw, rows)
             (d_raw,) = torch.autograd.grad(loss, raw)
             total += loss
             d_hidden[rows] = d_raw @ weight
-            if weight.dtype == torch.float32:
+            if d_weight is not None and weight.dtype == torch.float32:
                 d_weight.addmm_(d_raw.T, hidden[rows])
-            else:
+            elif d_weight is not None:
                 d_weight += d_raw.T @ hidden[rows]
             if d_bias is not None:
                 d_bias += d_raw.sum(0, dtype=torch.float32)

@@ -39,7 +39,8 @@ def evaluate(model: PreTrainedModel, task: Task, config: Config, version: Versio
             return
         result = summarise([score for path in shares for score in json.loads(path.read_text())], task, config)
         write_json(_result(config, version), {"step": step, "weights_id": version.id} | result)
-        remove(shares[0].parent)
+        for folder in (config.output_dir / "evals").glob(".shares-*"):  # also those that a killed sampler left
+            remove(folder)
     with SummaryWriter(config.output_dir / "tensorboard" / "eval", purge_step=step) as writer:
         metrics.to_tensorboard(writer, step, result, prefix="eval/")
     shown = "".join(f"{name} {result[name]:.3f}  " for name in ("accuracy", "reward") if result[name] is not None)

@@ -163,10 +163,11 @@ def _tally(prompts: Prompts, empty: list[int], long: list[Prompt]) -> str:
     tally = f"{prompts.name} has bad prompts: {len(empty):,} empty, {len(long):,} too long; first at row {first}."
     if not long:
         return tally
+    limit = "chat.max_tokens" if prompts.context == prompts.config.chat.max_tokens else "the model's context"
     worst = max(long, key=lambda prompt: len(prompt.ids))
     return (
         f"{tally} The longest is row {worst.id + 1}: a prompt of {len(worst.ids)} tokens and "
-        f"{prompts.config.infer.max_new_tokens} new ones exceed the model's context of {prompts.context}."
+        f"{prompts.config.infer.max_new_tokens} new ones exceed {limit} of {prompts.context}."
     )
 
 

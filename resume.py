@@ -134,7 +134,7 @@ def _roll_back(out: Path, version: Version, sample_again: bool) -> None:
     # The checkpoint's own weights go too. They were not flushed to disk, so the trainer publishes them afresh.
     aside = [path for name in ("weights", "tokens") for n, path in numbered(out / name).items() if n >= step]
     aside += [path for n, path in numbered(out / "evals").items() if n > step or (n == step and sample_again)]
-    aside += out.glob("evals/.shares-*") if sample_again else []
+    aside += [path for path in out.glob("evals/.shares-*") if sample_again or path.name != f".shares-{version.id}"]
     for part in [p for n, folder in numbered(out / "rollouts").items() if n >= step for p in folder.glob("part-*")]:
         weights_id = rollouts.metadata(part, "weights_id")
         if weights_id is not None and (sample_again or not version.descends_from(weights_id)):

@@ -137,7 +137,7 @@ def _ask(environment: Callable[..., Any], episode: Episode, config: Config) -> s
     return text
 
 
-def score(episodes: list[Episode], task: Task, config: Config) -> list[dict[str, float | None]]:
+def score(episodes: list[Episode], task: Task, config: Config, step: int) -> list[dict[str, float | None]]:
     """The rewards of each episode."""
     asked = [episode.prompt for episode in episodes]
     arguments = {name: [prompt.columns[name] for prompt in asked] for name in (asked[0].columns if asked else ())}
@@ -147,4 +147,5 @@ def score(episodes: list[Episode], task: Task, config: Config) -> list[dict[str,
         episode.messages[0]["content"] if isinstance(episode.prompt.content, str) else episode.messages
         for episode in episodes
     ]
-    return rewards.score(task.rewards, arguments, config.infer.reward_timeout, config.infer.reward_concurrency)
+    limits = config.infer.reward_timeout, config.infer.reward_concurrency
+    return rewards.score(task.rewards, arguments, *limits, global_step=step, max_steps=config.steps)

@@ -112,7 +112,9 @@ def survive(folder, kills, seed):
     tiny.run(*flags, "--output_dir", folder / "unbroken", ranks=2, workers=2)
     assert check_files(out) == steps and not list(out.rglob(".*.tmp"))
     assert torch.equal(tiny.flat(out / "final"), tiny.flat(folder / "unbroken" / "final"))
-    assert sorted(os.listdir(out / "evals")) == sorted(os.listdir(folder / "unbroken" / "evals"))
+    assert sorted(os.listdir(out / "evals")) == sorted(os.listdir(folder / "unbroken" / "evals")), os.listdir(
+        out / "evals"
+    )
     return hits, steps
 
 

@@ -6,8 +6,8 @@
     tool       34
     assistant  34
 
-The demonstrations teach only how to call the tool and report its result: their operator is drawn at random, so half of
-them are wrong. Which operator a story needs is left to RL. No held-out pair of numbers occurs in either training set.
+Half of the demonstrations call the tool, and half just state the result, which a small model cannot imitate. That the
+tool pays is left for RL to find out. No held-out pair of numbers occurs in either training set.
 """
 
 import operator
@@ -77,9 +77,9 @@ def two_problems() -> list[dict[str, Any]]:
 def demonstrations() -> list[dict[str, Any]]:
     generator, rows = random.Random(1), []
     for problem in problems()[HELD_OUT : HELD_OUT + DEMONSTRATIONS]:
-        op = generator.choice(list(VERBS))
+        result = problem["answer"]
+        op = "plus" if int(result) > problem["a"] else "minus"
         call = {"name": "calc", "arguments": {"a": problem["a"], "op": op, "b": problem["b"]}}
-        result = str(calc(problem["a"], op, problem["b"]))
         messages = [
             {"role": "user", "content": problem["prompt"]},
             {
@@ -90,5 +90,5 @@ def demonstrations() -> list[dict[str, Any]]:
             {"role": "tool", "content": result},
             {"role": "assistant", "content": result},
         ]
-        rows.append({"messages": messages})
+        rows.append({"messages": messages if generator.random() < 0.5 else [messages[0], messages[-1]]})
     return rows

@@ -66,9 +66,12 @@ def test_repetition_is_counted_and_changes_no_reward(tmp_path):
 
 
 def test_the_rows_of_an_episode_count_once(tmp_path):
-    records = [GOOD | {"episode_id": 0}] * 3 + [GOOD | {"episode_id": 1, "reward": 0.0}]
+    records = [GOOD | {"episode_id": 0, "reward_a": 4.0}] * 3 + [
+        GOOD | {"episode_id": 1, "reward": 0.0, "reward_a": 0.0}
+    ]
     batch, metrics = read(tiny.write_rollouts(tmp_path, records))
     assert (batch.advantages.tolist(), metrics["reward"]) == ([0.5] * 6 + [-0.5] * 2, 0.5)
+    assert metrics["reward_a"] == 2
     with pytest.raises(UserError, match=r"row 4.*episode 1"):
         read(tiny.write_rollouts(tmp_path, [*records, GOOD | {"episode_id": 1}]))
 

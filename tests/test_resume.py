@@ -167,7 +167,10 @@ def test_rolling_back_keeps_other_writers_files_and_those_of_live_weights(tmp_pa
     def left(root):
         return [rollouts.metadata(path, "weights_id") for path in sorted(root.glob("rollouts/*/part-*"))]
 
+    for weights_id in ("b-4", "b-8"):
+        (tmp_path / "evals" / f".shares-{weights_id}").mkdir(parents=True)
     assert resume.begin(config).step == 4 and versions.newest(tmp_path) is None
+    assert os.listdir(tmp_path / "evals") == [".shares-b-4"]
     assert (left(tmp_path), left(tmp_path / "abandoned")) == (ids[:4], ids[4:])
     config.infer.temperature = 0.5
     resume.begin(config)
