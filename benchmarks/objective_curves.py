@@ -1,6 +1,6 @@
 """Run GRPO and the six other objectives on the quickstart task, print a table, and draw docs/objectives.png.
 
-    python benchmarks/objective_curves.py [--runs FOLDER] [--steps 40] [--section.key VALUE ...]
+    python benchmarks/objective_curves.py [--runs FOLDER] [--steps 20] [--section.key VALUE ...]
 
 A run that has finished is not run again. Other flags go to every run.
 """
@@ -29,12 +29,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--runs", type=Path, default=Path("outputs/objective_curves"))
     parser.add_argument("--plot", type=Path, default=ROOT / "docs" / "objectives.png")
-    parser.add_argument("--steps", type=int, default=40)
+    parser.add_argument("--steps", type=int, default=20)
     flags, rest = parser.parse_known_args()
 
     figure, (left, right) = plt.subplots(1, 2, figsize=(9, 3.2), sharey=True, layout="constrained")
     for label, name in CONFIGS.items():
-        out = flags.runs.resolve() / f"{name}_{flags.steps}"
+        out = flags.runs.resolve() / name
         if not ((out / "final").exists() and (out / "evals" / f"step_{flags.steps:06d}.json").exists()):
             settings = ["--steps", str(flags.steps), "--eval.every", "10", "--output_dir", str(out), *rest]
             command = [sys.executable, "run.py", f"configs/{name}.toml", *settings]

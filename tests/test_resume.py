@@ -236,7 +236,7 @@ def test_a_damaged_checkpoint_is_named_and_the_one_before_takes_over(model_folde
 
 
 def test_the_stored_format_1_run_opens_and_resumes(tmp_path):
-    """Stopped after 2 of 4 steps, on 2 sharded ranks. `expected` is where it ended when resumed. Never remake it."""
+    """Trained for 2 of 4 steps on 2 sharded ranks. `expected` is where it ended when resumed. Never remake it."""
     shutil.copytree(tiny.ROOT / "tests" / "format1", tmp_path, dirs_exist_ok=True, symlinks=True)
     out = tmp_path / "out"
     stored = tiny.read_metrics(out)
