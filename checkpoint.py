@@ -63,8 +63,11 @@ def load(model: nn.Module, optimizer: Optimizer, progress: Progress, config: Con
             dcp.load(_tensors(model, optimizer), checkpoint_id=os.fspath(folder), process_group=world.control)
         except dcp.CheckpointException as error:
             raise _first_failure(error) from None
+    except (torch.OutOfMemoryError, torch.distributed.DistError):
+        raise
     except Exception as error:
-        raise UserError(f"Cannot load {folder} ({brief(error)}). Move it away to use the one before.") from None
+        way_out = "If its files are damaged, move it away to use the one before."
+        raise UserError(f"Cannot load {folder} ({brief(error)}). {way_out}") from None
 
 
 def _tensors(model: nn.Module, optimizer: Optimizer) -> dict[str, Any]:

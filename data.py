@@ -11,11 +11,13 @@ import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 import rollouts
@@ -155,19 +157,33 @@ def summarise(record: dict[str, Any], limits: Limits, config: Config, where: str
         metrics["repetition_frac"] = has_repetition(record["completion"], **config.repetition.model_dump())
     if "policy_version" in record:
         metrics["policy_lag"] = limits.step - record["policy_version"]
-    loss_mask = np.zeros(len(row.input_ids), bool)
-    loss_mask[row.scored] = True
-    loss_mask.flags.writeable = False  # every term reads it, and the user's functions get it
     columns = {name: value for name, value in record.items() if whole or name == "advantages"}
     episode = record.get("group_id", where), record.get("episode_id", where)
     return Summary(
-        Sample(where, episode, columns | {"loss_mask": loss_mask}),
+        Sample(where, episode, columns | {"loss_mask": _loss_mask(row)}),
         reward=float(record.get("reward", math.nan)),
         prompt=hashlib.blake2b(prompt.tobytes(), digest_size=16).digest(),
         prompt_len=len(prompt),
         length=len(row.input_ids),
         metrics=metrics,
     )
+
+
+def _loss_mask(row: Row) -> NDArray[np.bool_]:
+    """Read-only, since every term and the user's functions get it. One plain completion takes no memory of its own."""
+    length, start = len(row.input_ids), len(row.input_ids) - len(row.scored)
+    if len(row.scored) and row.scored[0] == start:
+        half = 1 << length.bit_length()
+        mask = _false_then_true(half)[half - start : half - start + length]
+    else:
+        mask = np.isin(np.arange(length), row.scored)
+    mask.flags.writeable = False
+    return mask
+
+
+@cache
+def _false_then_true(half: int) -> NDArray[np.bool_]:
+    return np.repeat([False, True], half)
 
 
 def _row(record: dict[str, Any], limits: Limits, sample: Sample, choices: list[Choice]) -> Row:

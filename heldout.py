@@ -8,6 +8,7 @@ from transformers import PreTrainedModel
 
 import metrics
 import storage
+import versions
 from config import Config
 from eval import score_share, summarise
 from task import Task
@@ -31,7 +32,8 @@ def evaluate(model: PreTrainedModel, task: Task, config: Config, version: Versio
     shares, step = _shares(config, version), version.number
     scores = None if shares[worker].exists() else score_share(model, task, config, worker, len(shares))
     with wait_for(lambda: storage.try_lock(config.output_dir, "evaluation"), "sampler: waiting for another", 60):
-        if _is_recorded(config, version):
+        newest = versions.newest(config.output_dir)
+        if _is_recorded(config, version) or not (newest and newest.descends_from(version.id)):  # or else abandoned
             return
         if scores is not None:
             write_json(shares[worker], scores)

@@ -52,11 +52,13 @@ def main() -> None:
         if config.lora.rank:
             lora.add(model, config, model.dtype)
         loaded: Version | None = Version()
+        check_settings = resume.watch_settings(config)
 
         while True:
             version, job = wait_for(lambda: next_job(config, worker), f"sampler: waiting for {out / 'weights'}", 60)
             if job == "exit":
                 return
+            check_settings()
             timings: Metrics = {}
             with timed(timings, "time_load"):
                 loaded = version if version == loaded or weights.load(model, version, config) else None
@@ -66,6 +68,7 @@ def main() -> None:
                 heldout.evaluate(model, task, config, version, worker)
                 continue
             records = episodes.roll_out(model, task, config, job, worker, timings)
+            check_settings()
             rollouts.write(
                 rollouts.part_path(out, job, worker, config.infer.workers),
                 [record | {"policy_version": version.number} for record in records],

@@ -1,5 +1,6 @@
 """Load a model and its tokenizer, choose the compute type, and find out whether our attention can drive it."""
 
+import hashlib
 import json
 from pathlib import Path
 from typing import Any
@@ -61,9 +62,17 @@ def load_tokenizer(name: str) -> Tokenizer:
 
 
 def revision(name: str) -> str | None:
-    """The commit of a hub model that has been loaded, which names its folder in the cache. None for a local folder."""
-    cached = None if Path(name).is_dir() else cached_file(name, "config.json", local_files_only=True)
-    return Path(cached).parent.name if cached else None
+    """A loaded hub model's commit, which names its folder in the cache. For a folder, a digest of weight samples."""
+    if not Path(name).is_dir():
+        cached = cached_file(name, "config.json", local_files_only=True)
+        return Path(cached).parent.name if cached else None
+    digest = hashlib.sha256(str((base := _adapter_base(name)) and revision(base)).encode())
+    for path in sorted(Path(name).glob("*.safetensors")):
+        with path.open("rb") as file:
+            for place in range(256):
+                file.seek(path.stat().st_size * place // 256)
+                digest.update(file.read(1024))
+    return digest.hexdigest()[:16]
 
 
 def context_length(config: PreTrainedConfig) -> int | None:

@@ -5,6 +5,7 @@ deleted only when the next checkpoint is whole.
 """
 
 import json
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -70,7 +71,8 @@ def begin(config: Config) -> Progress | None:
     if (out / "final").exists() and (final is None or final.number > progress.step):
         raise UserError(
             f"{out} holds a finished run without its last checkpoint, so it cannot go on. "
-            f"Set another output_dir, with {out / 'final'} as model.name."
+            f"Set another output_dir, with {out / 'final'} as model.name. "
+            f"Or move that away, to go back to step {progress.step}."
         )
     for key, (old, new) in changed.items():
         log(f"{key} changes from {old} to {new}")
@@ -98,7 +100,8 @@ def record_facts(config: Config, progress: Progress, **facts: Any) -> None:
     if progress.step and stored.get("model_revision") != facts["model_revision"]:
         raise UserError(
             f"{config.model.name} was at revision {stored.get('model_revision')} when this run began, and is now at "
-            f"{facts['model_revision']}. Set HF_HUB_OFFLINE=1 with a cache that has the old one, or another output_dir."
+            f"{facts['model_revision']}. Put the old weights back (for a hub model, in the cache, "
+            "and set HF_HUB_OFFLINE=1), or set another output_dir."
         )
     write_json(path, stored | facts)
 
@@ -124,6 +127,24 @@ def prune_rollouts(config: Config, step: int) -> None:
         before = min(step - config.rollouts.keep_last, checkpointed_step(config.output_dir))
         for name in ("rollouts", "tokens"):
             prune(config.output_dir / name, before, config.rollouts.keep_every)
+
+
+def watch_settings(config: Config) -> Callable[[], None]:
+    """A check for a sampler that may outlive its trainer: has the run been resumed with other sampling settings?"""
+    path = config.output_dir / "config.json"
+    first: list[dict[str, str]] = []  # a sampler that is started by hand may differ from the trainer all along
+
+    def check() -> None:
+        if path.exists():
+            differing = {
+                key: old for key, (old, _) in changes(_read_json(path), config).items() if key.startswith(SAMPLING)
+            }
+            first[:] = first or [differing]
+            if key := next((key for key, value in differing.items() if first[0].get(key) != value), None):
+                raise UserError(f"The run was resumed with {key} = {differing[key]}. Start this sampler again with it.")
+
+    check()
+    return check
 
 
 def _roll_back(out: Path, version: Version, sample_again: bool) -> None:

@@ -135,6 +135,9 @@ def _keep_pace(policy: Policy, wish: int) -> None:
                 loss.backward()
     if wish == DONE:
         policy.reshard()  # type: ignore[operator]  # after a forward alone, the root's weights are still gathered
+        # FSDP2 notes each forward for a backward that a frozen model never has. Older versions cannot forget them.
+        if hasattr(policy, "reset_iter_state") and not any(p.requires_grad for p in policy.parameters()):
+            policy.reset_iter_state()  # type: ignore[operator]
 
 
 def _backward(loss: Tensor | None, own: KeysValues, leaves: KeysValues) -> None:

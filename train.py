@@ -51,7 +51,8 @@ def main() -> int:
 def train(config: Config, progress: Progress, world: World) -> bool:
     """Go on from `progress`. False if SIGTERM came before the last step."""
     rank, device = world.rank, world.device
-    dtype = models.compute_dtype(config.model.dtype, device)
+    all_have_bfloat16 = ranks.lowest(world, int(models.compute_dtype(config.model.dtype, device) == torch.bfloat16))
+    dtype = torch.bfloat16 if all_have_bfloat16 else torch.float32
     policy, reference, teacher = load_policies(config, dtype, world)
     model, optimizer = policy.model, optimize.make_optimizer(policy, config.train)
     vocab_size, context = model.config.get_text_config().vocab_size, models.context_length(model.config)

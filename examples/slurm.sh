@@ -7,6 +7,8 @@
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=3
 #SBATCH --gpus-per-node=8
+#SBATCH --cpus-per-task=16
+#SBATCH --mem=0
 #SBATCH --time=24:00:00
 #SBATCH --signal=TERM@600
 #SBATCH --requeue

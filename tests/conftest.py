@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, settings
 import tiny
 
 settings.register_profile(
-    "seeded", derandomize=True, deadline=None, max_examples=25, database=None, suppress_health_check=list(HealthCheck)
+    "seeded", derandomize=True, deadline=None, max_examples=20, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
 

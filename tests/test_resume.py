@@ -115,6 +115,26 @@ def test_a_sampler_that_outlives_the_trainer_follows_it_back(model_folder, tmp_p
     assert max(m["mismatch_kl"] for m in untimed(out)) < 1e-9
 
 
+def test_a_sampler_that_outlives_its_settings_exits_and_writes_nothing(model_folder, tmp_path):
+    flags = [gated(tmp_path, model_folder(), after=2), *ON_POLICY, "--steps", 8]
+    sampler, trainer = forks.start("infer.py", *flags), forks.start("train.py", *flags)
+    trained(tmp_path / "out", 2)
+    kill([trainer])
+    trainer = forks.start("train.py", *flags, "--infer.temperature", 0.5)
+    tiny.until(lambda: "trainer: " in trainer.output())
+    (tmp_path / "gate").unlink()
+    assert "resumed with infer.temperature = 0.5" in forks.finish([trainer, sampler], check=False).stdout
+    assert not list(tmp_path.glob("out/rollouts/*/part-*"))
+
+
+def test_other_weights_in_the_base_models_folder_are_refused(model_folder, tmp_path):
+    shutil.copytree(model_folder(), base := tmp_path / "base")
+    flags = [tiny.write_config(tmp_path, base), "--data.fake"]
+    tiny.script("train.py", *flags, "--steps", 1)
+    textbook.nudged(model_folder()).save_pretrained(base)
+    assert "Put the old weights back" in tiny.script("train.py", *flags, check=False).stdout
+
+
 def test_the_two_sides_can_take_turns_by_hand(model_folder, tmp_path):
     flags = [tiny.write_config(tmp_path, model_folder()), *ON_POLICY]
     for steps in (1, 2):

@@ -161,6 +161,12 @@ def test_a_sampler_that_exits_quietly_stops_the_run(model_folder, tmp_path):
     assert result.returncode == 1 and result.stdout.endswith("The sampler 0 exited with status 0 before it was done.\n")
 
 
+def test_the_check_shows_a_group_and_writes_nothing(model_folder, tmp_path):
+    config = tiny.write_config(tmp_path, model_folder(), reward="by_step")
+    assert "Completion 4: reward 3 " in tiny.script("run.py", config, "--check").stdout
+    assert not (tmp_path / "out").exists()
+
+
 def test_a_trainers_error_is_the_last_thing_printed(model_folder, tmp_path):
     model = textbook.load(model_folder())
     model.model.save_pretrained(tmp_path / "headless")
