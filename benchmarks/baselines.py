@@ -94,7 +94,8 @@ def with_trl(model, tokenizer, prompts):
         save_strategy="no",
         report_to="none",
         disable_tqdm=True,
-        **{"gradient_checkpointing": False} | settings,
+        gradient_checkpointing=False,
+        **settings,
     )
     trl.GRPOTrainer(model, rank_in_group, arguments, prompts, processing_class=tokenizer, callbacks=[Timer()]).train()
 

@@ -131,9 +131,8 @@ def measure(model, work, side, options, steps):
     return median("time_step"), cells
 
 
-def settings(micro_batch, continuous, checkpointing=False):
-    chosen = dict(per_device_train_batch_size=micro_batch, use_transformers_continuous_batching=continuous)
-    return chosen | dict(gradient_checkpointing=checkpointing)
+def settings(micro_batch, continuous):
+    return dict(per_device_train_batch_size=micro_batch, use_transformers_continuous_batching=continuous)
 
 
 def main():
@@ -171,7 +170,7 @@ def main():
                 print("| " + " | ".join([name, work, trainer, *cells, speed_up]) + " |", flush=True)  # noqa: B023
 
             if options.search:  # generating and training are timed apart, so each run tries a choice for both
-                for choice in [(1, False), (2, True), (4, False), (8, True), (4, True, True)]:
+                for choice in [(1, False), (4, True), (8, False)]:
                     try:
                         show(str(choice), measure(model, work, settings(*choice), options, steps)[1])
                     except RuntimeError as error:
