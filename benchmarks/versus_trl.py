@@ -71,7 +71,7 @@ def watch(command, out, finished, cap, **environment):
         )
     try:
         while not finished(lines):
-            time.sleep(0.1)
+            time.sleep(0.25)
             ended = process.poll() is not None
             with contextlib.suppress(psutil.NoSuchProcess):
                 family = [process, *process.children(recursive=True)]
