@@ -1,6 +1,6 @@
 """Time whole GRPO steps of flatgrpo and of TRL's GRPOTrainer on the same work. Needs `pip install trl`.
 
-    python benchmarks/versus_trl.py                       # the table of docs/performance.md
+    python benchmarks/versus_trl.py                       # all work, both models, staleness 0 and 1
     python benchmarks/versus_trl.py --quick --json FILE   # distilgpt2 alone, one step each
     python benchmarks/versus_trl.py --search              # one step on each of TRL's settings, to find its best
 
@@ -38,8 +38,6 @@ SHAPES = {  # random weights, in the shapes of SmolLM2-135M and Qwen3-0.6B
     "llama": SMOL | dict(num_key_value_heads=3, tie_word_embeddings=True),
     "qwen3": QWEN | dict(num_key_value_heads=8, head_dim=128, tie_word_embeddings=True),
 }
-# TRL's fastest (micro-batch, continuous batching) on the CPU of docs/performance.md, as --search found them.
-BEST = {}
 LR, WORDS = 1e-6, 40000
 
 
@@ -146,8 +144,9 @@ def main():
     parser.add_argument("--staleness", nargs="*", type=int, choices=[0, 1])
     parser.add_argument("--groups", type=int, default=8 if gpu else 1, help="groups of 8 in a step")
     parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="bfloat16" if gpu else "float32")
-    parser.add_argument("--micro-batch", type=int, help="the baseline's, in place of the recorded best")
-    parser.add_argument("--continuous", action=argparse.BooleanOptionalAction, help="likewise, its continuous batching")
+    # On CPU, these two are what --search found fastest for TRL on distilgpt2's long prompts.
+    parser.add_argument("--micro-batch", type=int, default=8 if gpu else 1, help="the baseline's")
+    parser.add_argument("--continuous", action=argparse.BooleanOptionalAction, default=not gpu, help="TRL's batching")
     parser.add_argument(
         "--baseline", choices=["trl", "plain"], default="trl" if importlib.util.find_spec("trl") else "plain"
     )
@@ -176,10 +175,7 @@ def main():
                     except RuntimeError as error:
                         show(str(choice), [str(error).strip().splitlines()[-1]])
                 continue
-            micro_batch, continuous = BEST.get((name, work), (8, False))
-            chosen = settings(
-                options.micro_batch or micro_batch, continuous if options.continuous is None else options.continuous
-            )
+            chosen = settings(options.micro_batch, options.continuous)
             theirs, cells = measure(model, work, chosen, options, steps)
             show("TRL" if options.baseline == "trl" else "plain loop", cells)
             for lag in staleness:
