@@ -144,9 +144,8 @@ def main():
     parser.add_argument("--staleness", nargs="*", type=int, choices=[0, 1])
     parser.add_argument("--groups", type=int, default=8 if gpu else 1, help="groups of 8 in a step")
     parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="bfloat16" if gpu else "float32")
-    # On CPU, these two are what --search found fastest for TRL on distilgpt2's long prompts.
     parser.add_argument("--micro-batch", type=int, default=8 if gpu else 1, help="the baseline's")
-    parser.add_argument("--continuous", action=argparse.BooleanOptionalAction, default=not gpu, help="TRL's batching")
+    parser.add_argument("--continuous", action=argparse.BooleanOptionalAction, help="TRL's continuous batching")
     parser.add_argument(
         "--baseline", choices=["trl", "plain"], default="trl" if importlib.util.find_spec("trl") else "plain"
     )
@@ -175,7 +174,8 @@ def main():
                     except RuntimeError as error:
                         show(str(choice), [str(error).strip().splitlines()[-1]])
                 continue
-            chosen = settings(options.micro_batch, options.continuous)
+            helps = not gpu and work != "balanced"  # docs/performance.md has what was tried
+            chosen = settings(options.micro_batch, helps if options.continuous is None else options.continuous)
             theirs, cells = measure(model, work, chosen, options, steps)
             show("TRL" if options.baseline == "trl" else "plain loop", cells)
             for lag in staleness:
