@@ -24,7 +24,7 @@ import deadline
 import forked
 from config import RewardConfig
 from graders import exact_match, last_text, length, math_match, regex_format, reward_model
-from utils import UserError, load_function
+from utils import UserError, load_function, wanted
 
 BUILT_IN: dict[str, Any] = {f.__name__: f for f in (exact_match, math_match, regex_format, length, reward_model)}
 TRL_ARGUMENTS = ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric")
@@ -196,13 +196,10 @@ def _score_one(reward: Reward, sample: dict[str, Any]) -> float | None:
 
 def _call(reward: Reward, arguments: dict[str, Any]) -> Any:
     """With copies of what it takes, so that it cannot change what is stored, trained on or given to the next."""
-    parameters = inspect.signature(reward.function).parameters
-    takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
     passed = {}
-    for name, value in arguments.items():
-        if takes_all or name in parameters:
-            copier = copy.copy if name == "completion_ids" else copy.deepcopy  # which would visit every token
-            passed[name] = list(map(copier, value)) if isinstance(value, list) else copier(value)
+    for name, value in wanted(reward.function, arguments).items():
+        copier = copy.copy if name == "completion_ids" else copy.deepcopy  # which would visit every token
+        passed[name] = list(map(copier, value)) if isinstance(value, list) else copier(value)
     return reward.function(**passed | reward.kwargs)
 
 

@@ -17,7 +17,8 @@ import torch.distributed as dist
 from numpy.typing import NDArray
 
 from config import Config, LossConfig, TermConfig
-from utils import UserError, brief, load_function
+from ranks import World, from_zero
+from utils import UserError, brief, load_function, wanted
 
 BUILT_IN = {
     "function": ("rl", "sft", "opd"),
@@ -109,19 +110,13 @@ def _check_functions(term: TermConfig, key: str) -> None:
             raise UserError(f'{key}.{field} is "{spec}", whose file does not load ({brief(error)}). Fix it.') from None
         offered = term.kwargs | dict.fromkeys(INPUTS.split() if field == "function" else ())
         try:
-            inspect.signature(function).bind(*[None, None] * (field != "function"), **_wanted(function, offered))
+            inspect.signature(function).bind(*[None, None] * (field != "function"), **wanted(function, offered))
         except TypeError as error:
             gets = f"any of {INPUTS.replace(' ', ', ')}" if field == "function" else "(sample, group)"
             raise UserError(f"{key}.{field}: cannot call {spec} ({error}). It gets {gets}, and {key}.kwargs.") from None
-        unused -= _wanted(function, offered).keys()
+        unused -= wanted(function, offered).keys()
     if unused:
         raise UserError(f'{key}.kwargs has "{min(unused)}", which no function of yours in that term takes. Remove it.')
-
-
-def _wanted(function: Any, offered: dict[str, Any]) -> dict[str, Any]:
-    parameters = inspect.signature(function).parameters
-    takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
-    return {name: value for name, value in offered.items() if takes_all or name in parameters}
 
 
 _load = cache(load_function)
@@ -131,7 +126,7 @@ def call(term: TermConfig, field: str, where: str, *arguments: Any, **inputs: An
     """Call a function of the user's on one row, with the inputs and `kwargs` that it names."""
     function = _load(spec := getattr(term, field), f"The {field} of a loss term")
     try:
-        return function(*arguments, **_wanted(function, inputs | term.kwargs))
+        return function(*arguments, **wanted(function, inputs | term.kwargs))
     except Exception as error:
         line = traceback.extract_tb(error.__traceback__)[:2][-1].lineno
         raise UserError(f"{spec} failed at its line {line}, on {where}: {brief(error)}") from None
@@ -144,16 +139,7 @@ def choose(
     if not (reads_samples(config.loss) and ranks > 1 and dist.is_initialized()):
         return _choose(samples, left_out, config)
     # The user's functions may be random, and the ranks must agree on the rows and the denominators.
-    message: list[Any] = [None]
-    if rank == 0:
-        try:
-            message = [_choose(samples, left_out, config)]
-        except UserError as error:
-            message = [error]
-    dist.broadcast_object_list(message, src=0)
-    if isinstance(message[0], UserError):
-        raise message[0]
-    return message[0]
+    return from_zero(World(rank, ranks, control=dist.group.WORLD), lambda: _choose(samples, left_out, config))
 
 
 def _choose(

@@ -4,7 +4,6 @@ All unfinished episodes take each turn in one batch. With no tools and no enviro
 """
 
 import copy
-import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import compress
@@ -24,7 +23,7 @@ from sampling import Completion
 from task import Task
 from toolcalls import Message
 from transcript import Transcript
-from utils import UserError
+from utils import UserError, wanted
 
 
 @dataclass
@@ -123,9 +122,7 @@ def _respond(episode: Episode, calls: list[dict[str, Any] | None], task: Task, c
 
 def _ask(environment: Callable[..., Any], episode: Episode, config: Config) -> str | None:
     """The next user turn. The function gets the conversation so far, and the dataset's columns that it names."""
-    parameters = inspect.signature(environment).parameters
-    takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
-    arguments = {name: value for name, value in episode.prompt.columns.items() if takes_all or name in parameters}
+    arguments = wanted(environment, episode.prompt.columns)
     arguments["messages"] = [*episode.prompt.content, *episode.messages]
     name = f"chat.environment, {config.chat.environment},"
     try:

@@ -1,6 +1,7 @@
 """What every script needs: errors for users, logging, atomic writes, waiting, and loading a user's function."""
 
 import importlib.util
+import inspect
 import json
 import os
 import re
@@ -138,3 +139,10 @@ def load_function(spec: str, key: str) -> Callable[..., Any]:
         defined = [other for other, value in members.items() if getattr(value, "__module__", None) == module_name]
         raise UserError(f'{file} has no function "{name}". It defines: {", ".join(defined) or "none"}. Fix {key}.')
     return members[name]
+
+
+def wanted(function: Callable[..., Any], offered: dict[str, Any]) -> dict[str, Any]:
+    """The keyword arguments that a user's function names, or all of them if it takes **kwargs."""
+    parameters = inspect.signature(function).parameters
+    takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    return {name: value for name, value in offered.items() if takes_all or name in parameters}
