@@ -39,12 +39,13 @@ def limit(seconds: float, message: str) -> Iterator[None]:
 
     previous = signal.signal(signal.SIGUSR2, interrupt) if on_main else None
     watcher = threading.Thread(target=watch, daemon=True)
-    watcher.start()
     try:
+        watcher.start()  # a short limit can be over before this returns
         yield
     finally:
         done.set()
-        watcher.join()
+        if watcher.is_alive():
+            watcher.join()
         if on_main:
             signal.signal(signal.SIGUSR2, previous)
     if overdue.is_set():  # a bare `except:` swallowed it

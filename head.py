@@ -31,13 +31,17 @@ def _finish(model: PreTrainedModel, raw: Tensor) -> Tensor:
 def logits(model: PreTrainedModel, hidden: Tensor) -> Tensor:
     """[N, hidden] -> [N, V], with no gradient."""
     layer = model.get_output_embeddings()
-    return _finish(model, layers.wide_linear(hidden, layer.weight, layer.bias))
+    return _finish(model, layers.linear(hidden, layer.weight, layer.bias))
 
 
 def chunked_loss(model: PreTrainedModel, hidden: Tensor, chunk_loss: ChunkLoss) -> Tensor:
-    """The sum of `chunk_loss` over chunks of hidden [N, hidden], differentiable."""
+    """The sum of `chunk_loss` over chunks of hidden [N, hidden], differentiable.
+
+    Backpropagate it once, and unscaled: if the weight has a float32 `.grad`, its gradient is added there at once.
+    """
     layer = model.get_output_embeddings()
     size = max(1, CHUNK_LOGITS[hidden.device.type] // layer.weight.shape[0])
+    size = size // 32 * 32 or size  # matmul kernels like round sizes
     chunks = [slice(start, start + size) for start in range(0, len(hidden), size)]
     if not torch.is_grad_enabled():
         return sum((chunk_loss(logits(model, hidden[rows]), rows) for rows in chunks), hidden.new_zeros(()).float())
@@ -91,25 +95,29 @@ class _GradientInForward(torch.autograd.Function):
     ) -> Tensor:
         total = hidden.new_zeros((), dtype=torch.float32)
         d_hidden = torch.empty_like(hidden)
-        d_weight = torch.zeros_like(weight, dtype=torch.float32) if ctx.needs_input_grad[1] else None  # not with LoRA
+        d_weight = weight.grad if weight.is_leaf and weight.requires_grad and weight.dtype == torch.float32 else None
+        added = d_weight is not None
+        if ctx.needs_input_grad[1] and not added:  # LoRA needs none
+            d_weight = torch.zeros_like(weight, dtype=torch.float32)
         d_bias = None if bias is None else torch.zeros_like(bias, dtype=torch.float32)
         for rows in chunks:
-            raw = layers.wide_linear(hidden[rows], weight, bias).requires_grad_()
+            raw = layers.linear(hidden[rows], weight, bias).requires_grad_()
             with torch.enable_grad():
                 loss = chunk_loss(raw, rows)
             (d_raw,) = torch.autograd.grad(loss, raw)
             total += loss
-            d_hidden[rows] = d_raw @ weight
+            d_hidden[rows] = (weight.T @ d_raw.T).T  # on CPU, faster than d_raw @ weight
             if d_weight is not None and weight.dtype == torch.float32:
                 d_weight.addmm_(d_raw.T, hidden[rows])
             elif d_weight is not None:
                 d_weight += d_raw.T @ hidden[rows]
             if d_bias is not None:
                 d_bias += d_raw.sum(0, dtype=torch.float32)
-        ctx.gradients = d_hidden, d_weight, d_bias
+        ctx.gradients = d_hidden, None if added else d_weight, d_bias
         return total
 
     @staticmethod
     def backward(ctx: Any, *d_outputs: Tensor) -> tuple[Tensor | None, ...]:
+        torch._assert_async(d_outputs[0] == 1, "Scale the loss inside chunk_loss, not after chunked_loss.")
         gradients, ctx.gradients = ctx.gradients, None  # let go, so that autograd can add to them in place
-        return *(None if gradient is None else gradient.mul_(d_outputs[0]) for gradient in gradients), None, None
+        return *gradients, None, None

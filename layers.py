@@ -1,6 +1,5 @@
 """Faster forms of some of HF's layers. Each computes the same function as the one it replaces."""
 
-import math
 from functools import partial
 
 import torch
@@ -8,7 +7,7 @@ from torch import Tensor, nn
 from transformers.activations import NewGELUActivation
 from transformers.pytorch_utils import Conv1D
 
-FEW_ROWS, BLOCK = 256, 64
+FEW_ROWS, LARGE_WEIGHT = 64, 2**20
 
 
 def fuse_gelu(model: nn.Module) -> None:
@@ -19,28 +18,36 @@ def fuse_gelu(model: nn.Module) -> None:
                 setattr(parent, name, nn.GELU(approximate="tanh"))
 
 
-def wide_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """For the output layer, with no gradient. On CPU in float32, oneDNN is about 1.5 times as fast as the default."""
-    if x.is_cpu and x.dtype == torch.float32 and x.numel() and torch.backends.mkldnn.is_available():
-        return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
-    return nn.functional.linear(x, weight, bias)
-
-
 def for_cpu_decoding(model: nn.Module) -> None:
     """Speed up the model's linear layers on few rows. It can then no longer be trained."""
     for module in model.modules():
         if type(module) is Conv1D:  # GPT-2's is [in, out]. Only the order in memory changes.
             module.weight.data = module.weight.data.T.contiguous().T
         if type(module) is Conv1D or type(module) is nn.Linear:
-            weight = module.weight.data.T if type(module) is Conv1D else module.weight.data
-            blocks = weight.unflatten(0, (-1, math.gcd(len(weight), BLOCK))).mT  # a view, so new weights reach it
-            module.forward = partial(_in_blocks, weight, blocks, module.bias)  # type: ignore[method-assign]
+            weight = module.weight.data.T if type(module) is Conv1D else module.weight.data  # new weights reach a view
+            module.forward = partial(linear, weight=weight, bias=module.bias)  # type: ignore[method-assign]
 
 
-def _in_blocks(weight: Tensor, blocks: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
-    """x [..., in] @ blocks [out / 64, in, 64]. Each block stays in a core's cache, and even one row uses all cores."""
-    rows = x.reshape(1, -1, x.shape[-1])
-    if rows.shape[1] > FEW_ROWS:
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """x [..., in], weight [out, in] -> [..., out], with no gradient.
+
+    On CPU in float32, torch's own is up to three times slower on few rows, or on a wide output layer.
+    """
+    if not (x.is_cpu and x.dtype == torch.float32 and x.numel() and torch.backends.mkldnn.is_available()):
         return nn.functional.linear(x, weight, bias)
-    y = torch.bmm(rows.expand(len(blocks), -1, -1), blocks).transpose(0, 1).reshape(*x.shape[:-1], len(weight))
+    rows, wide = x.reshape(-1, x.shape[-1]), weight.shape[0] > 16 * weight.shape[1]
+    if len(rows) > FEW_ROWS:
+        return _onednn(x, weight, bias) if wide else nn.functional.linear(x, weight, bias)
+    # With the weight on the left, the library repacks the few rows and reads the weight once, as it lies.
+    if wide or (len(rows) > 4 and weight.numel() >= LARGE_WEIGHT):  # oneDNN takes longer to start
+        y = _onednn(weight, rows, None)
+    elif len(rows) == 1 and weight.shape[0] % 2 == 0:  # a matrix times a vector runs on one core, but a batch does not
+        y = torch.bmm(weight.reshape(2, -1, weight.shape[1]), rows.T.expand(2, -1, -1)).view(-1, 1)
+    else:
+        y = torch.mm(weight, rows.T)
+    y = y.T.contiguous().view(*x.shape[:-1], -1)
     return y if bias is None else y.add_(bias)
+
+
+def _onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")

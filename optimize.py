@@ -19,6 +19,11 @@ def make_optimizer(policy: Policy, settings: TrainConfig) -> Optimizer:
     # Gradients exist from the start, so that a rank with no rows reduces and steps just as the others do.
     for parameter in trained:
         parameter.grad = torch.zeros_like(parameter)
+    # An embedding then adds to its tokens' rows of that gradient, where each pass would make a whole second one.
+    if policy.model.device.type == "cpu" and policy.dtype == torch.float32 and not policy.sharded_over:
+        for module in policy.modules():
+            if isinstance(module, torch.nn.Embedding):
+                module.sparse = True
     if settings.optimizer == "sgd":
         return torch.optim.SGD(trained, lr=settings.lr)
     return torch.optim.AdamW(trained, lr=settings.lr, weight_decay=settings.weight_decay, fused=True)

@@ -109,7 +109,7 @@ def _kill_marked(mark: str) -> None:
         for process in marked:
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.kill()
-        while any(map(_alive, marked)) and time.monotonic() < deadline:
+        while any(map(alive, marked)) and time.monotonic() < deadline:
             time.sleep(0.02)
 
 
@@ -159,7 +159,7 @@ def run_script(main: Callable[[], int | None], name: str) -> None:
     os._exit(1)  # an orderly exit can wait for ever on a collective, or on a thread of the user's
 
 
-def _alive(process: psutil.Process) -> bool:
+def alive(process: psutil.Process) -> bool:
     try:
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
@@ -169,7 +169,7 @@ def _alive(process: psutil.Process) -> bool:
 def _exit_after(pids: list[int]) -> None:
     with contextlib.suppress(psutil.NoSuchProcess):
         watched = [psutil.Process(pid) for pid in pids]
-        while all(map(_alive, watched)):
+        while all(map(alive, watched)):
             time.sleep(0.5)
     os._exit(1)
 

@@ -1,4 +1,4 @@
-"""Check the settings and the data, start the samplers and torchrun on this machine, and stop them all together.
+"""Check the settings and the data, start the samplers and the trainer on this machine, and stop them all together.
 
     python run.py [CONFIG] [--check] [--section.key VALUE ...]
 
@@ -69,13 +69,13 @@ def main() -> int:
     trainer, samplers = json.loads(os.environ.pop(CHECKED))
 
     settings = sys.argv[1:]
-    torchrun = [
-        str(HERE / "processes.py"),
-        "--standalone",
-        "--local-addr=127.0.0.1",
-        f"--nproc-per-node={config.train.ranks}",
-    ]
-    children = [Child("trainer", [*torchrun, "--", str(HERE / "train.py"), *settings], trainer)]
+    command, ranks = [str(HERE / "train.py"), *settings], config.train.ranks
+    if ranks > 1:
+        options = ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
+        command = [str(HERE / "processes.py"), *options, "--", *command]
+    else:  # torchrun would only cost time and memory. A cluster may have set these for a job of several.
+        trainer |= {"WORLD_SIZE": "1", "LOCAL_RANK": "-1"}
+    children = [Child("trainer", command, trainer)]
     for worker, environment in enumerate(samplers):
         children.append(
             Child(f"sampler {worker}", [str(HERE / "infer.py"), *settings, f"--worker={worker}"], environment)

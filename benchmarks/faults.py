@@ -8,6 +8,7 @@ the weights of an unbroken one, bit for bit. It runs a tiny model on two sharded
 
 import argparse
 import contextlib
+import glob
 import json
 import os
 import random
@@ -24,6 +25,8 @@ import torch.distributed.checkpoint as dcp
 
 ROOT = Path(__file__).parent.parent
 sys.path += [str(ROOT), str(ROOT / "tests")]
+from processes import alive
+
 import forks
 import tiny
 
@@ -32,17 +35,10 @@ WRITES = ["checkpoints/.*.tmp", "weights/.step*.tmp", "rollouts/*/.*.tmp"]
 MOMENTS = ["start-up", "any time", "any time", *WRITES]
 
 
-def alive(process):
-    with contextlib.suppress(psutil.NoSuchProcess):
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    return False
-
-
 def role(process):
     scripts = {"train.py": "rank", "infer.py": "sampler", "processes.py": "torchrun"}
     with contextlib.suppress(psutil.NoSuchProcess):
-        return next((scripts[Path(w).name] for w in process.cmdline() if Path(w).name in scripts), "launcher")
-    return "gone"
+        return next((scripts[Path(w).name] for w in process.cmdline() if Path(w).name in scripts), None)
 
 
 def left_over(out):
@@ -84,7 +80,7 @@ def check_files(out):
 
 def survive(folder, kills, seed):
     """Returns how often each process was hit at each kind of moment, and the steps of the finished run."""
-    rng, out, hits, steps = random.Random(seed), folder / "out", Counter(), 0
+    rng, out, hits, furthest = random.Random(seed), folder / "out", Counter(), 0
     tiny.save_model("llama", folder / "model")
     flags = [tiny.write_config(folder, folder / "model"), *SETTINGS.split(), "--eval.path", folder / "prompts.jsonl"]
     for kill in range(kills):
@@ -93,9 +89,10 @@ def survive(folder, kills, seed):
             parent = psutil.Process(launcher.pid)
             wait_for_moment(moment := rng.choice(MOMENTS), launcher, out, rng)
             family = [parent, *parent.children(recursive=True)]
-            name = role(victim := rng.choice(family))
+            victim = rng.choice([parent, *filter(role, family[1:])])  # not what a library starts for a moment
+            name = role(victim) or "launcher"
             if moment in WRITES:  # last, since a write is over in milliseconds
-                tiny.until(lambda: any(out.glob(moment)), pause=0.0002)
+                tiny.until(lambda: glob.glob(moment, root_dir=out), pause=0.0002)
             victim.kill()
             launcher.join(25)
             assert launcher.exitcode in (1, -9), launcher.output()
@@ -104,10 +101,11 @@ def survive(folder, kills, seed):
             launcher.kill()
         torn = len(list(out.rglob(".*.tmp")))
         steps = check_files(out)
+        furthest = max(furthest, steps)  # a resume goes back to its checkpoint
         hits.update([name, moment, *["left a write unfinished"] * bool(torn)])
         print(f"kill {kill + 1}: {name} at {moment}; {steps} steps, {torn} unfinished writes", flush=True)
 
-    flags += ["--steps", steps := steps + 3]
+    flags += ["--steps", steps := furthest + 3]
     tiny.run(*flags, ranks=2, workers=2)
     tiny.run(*flags, "--output_dir", folder / "unbroken", ranks=2, workers=2)
     assert check_files(out) == steps and not list(out.rglob(".*.tmp"))

@@ -14,6 +14,7 @@ from types import SimpleNamespace
 
 CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
 FLAGS = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-sync"
+FLAGS += " --allow-pre-commit-input"  # or a click before the first frame is dropped
 FLAGS += " --disable-component-update --remote-debugging-pipe" + " --no-sandbox" * (os.geteuid() == 0)
 
 

@@ -1,8 +1,10 @@
 """Real processes that start in milliseconds: forks of a server that has imported the libraries, and none of ours."""
 
+import contextlib
 import multiprocessing
 import os
 import runpy
+import secrets
 import socket
 import sys
 import tempfile
@@ -46,9 +48,11 @@ def start(script, *arguments, cwd=ROOT, **environment):
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """Below the range that the kernel hands out, so that no other socket gets it before it is used."""
+    while True:
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            probe.bind(("127.0.0.1", port := 10000 + secrets.randbelow(20000)))
+            return port
 
 
 def start_ranks(ranks, *arguments, **options):

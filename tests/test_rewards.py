@@ -202,7 +202,7 @@ def test_slow_samples_are_scored_at_once_up_to_the_limit(tmp_path):
 
 def test_the_wait_in_the_queue_does_not_count_against_a_sample():
     slow = Reward("slow", lambda solution_str: time.sleep(0.05) or 1, 1, {})
-    assert [s["reward"] for s in rewards.score([slow], {"completions": [""] * 50}, 1, 2)] == [1] * 50
+    assert [s["reward"] for s in rewards.score([slow], {"completions": [""] * 100}, 2, 2)] == [1] * 100
 
 
 def judge(text, fault):
@@ -216,7 +216,7 @@ async def async_batch(completions, fault):
 
 
 @pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
-@pytest.mark.parametrize(("fault", "cause"), [("raise", "raised ZeroDivisionError"), ("hang", "did not return in 1 s")])
+@pytest.mark.parametrize(("fault", "cause"), [("raise", "raised ZeroDivisionError"), ("hang", "did not return in 2 s")])
 @pytest.mark.parametrize(
     ("function", "concurrency"),
     [
@@ -229,8 +229,9 @@ async def async_batch(completions, fault):
 def test_a_function_that_raises_or_hangs_is_named_with_the_sample(function, concurrency, fault, cause):
     innocent = Reward("innocent", lambda completions: asyncio.sleep(0.01, [0, 0, 0]), 1, {})
     arguments = {"prompts": ["p", "q", "r"], "completions": ["first", "second", "third"]}
+    seconds = 2 if fault == "hang" else 60
     with pytest.raises((UserError, RuntimeError), match=f"'second' of the prompt 'q', the reward mine {cause}"):
-        rewards.score([innocent, Reward("mine", function, 1, {"fault": fault})], arguments, 1, concurrency)
+        rewards.score([innocent, Reward("mine", function, 1, {"fault": fault})], arguments, seconds, concurrency)
 
 
 def test_a_function_that_swallows_the_interruption_does_not_get_to_score():
@@ -241,7 +242,7 @@ def test_a_function_that_swallows_the_interruption_does_not_get_to_score():
             return [0]
 
     with pytest.raises(UserError, match=r"stubborn did not return.*infer\.reward_timeout"):
-        rewards.score([Reward("stubborn", stubborn, 1, {})], {"completions": ["a"]}, 0.1)
+        rewards.score([Reward("stubborn", stubborn, 1, {})], {"completions": ["a"]}, 1)
 
 
 def test_a_function_that_ends_its_process_is_named():

@@ -8,6 +8,7 @@ import torch
 from pytest import approx
 
 import data
+import kvcache
 import layers
 import models
 import sampling
@@ -65,6 +66,25 @@ def test_sampler_on_cuda_agrees_with_the_plain_forward(model_folder, architectur
     for index, completion in enumerate(sample(folder, model=model, stop=["e", "q"])):
         expected = textbook.logprobs(plain, PROMPTS[index // 4] + completion.ids)[-len(completion.ids) :]
         assert completion.logprobs == approx(expected.tolist(), abs=1e-4)
+
+
+@pytest.mark.parametrize("rows", [0, 1, 2, 4, 5, 64, 65])
+@pytest.mark.parametrize("shape", [(6, 5), (7, 5), (1024, 1024), (101, 4)])
+def test_the_fast_linear_layer_equals_torchs(rows, shape):
+    torch.manual_seed(0)
+    x, weight = torch.randn(rows, 1, shape[1]), torch.randn(shape) / shape[1] ** 0.5
+    for bias in (None, torch.randn(shape[0])):
+        torch.testing.assert_close(layers.linear(x, weight, bias), torch.nn.functional.linear(x, weight, bias))
+
+
+@pytest.mark.parametrize("architecture", tiny.SHARED)
+def test_rows_sample_the_same_from_a_shared_prompt_and_from_a_copy(model_folder, monkeypatch, architecture):
+    found = []
+    for few_rows in (0, 2, 4):  # copy never, once half the rows are done, and at the start
+        monkeypatch.setattr(kvcache, "FEW_ROWS", few_rows)
+        found.append(sample(model_folder(architecture), stop=["e", "q", "3"]))
+    for never, *others in zip(*found, strict=True):
+        assert all(never.ids == x.ids and never.logprobs == approx(x.logprobs, abs=1e-4) for x in others)
 
 
 def test_each_prompt_runs_once_and_finished_rows_stop_running(model_folder):
