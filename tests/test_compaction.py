@@ -33,9 +33,10 @@ def sampled(folder, window_size, stride):
         models.load_model(folder, torch.float32, tiny.CPU),
         CompactionConfig(window_size=window_size, stride=stride),
     )
-    settings = InferConfig(group_size=2, max_new_tokens=24, temperature=0.7, stop=["e"])
+    # Three rows a prompt start on the shared prompt, and the longest end on copies of it.
+    settings = InferConfig(group_size=3, max_new_tokens=24, temperature=0.7, stop=["e"])
     completions = sampling.sample(model, models.load_tokenizer(folder), PROMPTS, PROMPTS, settings, window)
-    prompts = [prompt for prompt in PROMPTS for _ in range(2)]
+    prompts = [prompt for prompt in PROMPTS for _ in range(3)]
     return [
         {
             "input_ids": prompt + completion.ids,
@@ -73,7 +74,7 @@ def test_sampler_and_trainer_equal_the_masked_forward(model_folder, tmp_path, ar
     metrics = data.read_batch(
         tiny.write_rollouts(tmp_path, records), limits, Config(model={"name": "x"}), 0, 1, tiny.CPU
     )[1]
-    assert metrics["evictions"] == sum(len(record["evictions"]) for record in records) / 10 > 0
+    assert metrics["evictions"] == sum(len(record["evictions"]) for record in records) / 15 > 0
 
 
 @pytest.mark.parametrize("shift", [None, 1, -1])
