@@ -3,12 +3,13 @@
     python benchmarks/limits.py
 
 Training: the FLOP/s of a step's forward, backward and update, against one large matmul. It counts 6 FLOP for each
-weight and token that is run, and no attention. Decoding: the time of a token for 8 rows, against its matmuls.
+weight and token that is run, and no attention. Decoding: the time of a token for 1 and 8 rows, against its
+matmuls alone, and against reading their weights once.
 """
 
 import sys
 import tempfile
-import time
+import timeit
 from pathlib import Path
 
 import numpy as np
@@ -32,14 +33,10 @@ from versions import Version
 CPU, (PROMPT, LENGTHS) = torch.device("cpu"), WORK["balanced"]
 
 
-def best(work, repeats):
-    work()
-    seconds = []
-    for _ in range(repeats):
-        start = time.perf_counter()
-        work()
-        seconds.append(time.perf_counter() - start)
-    return min(seconds)
+def medians(works, repeats):
+    """Seconds for each. They take turns, so that a change in the machine's speed reaches all of them."""
+    seconds = [[timeit.timeit(work, number=1) for work in works] for _ in range(repeats + 2)]
+    return np.median(seconds[2:], axis=0)
 
 
 def linear_layers(model):
@@ -59,31 +56,35 @@ def training(config):
 
     head = policy.model.get_output_embeddings().weight.numel()
     body = sum(layer.weight.numel() for layer in linear_layers(policy.model)) - head
-    return 6 * (body * (PROMPT + sum(LENGTHS) - len(LENGTHS)) + head * sum(LENGTHS)) / best(step, 2)
+    square = torch.randn(3072, 3072)
+    flop = [6 * (body * (PROMPT + sum(LENGTHS) - len(LENGTHS)) + head * sum(LENGTHS)), 4 * 2 * 3072**3]
+    return flop / medians([step, lambda: [square @ square for _ in range(4)]], 3) / 1e9
 
 
 @torch.inference_mode()
-def decoding(config):
-    model, rows = models.load_for_sampling(config.model), len(LENGTHS)
+def decoding(config, rows):
+    model = models.load_for_sampling(config.model)
     cache, _ = kvcache.prefill(model, [torch.arange(PROMPT)], rows, 128)
     inputs = [(m, torch.randn(rows, m.nx if type(m) is Conv1D else m.in_features)) for m in linear_layers(model)]
 
     def token():
         sampling.draw(kvcache.decode(model, cache, torch.arange(rows)), torch.rand(rows), 1.0)[0].tolist()
 
-    for _ in range(LENGTHS[0] // 2 - 10):  # to the middle of a completion
+    for _ in range(LENGTHS[0] // 2 - 15):  # to the middle of a completion
         token()
-    return best(token, 20), best(lambda: [layer(x) for layer, x in inputs], 20)
+    works = [token, lambda: [layer(x) for layer, x in inputs], lambda: [layer.weight.sum() for layer, _ in inputs]]
+    return medians(works, 30) * 1000
 
 
 if __name__ == "__main__":
-    square = torch.randn(3072, 3072)
-    peak = 2 * 3072**3 / best(lambda: square @ square, 5)
-    print(f"a large matmul: {peak / 1e9:.0f} GFLOP/s")
     for name in ("distilgpt2", "llama"):
         with tempfile.TemporaryDirectory() as folder:
             make_model(name, folder)
             config = Config(model={"name": folder, "dtype": "float32"}, loss={"kl_coef": 0})
-            rate, (token, matmuls) = training(config), decoding(config)
-        print(f"{name}: trains at {rate / 1e9:.0f} GFLOP/s, {rate / peak:.0%} of that;", end=" ")
-        print(f"a token takes {token * 1000:.0f} ms, of which {matmuls * 1000:.0f} ms are matmuls")
+            rate, peak = training(config)
+            print(f"{name}: trains at {rate:.0f} GFLOP/s, {rate / peak:.0%} of a large matmul's {peak:.0f}")
+            for rows in (1, len(LENGTHS)):
+                line = (
+                    "  a token for {} rows: {:.0f} ms; its matmuls alone: {:.0f} ms; reading their weights: {:.0f} ms"
+                )
+                print(line.format(rows, *decoding(config, rows)), flush=True)
