@@ -80,7 +80,8 @@ def race(side, seed, target):
                 start, folder = time.monotonic(), Path(out) / "weights" / f"step_{step:06d}"
                 while not folder.exists():
                     assert process.poll() is None, log.seek(0) or log.read()
-                    time.sleep(0.05)
+                    assert process.memory_info().rss < psutil.virtual_memory().total / 2, "stopped at the memory cap"
+                    time.sleep(0.1)
                 seconds += time.monotonic() - start
                 for member in (family := [process, *process.children(recursive=True)]):
                     member.suspend()
