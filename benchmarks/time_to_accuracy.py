@@ -1,8 +1,8 @@
 """Wall time until the quickstart reaches a held-out accuracy, for flatgrpo and for TRL. Needs `pip install trl`.
 
-    python benchmarks/time_to_accuracy.py [--target 0.6] [--seeds 0 1 2]
+    python benchmarks/time_to_accuracy.py [--target 0.5] [--seeds 0 1 2]
 
-Both get the settings of configs/quickstart.toml, and start-up counts. Every 5 steps the run and its clock are paused,
+Both get the settings of configs/quickstart.toml, and start-up counts. Every 2 steps the run and its clock are paused,
 and this script scores its weights with eval.py's code.
 """
 
@@ -24,7 +24,7 @@ from config import ModelConfig, load_config
 from eval import score_share, summarise
 from task import load_task
 
-EVERY, MICRO_BATCH = 5, 64
+EVERY, MICRO_BATCH = 2, 64
 
 
 def with_trl(out, seed):
@@ -99,7 +99,7 @@ def race(side, seed, target):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--target", type=float, default=0.6)
+    parser.add_argument("--target", type=float, default=0.5)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     options = parser.parse_args()
     print("| seed | flatgrpo | TRL | speed-up |\n|---|---|---|---|")
