@@ -18,6 +18,8 @@ from transformers import AttentionInterface, PreTrainedModel
 from utils import UserError
 
 NAME = "flatgrpo"
+# On recent GPUs torch prefers cuDNN's attention, which builds a plan for each new shape. Ours change on every call.
+torch.backends.cuda.enable_cudnn_sdp(False)
 
 
 @dataclass(frozen=True)
@@ -75,13 +77,13 @@ def cap(scores: Tensor, limit: float | None) -> Tensor:
 
 
 def attention(layer: Layer, query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None = None) -> Tensor:
-    """Attention under `bias` [Q, K] of 0 and -inf. With no bias, the keys are the queries' own tokens, in order."""
+    """Attention under `bias` [..., Q, K] of 0 and -inf. With none, the keys are the queries' own tokens, in order."""
     length = query.shape[2]
     if bias is None and (layer.softcap is not None or length > (layer.window or length)):
         positions = torch.arange(length, device=query.device)
         bias = as_bias(visible(layer, positions, positions), query.dtype)
     # CUDA's fused kernel for a bias needs one key head per query head.
-    if layer.softcap is not None or (query.is_cuda and bias is not None):
+    if key.shape[1] != query.shape[1] and (layer.softcap is not None or (query.is_cuda and bias is not None)):
         key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], dim=1) for x in (key, value))
     if layer.softcap is not None:  # SDPA cannot soft-cap
         assert bias is not None

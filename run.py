@@ -73,8 +73,8 @@ def main() -> int:
     if ranks > 1:
         options = ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
         command = [str(HERE / "processes.py"), *options, "--", *command]
-    else:  # torchrun would only cost time and memory. A cluster may have set these for a job of several.
-        trainer |= {"WORLD_SIZE": "1", "LOCAL_RANK": "-1"}
+    else:  # torchrun would only cost time and memory. A cluster may have set these, which accelerate reads.
+        trainer |= {"WORLD_SIZE": "1", "PMI_SIZE": "1", "LOCAL_RANK": "-1"}
     children = [Child("trainer", command, trainer)]
     for worker, environment in enumerate(samplers):
         children.append(

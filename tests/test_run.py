@@ -28,8 +28,8 @@ import tiny
 
 
 @contextlib.contextmanager
-def started(*arguments):
-    process = forks.start(*arguments)
+def started(*arguments, **environment):
+    process = forks.start(*arguments, **environment)
     try:
         yield process
     finally:
@@ -115,21 +115,22 @@ def test_a_sampler_runs_ahead_by_max_staleness_and_no_further(model_folder, tmp_
 
 
 @pytest.mark.parametrize(
-    ("victim", "number", "status", "last_line"),
+    ("victim", "ranks", "number", "status", "last_line"),
     [
-        ("run.py", signal.SIGINT, 130, "Stopped by SIGINT."),
-        ("run.py", signal.SIGTERM, 143, "Stopped by SIGTERM."),
-        ("train.py", signal.SIGTERM, 143, "Stopped by SIGTERM."),
-        ("run.py", signal.SIGKILL, -9, None),
-        ("infer.py", signal.SIGKILL, 1, "The sampler 0 was killed by SIGKILL."),
-        ("train.py", signal.SIGKILL, 1, "The trainer's rank 1 was killed by SIGKILL."),
-        ("processes.py", signal.SIGKILL, 1, "The trainer was killed by SIGKILL."),
+        ("run.py", 1, signal.SIGINT, 130, "Stopped by SIGINT."),
+        ("run.py", 1, signal.SIGTERM, 143, "Stopped by SIGTERM."),
+        ("train.py", 2, signal.SIGTERM, 143, "Stopped by SIGTERM."),
+        ("run.py", 1, signal.SIGKILL, -9, None),
+        ("infer.py", 1, signal.SIGKILL, 1, "The sampler 0 was killed by SIGKILL."),
+        ("train.py", 2, signal.SIGKILL, 1, "The trainer's rank 1 was killed by SIGKILL."),
+        ("train.py", 1, signal.SIGKILL, 1, "The trainer was killed by SIGKILL."),
+        ("processes.py", 2, signal.SIGKILL, 1, "The trainer was killed by SIGKILL."),
     ],
 )
-def test_when_one_process_ends_all_do(model_folder, tmp_path, victim, number, status, last_line):
+def test_when_one_process_ends_all_do(model_folder, tmp_path, victim, ranks, number, status, last_line):
     config = tiny.write_config(tmp_path, model_folder())
-    ranks = 2 if victim in ("train.py", "processes.py") else 1
-    with started("run.py", config, "--steps", "100000", "--train.ranks", str(ranks)) as launcher:
+    cluster = dict(WORLD_SIZE=4, RANK=2, OMPI_COMM_WORLD_SIZE=4) if ranks == 1 else {}  # which run.py must not join
+    with started("run.py", config, "--steps", "100000", "--train.ranks", ranks, **cluster) as launcher:
         tiny.until((tmp_path / "out" / "metrics.jsonl").exists)
         family = [parent := psutil.Process(launcher.pid), *parent.children(recursive=True)]
         named = [process for process in family if any(word.endswith(victim) for word in process.cmdline()[1:3])]

@@ -68,6 +68,16 @@ def test_sampler_on_cuda_agrees_with_the_plain_forward(model_folder, architectur
         assert completion.logprobs == approx(expected.tolist(), abs=1e-4)
 
 
+@pytest.mark.parametrize("architecture", ["gpt2", "llama", "gemma2"])
+def test_sampler_in_bfloat16_is_close_to_the_plain_forward(model_folder, architecture):
+    folder, device = model_folder(architecture), torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    model, plain, gaps = models.load_model(folder, torch.bfloat16, device), textbook.load(folder), []
+    for index, completion in enumerate(sample(folder, model=model, stop=["e", "q"])):
+        expected = textbook.logprobs(plain, PROMPTS[index // 4] + completion.ids)[-len(completion.ids) :]
+        gaps += (expected - torch.tensor(completion.logprobs)).abs().tolist()
+    assert np.mean(gaps) < 0.03 and max(gaps) < 0.3
+
+
 @pytest.mark.parametrize("rows", [0, 1, 2, 4, 5, 64, 65])
 @pytest.mark.parametrize("shape", [(6, 5), (7, 5), (1024, 1024), (101, 4)])
 def test_the_fast_linear_layer_equals_torchs(rows, shape):
