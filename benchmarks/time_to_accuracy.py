@@ -1,12 +1,13 @@
 """Wall time until the quickstart reaches a held-out accuracy, for flatgrpo and for TRL. Needs `pip install trl`.
 
-    python benchmarks/time_to_accuracy.py [--target 0.5] [--seeds 0 1 2]
+    python benchmarks/time_to_accuracy.py [--target 0.5] [--seeds 0 1 2] [--give-up 4]
 
 Both get the settings of configs/quickstart.toml, and start-up counts. Every 2 steps the run and its clock are paused,
 and this script scores its weights with eval.py's code.
 """
 
 import argparse
+import math
 import os
 import signal
 import subprocess
@@ -67,8 +68,8 @@ def with_trl(out, seed):
     trl.GRPOTrainer(model, rewards.exact_match, arguments, task.train.dataset, callbacks=[Saver()]).train()
 
 
-def race(side, seed, target):
-    """(seconds, steps, accuracy) at the first evaluation that reaches the target, or else at the last."""
+def race(side, seed, target, most_seconds=math.inf):
+    """(seconds, steps, accuracy) at the first evaluation that reaches the target or `most_seconds`, or the last."""
     config = load_config([])
     task = load_task(config, check_prompts=False)
     with tempfile.TemporaryDirectory() as out, tempfile.TemporaryFile("w+") as log:
@@ -89,7 +90,7 @@ def race(side, seed, target):
                 accuracy = summarise(score_share(model, task, config, 0, 1), task, config)["accuracy"]
                 for member in family:
                     member.resume()
-                if accuracy >= target:
+                if accuracy >= target or seconds >= most_seconds:
                     break
         finally:
             process.send_signal(signal.SIGINT if side == "flatgrpo" else signal.SIGKILL)
@@ -101,12 +102,15 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--target", type=float, default=0.5)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--give-up", type=float, default=4, help="stop TRL at this multiple of our time; inf: never")
     options = parser.parse_args()
     print("| seed | flatgrpo | TRL | speed-up |\n|---|---|---|---|")
     for seed in options.seeds:
-        ours, theirs = (race(side, seed, options.target) for side in ("flatgrpo", "trl"))
+        ours = race("flatgrpo", seed, options.target)
+        theirs = race("trl", seed, options.target, options.give_up * ours[0])
         cells = [f"{seconds:.0f} s, {steps} steps, {accuracy:.0%}" for seconds, steps, accuracy in (ours, theirs)]
-        print(f"| {seed} | {cells[0]} | {cells[1]} | {theirs[0] / ours[0]:.1f}x |", flush=True)
+        ratio = "over " * (theirs[2] < options.target) + f"{theirs[0] / ours[0]:.1f}x"
+        print(f"| {seed} | {cells[0]} | {cells[1]} | {ratio if ours[2] >= options.target else 'none'} |", flush=True)
 
 
 if __name__ == "__main__":
