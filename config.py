@@ -14,7 +14,7 @@ from pydantic import NonNegativeFloat as Float0
 from pydantic import NonNegativeInt as Int0
 
 import repetition
-from utils import UserError
+from support.utils import UserError
 
 QUICKSTART = Path(__file__).parent / "configs" / "quickstart.toml"
 Text = Annotated[str, Field(min_length=1)]

@@ -20,14 +20,14 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-import rollouts
-import terms
 from config import Config
 from loss import group_advantages, overlong_penalty
 from repetition import has_repetition
-from rollouts import Limits, Row
-from terms import Choice, Episode, Sample
-from utils import UserError
+from runfolder import rollouts
+from runfolder.rollouts import Limits, Row
+from support.utils import UserError
+from trainer import terms
+from trainer.terms import Choice, Episode, Sample
 
 
 @dataclass

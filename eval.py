@@ -20,14 +20,13 @@ import torch.distributed as dist
 from transformers import PreTrainedModel
 
 import data
-import models
-import processes
-import prompts
-import sampling
-import turns
 from config import Config, load_config
-from task import Task, load_task
-from utils import UserError
+from modeling import models
+from prompting import prompts
+from sampler import sampling, turns
+from sampler.task import Task, load_task
+from support import lifetime
+from support.utils import UserError
 
 
 def score_share(model: PreTrainedModel, task: Task, config: Config, part: int, parts: int) -> list[dict[str, Any]]:
@@ -95,4 +94,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    processes.run_script(main, "eval")
+    lifetime.run_script(main, "eval")

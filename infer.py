@@ -14,22 +14,16 @@ from typing import Literal
 import numpy as np
 from datasets import Dataset
 
-import episodes
-import heldout
-import lora
-import models
-import processes
-import resume
-import rollouts
-import storage
-import versions
-import weights
 from config import Config, load_config
-from inbox import is_live
-from metrics import Metrics, timed
-from task import load_task
-from utils import UserError, wait_for
-from versions import Version
+from modeling import lora, models
+from runfolder import resume, rollouts, storage, versions, weights
+from runfolder.metrics import Metrics, timed
+from runfolder.versions import Version
+from sampler import episodes, heldout
+from sampler.task import load_task
+from support import lifetime
+from support.utils import UserError, wait_for
+from trainer.inbox import is_live
 
 Job = int | Literal["evaluate", "exit"]  # a number is the step to sample
 
@@ -42,7 +36,7 @@ def main() -> None:
     out = config.output_dir
     if not 0 <= worker < config.infer.workers:
         raise UserError(f"--worker is {worker}, outside 0 to {config.infer.workers - 1}. Raise infer.workers.")
-    task = load_task(config, check_prompts=not processes.launched())  # run.py has checked them
+    task = load_task(config, check_prompts=not lifetime.launched())  # run.py has checked them
     with wait_for(lambda: storage.try_lock(out, "sampler-settings"), "sampler: waiting for another to start", 60):
         resume.check_sampler(config, digest(task.train.dataset))
 
@@ -105,4 +99,4 @@ def digest(dataset: Dataset) -> str:
 
 
 if __name__ == "__main__":
-    processes.run_script(main, "sampler")
+    lifetime.run_script(main, "sampler")

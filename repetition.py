@@ -17,7 +17,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, TextIO
 
-from utils import UserError, atomic, brief, log, printable
+from support.utils import UserError, atomic, brief, log, printable
 
 WINDOW, STRIDE, THRESHOLD = 10_000, 5_000, 10.0
 TEXT_KEYS = ("completion", "response")

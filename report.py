@@ -15,9 +15,9 @@ from typing import Any
 
 from pydantic import ValidationError
 
-import processes
 from config import Config
-from utils import UserError, atomic, brief, log
+from support import lifetime
+from support.utils import UserError, atomic, brief, log
 
 TEMPLATE = Path(__file__).with_name("report.html")
 DEFAULT_STEPS = 100
@@ -56,18 +56,18 @@ def main() -> None:
         "notes": notes,
     }
 
-    import report_groups  # only now, since it brings torch
+    from viewer import groups  # only now, since it brings torch
 
-    tokenizer = report_groups.find_tokenizer(run, config.model.name)
+    tokenizer = groups.find_tokenizer(run, config.model.name)
     room = int(flags.megabytes * 1e6 / max(1, len(chosen)))
     before, _, after = TEMPLATE.read_text(encoding="utf-8").partition("<!-- data -->")
     try:
         with atomic(output) as temporary, open(temporary, "w", encoding="utf-8") as out:
             out.write(before)
             for step in chosen:  # an element each, so that the browser parses only the step on view
-                shown = report_groups.read_step(run, step, config, tokenizer, room)
-                out.write(f'<script type="application/json" id="step-{step}">{report_groups.embed(shown)}</script>\n')
-            out.write(f'<script type="application/json" id="run">{report_groups.embed(page)}</script>{after}')
+                shown = groups.read_step(run, step, config, tokenizer, room)
+                out.write(f'<script type="application/json" id="step-{step}">{groups.embed(shown)}</script>\n')
+            out.write(f'<script type="application/json" id="run">{groups.embed(page)}</script>{after}')
     except OSError as error:
         raise UserError(f"Cannot write {output} ({brief(error)}). Name another file with --output.") from None
     log(f"Wrote {output} ({output.stat().st_size / 1e6:.1f} MB), with groups of {len(chosen)} of {len(on_disk)} steps.")
@@ -146,4 +146,4 @@ def curves(records: dict[int, dict[str, Any]]) -> dict[str, list[tuple[int, floa
 
 
 if __name__ == "__main__":
-    processes.run_script(main, "report")
+    lifetime.run_script(main, "report")

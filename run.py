@@ -11,12 +11,11 @@ import os
 import sys
 from pathlib import Path
 
-import processes
-import resume
-import storage
 from config import Config, load_config
-from processes import Child
-from utils import UserError
+from runfolder import resume, storage
+from support import lifetime
+from support.lifetime import Child
+from support.utils import UserError
 
 HERE = Path(__file__).parent
 CHECKED = "FLATGRPO_CHECKED"
@@ -45,8 +44,8 @@ def preflight(config: Config) -> tuple[int, list[str]]:
     """Find what is wrong with the settings or the data before anything starts. Returns the cores and the GPUs."""
     import torch  # only now, so that a mistyped key is reported at once
 
-    import objective
-    from task import load_task
+    from sampler.task import load_task
+    from trainer import objective
 
     objective.check(config)
     if not config.data.fake:
@@ -58,9 +57,9 @@ def preflight(config: Config) -> tuple[int, list[str]]:
 def main() -> int:
     config = load_config([word for word in sys.argv[1:] if word != "--check"], __doc__)
     if "--check" in sys.argv:
-        import check
+        from sampler import preview
 
-        check.main(config)
+        preview.main(config)
         return 0
     if CHECKED not in os.environ:
         # Start afresh, or the libraries and the data would stay in this process's memory for the whole run.
@@ -85,8 +84,8 @@ def main() -> int:
         with storage.claim(config.output_dir, "trainer"):
             if resume.begin(config) is None:
                 return 0
-        return processes.supervise(children)
+        return lifetime.supervise(children)
 
 
 if __name__ == "__main__":
-    processes.run_script(main, "launcher")
+    lifetime.run_script(main, "launcher")

@@ -11,29 +11,17 @@ from dataclasses import replace
 
 import torch
 
-import attention
-import checkpoint
 import data
-import inbox
-import lora
-import metrics
-import models
-import objective
-import optimize
-import processes
-import ranks
-import resume
-import rollouts
-import sharding
-import storage
-import token_export
-import weights
 from config import Config, load_config
-from metrics import Metrics, timed
-from ranks import World
-from resume import Progress
-from segments import Policy
-from utils import log
+from modeling import attention, lora, models
+from runfolder import metrics, resume, rollouts, storage, weights
+from runfolder.metrics import Metrics, timed
+from runfolder.resume import Progress
+from support import lifetime
+from support.utils import log
+from trainer import checkpoint, inbox, objective, optimize, ranks, sharding, token_export
+from trainer.ranks import World
+from trainer.segments import Policy
 
 
 def main() -> int:
@@ -45,7 +33,7 @@ def main() -> int:
         progress = ranks.from_zero(world, lambda: resume.begin(config))
         finished = progress is None or train(config, progress, world)
         ranks.leave(world)
-    return 0 if finished else processes.TERMINATED
+    return 0 if finished else lifetime.TERMINATED
 
 
 def train(config: Config, progress: Progress, world: World) -> bool:
@@ -72,7 +60,7 @@ def train(config: Config, progress: Progress, world: World) -> bool:
         doing = f"resuming after step {progress.step} in" if progress.step else "writing to"
         log(f"trainer: {config.model.name} in {dtype} on {world.size} x {device.type}, {doing} {config.output_dir}")
 
-    processes.defer_sigterm()
+    lifetime.defer_sigterm()
     for step in range(progress.step, config.steps):
         stats: Metrics = {"lr": optimize.set_lr(optimizer, config, step)}
         with timed(stats, "time_step"):
@@ -133,4 +121,4 @@ def load_policies(config: Config, dtype: torch.dtype, world: World) -> tuple[Pol
 
 
 if __name__ == "__main__":
-    processes.run_script(main, "trainer")
+    lifetime.run_script(main, "trainer")

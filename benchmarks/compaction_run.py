@@ -16,12 +16,11 @@ import torch
 ROOT = Path(__file__).parent.parent
 sys.path.insert(0, str(ROOT))
 import data
-import models
-import objective
-import rollouts
-import segments
 from config import load_config
-from utils import step_name
+from modeling import models
+from runfolder import rollouts
+from support.utils import step_name
+from trainer import objective, segments
 
 CPU = torch.device("cpu")
 FLAGS = "--steps 20 --weights.keep_last 20 --infer.max_staleness 0 --compaction.window_size 6 --compaction.stride 3"

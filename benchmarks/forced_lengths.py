@@ -4,7 +4,7 @@ import itertools
 import json
 import os
 
-import sampling
+from sampler import sampling
 
 LENGTHS = json.loads(os.environ["FORCED_LENGTHS"])  # of a group's rows: in the warm-up step, and after it
 steps, plain_sample = itertools.count(), sampling.sample

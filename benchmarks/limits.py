@@ -19,16 +19,14 @@ from versus_trl import WORK, make_model
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 import data
-import kvcache
-import models
-import objective
-import optimize
-import sampling
 from config import Config
-from resume import Progress
-from rollouts import Row
-from segments import Policy
-from versions import Version
+from modeling import models
+from runfolder.resume import Progress
+from runfolder.rollouts import Row
+from runfolder.versions import Version
+from sampler import kvcache, sampling
+from trainer import objective, optimize
+from trainer.segments import Policy
 
 CPU, (PROMPT, LENGTHS) = torch.device("cpu"), WORK["balanced"]
 

@@ -22,8 +22,8 @@ import pyarrow as pa
 ROOT = Path(__file__).parent.parent
 sys.path += [str(ROOT), str(ROOT / "tests")]
 import data
-import rollouts
 from config import Config
+from runfolder import rollouts
 
 import forks
 import tiny

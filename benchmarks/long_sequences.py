@@ -25,16 +25,14 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 ROOT = Path(__file__).parent.parent
 sys.path.insert(0, str(ROOT))
-import attention
-import compaction
 import data
-import head
-import optimize
-import segments
 from config import TrainConfig
-from resume import Progress
-from rollouts import Row
-from versions import Version
+from modeling import attention, head
+from runfolder import compaction
+from runfolder.resume import Progress
+from runfolder.rollouts import Row
+from runfolder.versions import Version
+from trainer import optimize, segments
 
 LENGTHS = [1024, 2048, 4096, 8192, 16384, 32768]
 METHODS = ["plain", "checkpointing", "exact", "detached", "exact + compaction", "detached + compaction"]

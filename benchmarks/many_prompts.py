@@ -17,9 +17,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
-import models
-import prompts
 from config import Config
+from modeling import models
+from prompting import prompts
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

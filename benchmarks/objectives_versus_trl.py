@@ -21,11 +21,11 @@ from trl.rewards import get_soft_overlong_punishment
 ROOT = Path(__file__).parent.parent
 sys.path[:0] = [str(ROOT), str(ROOT / "tests")]
 import data
-import models
-import objective
-import rollouts
 from config import Config
-from segments import Policy
+from modeling import models
+from runfolder import rollouts
+from trainer import objective
+from trainer.segments import Policy
 
 import tiny
 

@@ -20,10 +20,10 @@ import psutil
 
 ROOT = Path(__file__).parent.parent
 sys.path.insert(0, str(ROOT))
-import models
 from config import ModelConfig, load_config
 from eval import score_share, summarise
-from task import load_task
+from modeling import models
+from sampler.task import load_task
 
 EVERY, MICRO_BATCH = 2, 64
 
@@ -32,7 +32,7 @@ def with_trl(out, seed):
     import trl
     from transformers import AutoModelForCausalLM, TrainerCallback
 
-    import rewards
+    from scoring import rewards
 
     config = load_config([])
     task, infer = load_task(config, check_prompts=False), config.infer

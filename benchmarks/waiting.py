@@ -12,11 +12,10 @@ from pathlib import Path
 import torch.distributed as dist
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
-import inbox
-import ranks
-import rollouts
 from config import Config, ModelConfig
-from versions import Version
+from runfolder import rollouts
+from runfolder.versions import Version
+from trainer import inbox, ranks
 
 
 def main() -> None:

@@ -15,15 +15,14 @@ from typing import Any
 from vllm import LLM, SamplingParams
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
-import processes
-import prompts
-import rewards
-import rollouts
-import versions
 from config import Config, load_config
 from infer import next_job
-from task import Task, load_task
-from utils import UserError, wait_for
+from prompting import prompts
+from runfolder import rollouts, versions
+from sampler.task import Task, load_task
+from scoring import rewards
+from support import lifetime
+from support.utils import UserError, wait_for
 
 
 class WorkerExtension:
@@ -113,4 +112,4 @@ def roll_out(llm: LLM, task: Task, config: Config, step: int) -> list[dict[str, 
 
 
 if __name__ == "__main__":
-    processes.run_script(main, "sampler")
+    lifetime.run_script(main, "sampler")

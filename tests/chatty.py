@@ -8,10 +8,10 @@ from tokenizers import Tokenizer, decoders
 from tokenizers.models import BPE
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-import episodes
-import models
 from config import load_config
-from task import load_task
+from modeling import models
+from sampler import episodes
+from sampler.task import load_task
 
 import tiny
 

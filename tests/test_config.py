@@ -5,7 +5,7 @@ import tomllib
 import pytest
 
 from config import Config, all_keys, load_config
-from utils import UserError, printable
+from support.utils import UserError, printable
 
 import tiny
 

@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 from pytest import approx
 
 import data
-import rollouts
 from config import Config
-from utils import UserError
+from runfolder import rollouts
+from support.utils import UserError
 
 import tiny
 

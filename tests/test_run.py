@@ -13,14 +13,13 @@ import torch
 from pytest import approx
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-import models
-import resume
 import run
-import weights
 from config import Config, load_config
-from processes import alive
-from utils import UserError
-from versions import Version
+from modeling import models
+from runfolder import resume, weights
+from runfolder.versions import Version
+from support.lifetime import alive
+from support.utils import UserError
 
 import forks
 import textbook

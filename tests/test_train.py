@@ -10,12 +10,12 @@ import torch
 from pytest import approx
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-import models
-import optimize
 from config import Config, TrainConfig
-from resume import Progress
-from segments import Policy
-from versions import Version
+from modeling import models
+from runfolder.resume import Progress
+from runfolder.versions import Version
+from trainer import optimize
+from trainer.segments import Policy
 
 import forks
 import textbook

@@ -1,0 +1,123 @@
+"""The output layer, a chunk of tokens at a time, so that a [tokens, vocabulary] matrix never exists whole.
+
+Axes: N scored tokens, V vocabulary.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from modeling import layers
+from modeling.attention import cap
+
+CHUNK_LOGITS = {"cpu": 2**23, "cuda": 2**27}  # logits alive at once, by device type
+
+ChunkLoss = Callable[[Tensor, slice], Tensor]  # logits [n, V], and which of the N tokens they are -> scalar
+
+
+def _finish(model: PreTrainedModel, raw: Tensor) -> Tensor:
+    """What architectures do after the output layer. models.py checks it against the model's own forward."""
+    config = model.config.get_text_config()
+    if getattr(config, "logit_scale", None):  # Cohere
+        raw = raw * config.logit_scale
+    if getattr(config, "logits_scaling", None):  # Granite
+        raw = raw / config.logits_scaling
+    return cap(raw, getattr(config, "final_logit_softcapping", None))  # Gemma
+
+
+def logits(model: PreTrainedModel, hidden: Tensor) -> Tensor:
+    """[N, hidden] -> [N, V], with no gradient."""
+    layer = model.get_output_embeddings()
+    return _finish(model, layers.linear(hidden, layer.weight, layer.bias))
+
+
+def chunked_loss(model: PreTrainedModel, hidden: Tensor, chunk_loss: ChunkLoss) -> Tensor:
+    """The sum of `chunk_loss` over chunks of hidden [N, hidden], differentiable.
+
+    Backpropagate it once, and unscaled: if the weight has a float32 `.grad`, its gradient is added there at once.
+    """
+    layer = model.get_output_embeddings()
+    size = max(1, CHUNK_LOGITS[hidden.device.type] // layer.weight.shape[0])
+    size = size // 32 * 32 or size  # matmul kernels like round sizes
+    chunks = [slice(start, start + size) for start in range(0, len(hidden), size)]
+    if not torch.is_grad_enabled():
+        return sum((chunk_loss(logits(model, hidden[rows]), rows) for rows in chunks), hidden.new_zeros(()).float())
+    return _GradientInForward.apply(
+        hidden, layer.weight, layer.bias, chunks, lambda raw, rows: chunk_loss(_finish(model, raw), rows)
+    )
+
+
+def token_scores(
+    logits: Tensor, targets: Tensor, temperature: Tensor, entropy_grad: bool = False
+) -> tuple[Tensor, Tensor]:
+    """logits [n, V], targets [n], temperature [n] -> log-probabilities [n] and entropies [n].
+
+    The entropies have a gradient only with `entropy_grad`, which keeps a second [n, V] buffer for the backward pass.
+    """
+    return _TokenScores.apply(logits, targets[:, None], temperature[:, None], entropy_grad)
+
+
+class _TokenScores(torch.autograd.Function):
+    """log_softmax and gather, with a backward that reuses one [n, V] buffer where autograd would make three more."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, logits: Tensor, targets: Tensor, temperature: Tensor, entropy_grad: bool
+    ) -> tuple[Tensor, Tensor]:
+        distribution = (logits.float() / temperature).log_softmax(-1)
+        logprobs, probabilities = distribution.gather(1, targets)[:, 0], distribution.exp()
+        p_log_p = distribution.mul_(probabilities)
+        entropy = -p_log_p.nansum(-1)  # 0 * -inf counts as 0
+        ctx.save_for_backward(probabilities, targets, temperature, p_log_p.nan_to_num_() if entropy_grad else None)
+        if not entropy_grad:
+            ctx.mark_non_differentiable(entropy)
+        return logprobs, entropy
+
+    @staticmethod
+    def backward(ctx: Any, *d_outputs: Tensor) -> tuple[Tensor | None, ...]:
+        probabilities, targets, temperature, p_log_p = ctx.saved_tensors
+        if p_log_p is not None:  # d entropy / d logits = -(p log p + p * entropy) / temperature
+            p_log_p.addcmul_(probabilities, -p_log_p.sum(-1, keepdim=True)).mul_(-d_outputs[1][:, None] / temperature)
+        scale = d_outputs[0][:, None] / temperature  # d logprob / d logits = (one-hot - probabilities) / temperature
+        d_logits = probabilities.mul_(-scale).scatter_add_(1, targets, scale)
+        return d_logits if p_log_p is None else d_logits.add_(p_log_p), None, None, None
+
+
+class _GradientInForward(torch.autograd.Function):
+    """Differentiates each chunk while its logits exist, so that they are neither stored nor computed twice."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, chunks: list[slice], chunk_loss: ChunkLoss
+    ) -> Tensor:
+        total = hidden.new_zeros((), dtype=torch.float32)
+        d_hidden = torch.empty_like(hidden)
+        d_weight = weight.grad if weight.is_leaf and weight.requires_grad and weight.dtype == torch.float32 else None
+        added = d_weight is not None
+        if ctx.needs_input_grad[1] and not added:  # LoRA needs none
+            d_weight = torch.zeros_like(weight, dtype=torch.float32)
+        d_bias = None if bias is None else torch.zeros_like(bias, dtype=torch.float32)
+        for rows in chunks:
+            raw = layers.linear(hidden[rows], weight, bias).requires_grad_()
+            with torch.enable_grad():
+                loss = chunk_loss(raw, rows)
+            (d_raw,) = torch.autograd.grad(loss, raw)
+            total += loss
+            d_hidden[rows] = (weight.T @ d_raw.T).T  # on CPU, faster than d_raw @ weight
+            if d_weight is not None and weight.dtype == torch.float32:
+                d_weight.addmm_(d_raw.T, hidden[rows])
+            elif d_weight is not None:
+                d_weight += d_raw.T @ hidden[rows]
+            if d_bias is not None:
+                d_bias += d_raw.sum(0, dtype=torch.float32)
+        ctx.gradients = d_hidden, None if added else d_weight, d_bias
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, *d_outputs: Tensor) -> tuple[Tensor | None, ...]:
+        torch._assert_async(d_outputs[0] == 1, "Scale the loss inside chunk_loss, not after chunked_loss.")
+        gradients, ctx.gradients = ctx.gradients, None  # let go, so that autograd can add to them in place
+        return *gradients, None, None

@@ -1,0 +1,155 @@
+"""Load a model and its tokenizer, choose the compute type, and find out whether our attention can drive it."""
+
+import hashlib
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedTokenizerBase as Tokenizer
+from transformers.utils import cached_file
+
+from config import ModelConfig
+from modeling import attention, head, layers, lora
+from modeling.attention import KeysValues, Layer
+from support.utils import UserError, brief, log
+
+
+def compute_dtype(name: str, device: torch.device) -> torch.dtype:
+    """With "auto", bfloat16 only where the hardware has instructions for it. Emulated, it is several times slower."""
+    if name != "auto":
+        return getattr(torch, name)
+    if device.type == "cuda":
+        native = torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        native = torch.cpu._is_avx512_bf16_supported()
+    return torch.bfloat16 if native else torch.float32
+
+
+def _from_pretrained(auto_class: Any, name: str, **kwargs: Any) -> Any:
+    transformers.logging.disable_progress_bar()
+    try:
+        return auto_class.from_pretrained(name, trust_remote_code=False, **kwargs)
+    except (OSError, ValueError) as error:
+        raise UserError(
+            f'Cannot load "{name}" ({brief(error)}). Set model.name to the hub name or folder of a causal language '
+            "model with safetensors weights."
+        ) from None
+
+
+def load_model_config(name: str) -> PreTrainedConfig:
+    base = _adapter_base(name)
+    return load_model_config(base) if base else _from_pretrained(AutoConfig, name)
+
+
+def _adapter_base(name: str) -> str | None:
+    """For a folder of LoRA adapters, the model that they belong to."""
+    path = Path(name) / lora.CONFIG_FILE
+    return json.loads(path.read_text())["base_model_name_or_path"] if path.is_file() else None
+
+
+def load_tokenizer(name: str) -> Tokenizer:
+    tokenizer = _from_pretrained(AutoTokenizer, name)
+    if set(tokenizer.get_vocab()) <= set(tokenizer.all_special_tokens):  # what a folder with no tokenizer files gives
+        raise UserError(f'"{name}" has no tokenizer files. Save the tokenizer into that folder.')
+    return tokenizer
+
+
+def revision(name: str) -> str | None:
+    """A loaded hub model's commit, which names its folder in the cache. For a folder, a digest of weight samples."""
+    if not Path(name).is_dir():
+        cached = cached_file(name, "config.json", local_files_only=True)
+        return Path(cached).parent.name if cached else None
+    digest = hashlib.sha256(str((base := _adapter_base(name)) and revision(base)).encode())
+    for path in sorted(Path(name).glob("*.safetensors")):
+        with path.open("rb") as file:
+            for place in range(256):
+                file.seek(path.stat().st_size * place // 256)
+                digest.update(file.read(1024))
+    return digest.hexdigest()[:16]
+
+
+def context_length(config: PreTrainedConfig) -> int | None:
+    return getattr(config.get_text_config(), "max_position_embeddings", None)
+
+
+def load_weights(name: str, dtype: torch.dtype) -> PreTrainedModel:
+    """The model as HF gives it, on the CPU. Adapters are merged into their base."""
+    if base := _adapter_base(name):
+        return lora.merged(load_weights(base, dtype), Path(name))
+    # Load in the wanted type: a later `.to(dtype)` would round the rotary frequencies too.
+    model, report = _from_pretrained(
+        AutoModelForCausalLM, name, dtype=dtype, use_safetensors=True, output_loading_info=True
+    )
+    if report["missing_keys"]:
+        missing = ", ".join(sorted(report["missing_keys"])[:3])
+        raise UserError(f'"{name}" lacks weights ({missing}). Set model.name to a whole causal language model.')
+    return model
+
+
+def load_model(name: str, dtype: torch.dtype, device: torch.device) -> PreTrainedModel:
+    """The model in eval mode, which turns dropout off, on our attention if that gives its own results."""
+    model = load_weights(name, dtype).to(device).eval()
+    if getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
+        model.set_attn_implementation("eager")  # HF's SDPA path leaves the cap out
+    layers.fuse_gelu(model)
+    own = model.config._attn_implementation
+    if obstacle := _obstacle(model):
+        model.set_attn_implementation(own)
+        log(f"{name} runs on the plain forward, without shared prompts or segments: {obstacle}.")
+    return model
+
+
+def load_for_sampling(settings: ModelConfig) -> PreTrainedModel:
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    model = load_model(settings.name, compute_dtype(settings.dtype, device), device)
+    if device.type == "cpu" and model.dtype == torch.float32:
+        layers.for_cpu_decoding(model)
+    return model
+
+
+@torch.no_grad()
+def _obstacle(model: PreTrainedModel) -> str | None:
+    """Switch to our attention, and say why it cannot drive this model exactly, if it cannot."""
+    config = model.config.get_text_config()
+    if other := set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
+        return f"it has {' and '.join(sorted(other))} layers"
+    if not model.is_backend_compatible():
+        return "its attention cannot be replaced"
+    rope = getattr(config, "rope_parameters", None) or {}
+    if any(isinstance(r, dict) and r.get("rope_type") in ("dynamic", "longrope") for r in (rope, *rope.values())):
+        return "its rotary scaling depends on the sequence length"
+
+    # One sequence in two segments must give the logits of the model's own forward. That fails if state passes between
+    # tokens outside attention, if positions are ignored, or if the output layer does something that head.py does not.
+    tokens = torch.randint(config.vocab_size, (1, 8), generator=torch.Generator().manual_seed(0)).to(model.device)
+    positions = torch.arange(8, device=model.device)
+    expected = model(input_ids=tokens, use_cache=False).logits[0].float()
+    past: KeysValues = {}
+
+    def attend(layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        if layer in past:
+            key, value = torch.cat([past[layer][0], key], 2), torch.cat([past[layer][1], value], 2)
+        past[layer] = key, value
+        seen = positions[: key.shape[2]]
+        mask = attention.visible(layer, seen[-query.shape[2] :], seen)
+        return attention.attention(layer, query, key, value, attention.as_bias(mask, query.dtype))
+
+    model.set_attn_implementation(attention.NAME)
+    try:
+        halves = zip(tokens.chunk(2, 1), positions[None].chunk(2, 1), strict=True)
+        hidden = torch.cat([attention.hidden_states(model, *half, attend)[0] for half in halves])
+        error = (head.logits(model, hidden).float() - expected).norm() / expected.norm()
+    except Exception as failure:  # whatever the architecture trips over, its own forward still works
+        return f"it fails on our attention ({brief(failure)})"
+    if not error <= (1e-4 if model.dtype == torch.float32 else 0.1):
+        return f"in segments its logits are off by {error:.2%}"
+    slides = getattr(config, "sliding_window", None) and "sliding_attention" in (
+        getattr(config, "layer_types", None) or ["sliding_attention"]
+    )
+    if slides and all(layer.window is None for layer in past):
+        return "its layers do not state their sliding window"
+    return None

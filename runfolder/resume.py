@@ -1,0 +1,190 @@
+"""Take up a run folder: refuse settings that do not fit it, and put it back to its newest checkpoint.
+
+Every change here can be cut short and made again. What came after the checkpoint moves to abandoned/, which is
+deleted only when the next checkpoint is whole.
+"""
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from config import Config
+from runfolder import rollouts, versions
+from runfolder.storage import numbered, prune
+from runfolder.versions import Version
+from support.utils import UserError, atomic, log, remove, write_json
+
+FORMAT_VERSION = 1
+PROGRESS_FILE = "progress.json"
+# These decide what the stored weights mean, or which prompts a step gets.
+FIXED = ("model.", "lora.", "train.optimizer", "data.", "rewards", "seed", "infer.prompts_per_step", "infer.resample_")
+# When one of these changes, rollouts that have not been trained on are sampled again.
+SAMPLING = (*FIXED, "infer.", "chat.", "compaction.")
+
+
+@dataclass
+class Progress:
+    """All that a checkpoint holds beside tensors. Prompts, seeds and the learning rate follow from the step."""
+
+    version: Version
+    skipped_updates: int = 0
+    skipped_in_a_row: int = 0
+
+    @property
+    def step(self) -> int:
+        return self.version.number
+
+
+def checkpointed_step(output_dir: Path) -> int:
+    return max(numbered(output_dir / "checkpoints"), default=0)
+
+
+def read_progress(output_dir: Path) -> Progress:
+    """That of the newest checkpoint."""
+    checkpoints = list(numbered(output_dir / "checkpoints").values())
+    if not checkpoints:
+        return Progress(Version())
+    stored = _read_json(path := checkpoints[-1] / PROGRESS_FILE, "Move that checkpoint away to use the one before.")
+    if (found := stored.pop("format_version")) != FORMAT_VERSION:
+        raise UserError(f"{path} is in format {found}, and this flatgrpo reads {FORMAT_VERSION}. Upgrade it.")
+    return Progress(Version(**stored.pop("version")), **stored)
+
+
+def begin(config: Config) -> Progress | None:
+    """Where the run goes on, or None if it is finished. Call it while holding the trainer's lock."""
+    out, record = config.output_dir, config.output_dir / "config.json"
+    used = [name for name in ("metrics.jsonl", "checkpoints", "final") if (out / name).exists()]
+    if used and not record.exists():
+        raise UserError(f"{out} holds {used[0]} but no config.json, so it cannot be resumed. Set another output_dir.")
+    stored, settings = _read_json(record) if record.exists() else {}, config.model_dump(mode="json")
+    changed = changes(stored, config) if stored else {}
+    if used:
+        refuse_changes(out, {key: values for key, values in changed.items() if key.startswith(FIXED)})
+
+    progress, final = read_progress(out), versions.read(out / "final")
+    if final and final.number >= config.steps and (not config.eval.path or final.number in numbered(out / "evals")):
+        log(f"{out} is finished after {final.number} steps; the model is in {out / 'final'}. Raise steps to go on.")
+        return None
+    if (out / "final").exists() and (final is None or final.number > progress.step):
+        raise UserError(
+            f"{out} holds a finished run without its last checkpoint, so it cannot go on. "
+            f"Set another output_dir, with {out / 'final'} as model.name. "
+            f"Or move that away, to go back to step {progress.step}."
+        )
+    for key, (old, new) in changed.items():
+        log(f"{key} changes from {old} to {new}")
+    _roll_back(out, progress.version, sample_again=any(key.startswith(SAMPLING) for key in changed))
+    write_json(record, stored | settings)
+    return progress
+
+
+def changes(stored: dict[str, Any], config: Config) -> dict[str, tuple[str, str]]:
+    """Each key whose stored value differs, with both values. A key newer than the record had its default."""
+    old = Config.model_validate({key: value for key, value in stored.items() if key in Config.model_fields})
+    before, now = (_flat(c.model_dump(mode="json", exclude={"output_dir"})) for c in (old, config))
+    return {key: (before[key], now[key]) for key in now if before[key] != now[key]}
+
+
+def refuse_changes(output_dir: Path, changed: dict[str, tuple[str, str]]) -> None:
+    if changed:
+        listed = "; ".join(f"{key} was {old} and is now {new}" for key, (old, new) in changed.items())
+        raise UserError(f"{output_dir} holds another run: {listed}. Change it back, or set another output_dir.")
+
+
+def record_facts(config: Config, progress: Progress, **facts: Any) -> None:
+    """Add what the trainer found out to config.json."""
+    stored = _read_json(path := config.output_dir / "config.json")
+    if progress.step and stored.get("model_revision") != facts["model_revision"]:
+        raise UserError(
+            f"{config.model.name} was at revision {stored.get('model_revision')} when this run began, and is now at "
+            f"{facts['model_revision']}. Put the old weights back (for a hub model, in the cache, "
+            "and set HF_HUB_OFFLINE=1), or set another output_dir."
+        )
+    write_json(path, stored | facts)
+
+
+def check_sampler(config: Config, data_digest: str) -> None:
+    """The sampler's own record: it may be started apart from the trainer, and only it sees the data."""
+    out, path = config.output_dir, config.output_dir / "sampler.json"
+    sampled = (out / "weights" / "latest").is_symlink() or any(out.glob("rollouts/*/part-*"))
+    if sampled and path.exists():
+        stored = _read_json(path)
+        refuse_changes(out, {key: both for key, both in changes(stored, config).items() if key.startswith(FIXED)})
+        if stored["data_digest"] != data_digest:
+            raise UserError(
+                f"The rows of {config.data.path} have changed since {out} began, and so would each step's prompts. "
+                "Restore them, or set another output_dir."
+            )
+    write_json(path, config.model_dump(mode="json") | {"data_digest": data_digest})
+
+
+def prune_rollouts(config: Config, step: int) -> None:
+    """Those since the newest checkpoint stay: a resume needs them again, if another program wrote them."""
+    if config.rollouts.keep_last:
+        before = min(step - config.rollouts.keep_last, checkpointed_step(config.output_dir))
+        for name in ("rollouts", "tokens"):
+            prune(config.output_dir / name, before, config.rollouts.keep_every)
+
+
+def watch_settings(config: Config) -> Callable[[], None]:
+    """A check for a sampler that may outlive its trainer: has the run been resumed with other sampling settings?"""
+    path = config.output_dir / "config.json"
+    first: list[dict[str, str]] = []  # a sampler that is started by hand may differ from the trainer all along
+
+    def check() -> None:
+        if path.exists():
+            differing = {
+                key: old for key, (old, _) in changes(_read_json(path), config).items() if key.startswith(SAMPLING)
+            }
+            first[:] = first or [differing]
+            if key := next((key for key, value in differing.items() if first[0].get(key) != value), None):
+                raise UserError(f"The run was resumed with {key} = {differing[key]}. Start this sampler again with it.")
+
+    check()
+    return check
+
+
+def _roll_back(out: Path, version: Version, sample_again: bool) -> None:
+    step = version.number
+    versions.point_latest(out, step)  # first, so that no sampler takes up the later weights any more
+    for leftover in [*out.glob("weights/.*.tmp"), *out.glob("checkpoints/.*.tmp")]:
+        remove(leftover)
+    # The checkpoint's own weights go too. They were not flushed to disk, so the trainer publishes them afresh.
+    aside = [path for name in ("weights", "tokens") for n, path in numbered(out / name).items() if n >= step]
+    aside += [path for n, path in numbered(out / "evals").items() if n > step or (n == step and sample_again)]
+    aside += [path for path in out.glob("evals/.shares-*") if sample_again or path.name != f".shares-{version.id}"]
+    for part in [p for n, folder in numbered(out / "rollouts").items() if n >= step for p in folder.glob("part-*")]:
+        weights_id = rollouts.metadata(part, "weights_id")
+        if weights_id is not None and (sample_again or not version.descends_from(weights_id)):
+            aside.append(part)
+    for path in aside:
+        remove(target := out / "abandoned" / path.relative_to(out))
+        target.parent.mkdir(parents=True, exist_ok=True)
+        path.rename(target)
+
+    # One line a step, and those before the checkpoint were on disk before it was. Later ones may be torn.
+    if (metrics := out / "metrics.jsonl").exists():
+        with metrics.open("rb+") as file:
+            for _ in range(step):
+                file.readline()
+            end = file.tell()
+            if rest := file.read():
+                with atomic(out / "abandoned" / "metrics.jsonl") as temporary:
+                    temporary.write_bytes(rest)
+                file.truncate(end)
+
+
+def _flat(settings: dict[str, Any]) -> dict[str, str]:
+    flat: dict[str, Any] = {}
+    for name, value in settings.items():
+        flat |= {f"{name}.{key}": item for key, item in value.items()} if isinstance(value, dict) else {name: value}
+    return {key: json.dumps(value, sort_keys=True) for key, value in flat.items()}
+
+
+def _read_json(path: Path, way_out: str = "Restore it, or set another output_dir.") -> dict[str, Any]:
+    try:
+        return json.loads(path.read_text())
+    except (OSError, ValueError) as error:
+        raise UserError(f"Cannot read {path} ({error}). {way_out}") from None

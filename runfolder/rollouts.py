@@ -1,0 +1,245 @@
+"""The rollout format: where a step's parquet files lie, how they are written, and how a row is read and checked.
+
+docs/formats.md describes the columns. Any program may write these files, so reading trusts nothing.
+"""
+
+import json
+import math
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+from numpy.typing import NDArray
+
+from runfolder import compaction
+from support.utils import UserError, atomic, brief, step_name
+
+FORMAT_VERSION = 1
+RECORD_BATCH_ROWS = 64
+WRITTEN_TYPES = {
+    "input_ids": pa.list_(pa.int32()),
+    "logprobs": pa.list_(pa.float32()),
+    "loss_mask": pa.list_(pa.bool_()),
+    "prompt_len": pa.int32(),
+    "temperature": pa.float64(),
+    "group_id": pa.int64(),
+    "policy_version": pa.int64(),
+    "prompt_id": pa.int64(),
+    "evictions": pa.list_(pa.struct([(name, pa.int32()) for name in ("at", "start", "count")])),
+    "finish_reason": pa.string(),
+    "prompt": pa.string(),
+    "completion": pa.string(),
+}
+# The columns that the trainer reads, and the kinds it takes them in.
+READ_KINDS = {
+    "input_ids": ["list of int"],
+    "prompt_len": ["int"],
+    "loss_mask": ["list of bool", "list of int"],
+    "logprobs": ["list of float", "list of int"],
+    "temperature": ["float", "int"],
+    "group_id": ["int"],
+    "episode_id": ["int"],
+    "reward": ["float", "int", "bool"],
+    "advantages": ["float", "int", "list of float", "list of int"],
+    "policy_version": ["int"],
+    "evictions": ["list of {at: int, count: int, start: int}", "list of null"],
+    "finish_reason": ["string"],
+}
+
+
+@dataclass(frozen=True)
+class Limits:
+    """What the trainer holds a step's rows to."""
+
+    step: int
+    max_staleness: int
+    vocab_size: int
+    context: int | None
+    temperature: float  # for rows that name none
+    window_size: int = 0  # the most completion tokens that a token may have seen; 0 is any number
+
+
+@dataclass
+class Row:
+    input_ids: NDArray[np.int64]  # [length]
+    scored: NDArray[np.int64]  # [n] the indices of the masked-in tokens
+    logprobs: NDArray[np.float32] | None = None  # [n]; None, or NaN, where the sampler gave none
+    advantages: NDArray[np.float32] | None = None  # [n]; None leaves it to the reward
+    temperature: float = 1.0
+    expires: NDArray[np.int64] | None = None  # [length] see compaction.py; None if nothing was evicted
+    lag: int | None = None  # updates since it was sampled, if known
+    weights: NDArray[np.float32] | None = None  # [terms, n] see terms.py; None is one term, weighted by the advantage
+    shares: NDArray[np.float32] | None = None  # [terms, n] the factor that averages a term; 0 outside its mask
+    where: str = ""  # its file and row
+
+    @property
+    def prompt(self) -> NDArray[np.int64]:
+        """All that comes before the first scored token."""
+        return self.input_ids[: self.scored[0]]
+
+
+def step_folder(output_dir: Path, step: int) -> Path:
+    return output_dir / "rollouts" / step_name(step)
+
+
+def part_path(output_dir: Path, step: int, part: int, parts: int) -> Path:
+    return step_folder(output_dir, step) / f"part-{part:03d}-of-{parts:03d}.parquet"
+
+
+def complete_parts(folder: Path) -> list[Path] | None:
+    """A step's files, once all the parts that their names announce are there."""
+    names = os.listdir(folder) if folder.is_dir() else []
+    matches = [match for name in names if (match := re.fullmatch(r"part-(\d+)-of-(\d+)\.parquet", name))]
+    parts = {int(match[1]): folder / match[0] for match in matches}
+    totals = {int(match[2]) for match in matches}
+    if not matches:
+        return None
+    if len(totals) > 1 or len(parts) < len(matches) or max(parts) >= max(totals):
+        listed = ", ".join(sorted(match[0] for match in matches))
+        raise UserError(f"{folder} holds parts that do not belong together: {listed}. Number n parts from 0 to n - 1.")
+    return [parts[part] for part in sorted(parts)] if len(parts) == max(totals) else None
+
+
+def write(path: Path, records: list[dict[str, Any]], metadata: dict[str, Any] | None = None) -> None:
+    """Write one part atomically. Metadata values are stored as JSON."""
+    columns = {
+        name: pa.array(
+            [r[name] for r in records], pa.float64() if name.startswith("reward") else WRITTEN_TYPES.get(name)
+        )
+        for name in (records[0] if records else ["input_ids", "reward", "group_id"])
+    }
+    stored = {key: json.dumps(value) for key, value in ({"format_version": FORMAT_VERSION} | (metadata or {})).items()}
+    with atomic(path) as temporary:
+        pq.write_table(pa.table(columns, metadata=stored), temporary, row_group_size=RECORD_BATCH_ROWS * 4)
+
+
+def metadata(path: Path, key: str) -> Any:
+    """One JSON value from the file's metadata, or None."""
+    try:
+        return json.loads((pq.read_metadata(path).metadata or {}).get(key.encode(), "null"))
+    except json.JSONDecodeError:
+        raise UserError(f'{path}: the metadata "{key}" is not JSON. Write it with json.dumps.') from None
+    except (pa.ArrowException, OSError) as error:
+        raise _not_whole(path, error) from None
+
+
+def _not_whole(path: Path, error: Exception) -> UserError:
+    return UserError(f"{path} is not a whole parquet file ({brief(error)}). Write it again, then rename it into place.")
+
+
+def timings(files: list[Path]) -> dict[str, float]:
+    """The seconds that samplers noted in the files' metadata: for each part of the work, the slowest one's."""
+    noted = [metadata(path, "timings") or {} for path in files]
+    return {name: max(other.get(name, 0.0) for other in noted) for one in noted for name in one}
+
+
+def stream(path: Path, all_columns: bool = False) -> Iterator[dict[str, Any]]:
+    """The file's records, one record batch in memory at a time. Lists are numpy arrays, and nulls are left out."""
+    try:
+        with pq.ParquetFile(path, pre_buffer=False) as file:
+            columns = _columns_to_read(path, file)
+            if columns and all_columns:  # not only those that the trainer reads
+                columns = file.schema_arrow.names
+            for batch in file.iter_batches(RECORD_BATCH_ROWS, columns=columns, use_threads=False) if columns else ():
+                values = [_cells(batch[name]) for name in columns]
+                for cells in zip(*values, strict=True):
+                    yield {name: cell for name, cell in zip(columns, cells, strict=True) if cell is not None}
+    except (pa.ArrowException, OSError) as error:
+        raise _not_whole(path, error) from None
+
+
+def _cells(column: pa.Array) -> list[Any]:
+    if _kind(column.type).startswith("list") and not pa.types.is_struct(column.type.value_type):
+        return [cell.values.to_numpy(zero_copy_only=False) if cell.is_valid else None for cell in column]
+    return column.to_pylist()
+
+
+def _kind(kind: pa.DataType) -> str:
+    if pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind):
+        return "list of " + _kind(kind.value_type)
+    if pa.types.is_dictionary(kind):
+        return _kind(kind.value_type)
+    if pa.types.is_struct(kind):
+        return "{" + ", ".join(sorted(f"{field.name}: {_kind(field.type)}" for field in kind)) + "}"
+    if pa.types.is_integer(kind):
+        return "int"
+    return "float" if pa.types.is_floating(kind) else str(kind).removeprefix("large_").removesuffix("_view")
+
+
+def _columns_to_read(path: Path, file: pq.ParquetFile) -> list[str]:
+    version = (file.metadata.metadata or {}).get(b"format_version", b"1").decode(errors="replace")
+    if version != str(FORMAT_VERSION):
+        raise UserError(f"{path} is in rollout format {version}, and this flatgrpo reads {FORMAT_VERSION}. Upgrade it.")
+    if file.metadata.num_rows == 0:
+        return []
+    kinds = {field.name: _kind(field.type) for field in file.schema_arrow}
+    if "input_ids" not in kinds or not ("advantages" in kinds or {"reward", "group_id"} <= kinds.keys()):
+        raise UserError(
+            f'{path} needs "input_ids" with either "advantages", or "reward" and "group_id". '
+            f"Its columns: {', '.join(kinds)}."
+        )
+    wanted = READ_KINDS | {name: READ_KINDS["reward"] for name in kinds if name.startswith("reward_")}
+    wanted["completion"] = ["string"]
+    for name in READ_KINDS.keys() & kinds.keys():
+        if kinds[name] not in (*wanted[name], "null"):
+            raise UserError(f'{path}: column "{name}" holds {kinds[name]}. Write it as {wanted[name][0]}.')
+    return [name for name, kind in kinds.items() if kind in wanted.get(name, ())]
+
+
+def parse(record: dict[str, Any], limits: Limits, where: str) -> Row:
+    """Check a record and turn it into a Row. `where` names its file and row."""
+
+    def require(condition: Any, problem: str) -> None:
+        if not condition:
+            raise UserError(f"{where}: {problem}. Fix the program that wrote it; docs/formats.md has the format.")
+
+    ids = record.get("input_ids", np.empty(0))
+    require(len(ids) > 0, "input_ids is empty")
+    require(ids.dtype.kind in "iu", "input_ids holds a null")
+    require(ids.min() >= 0 and ids.max() < limits.vocab_size, f"an id is outside the vocabulary of {limits.vocab_size}")
+    require(len(ids) <= (limits.context or len(ids)), f"{len(ids)} tokens exceed the context of {limits.context}")
+    for name in ("loss_mask", "logprobs", "advantages"):
+        if isinstance(record.get(name), np.ndarray):
+            require(len(record[name]) == len(ids), f"{name} has {len(record[name])} entries for {len(ids)} input_ids")
+
+    prompt_len = record.get("prompt_len", 1)
+    require(1 <= prompt_len <= len(ids), f"prompt_len is {prompt_len}, outside 1 to {len(ids)}")
+    mask = record.get("loss_mask", np.arange(len(ids)) >= prompt_len)
+    require(((mask == 0) | (mask == 1)).all(), "loss_mask holds something other than true and false")
+    require(not mask[:prompt_len].any(), f"loss_mask is true before token {prompt_len}, where the completion starts")
+    row = Row(ids.astype(np.int64), np.flatnonzero(mask), temperature=record.get("temperature", limits.temperature))
+    row.where = where
+    require(0 < row.temperature < math.inf, f"temperature is {row.temperature}, not above 0")
+    for name in ("logprobs", "advantages"):
+        if name in record:
+            setattr(row, name, np.broadcast_to(record[name], len(ids))[row.scored].astype(np.float32))
+            require(np.isfinite(getattr(row, name)).all(), f"{name} is not finite at a masked-in token")
+
+    require(not math.isinf(record.get("reward", 0)), "reward is infinite")
+    require("advantages" in record or "reward" not in record or "group_id" in record, "group_id is null")
+    evictions = record.get("evictions", ())
+    require(all(evictions), "evictions holds a null")
+    if len(evictions) or limits.window_size:
+        try:
+            expires = compaction.expiry(evictions, len(ids))
+            if limits.window_size:
+                start = record.get("prompt_len", row.scored.min(initial=len(ids)))
+                compaction.check_window(expires, start, limits.window_size)
+        except ValueError as error:
+            require(False, str(error))
+        row.expires = expires if len(evictions) else None
+
+    version, oldest = record.get("policy_version", limits.step), max(0, limits.step - limits.max_staleness)
+    require(
+        oldest <= version <= limits.step,
+        f"policy_version is {version}, but infer.max_staleness allows {oldest} to {limits.step} at this step",
+    )
+    if "policy_version" in record or oldest == limits.step:
+        row.lag = limits.step - version
+    return row

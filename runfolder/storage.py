@@ -1,0 +1,46 @@
+"""Keep the run folder bounded and in one pair of hands: numbered folders, pruning and locks."""
+
+import fcntl
+import os
+import re
+from pathlib import Path
+from typing import IO
+
+from support.utils import UserError, log, remove, writing
+
+
+def numbered(root: Path) -> dict[int, Path]:
+    """What `root` holds under the names step_N and step_N.json, in order."""
+    names = os.listdir(root) if root.is_dir() else []
+    return dict(sorted((int(m[1]), root / name) for name in names if (m := re.fullmatch(r"step_(\d+)(\.json)?", name))))
+
+
+def prune(root: Path, before: int, keep_every: int) -> None:
+    """Delete the steps below `before`. What cannot be deleted is logged, and tried again at the next call."""
+    old = [path for step, path in numbered(root).items() if step < before and (not keep_every or step % keep_every)]
+    for path in [*root.glob(".*.old"), *old]:
+        try:
+            # Out of sight first: a half-deleted folder must never be found under its name.
+            remove(path if path.suffix == ".old" else path.rename(root / f".{path.name}.old"))
+        except OSError as error:
+            log(f"trainer: could not delete {path}: {error}")
+
+
+def try_lock(output_dir: Path, role: str) -> IO[str] | None:
+    """Become the folder's only `role`, until the returned file is closed or this process ends in whatever way."""
+    path = output_dir / "locks" / role
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        file = path.open("a")
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            file.close()
+            return None
+    return file
+
+
+def claim(output_dir: Path, role: str) -> IO[str]:
+    if lock := try_lock(output_dir, role):
+        return lock
+    raise UserError(f"Another {role} is running in {output_dir}. Stop it first, or set another output_dir.")

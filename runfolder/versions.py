@@ -1,0 +1,57 @@
+"""Which weights are the newest, and whether a rollout came from weights that led to them.
+
+A resume goes back to a checkpoint, so version numbers come round again. A version's id is therefore its number and
+the attempt that made it: one attempt is one start of the trainer.
+"""
+
+import json
+import uuid
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from support.utils import atomic, step_name
+
+FILE = "version.json"
+ATTEMPT = uuid.uuid4().hex[:12]
+
+
+@dataclass(frozen=True)
+class Version:
+    number: int = 0  # steps so far; 0 is the base model
+    id: str = "base"
+    history: dict[str, int] = field(default_factory=dict)  # each attempt that led here, and its last number that did
+
+    def next(self) -> "Version":
+        return Version(self.number + 1, f"{ATTEMPT}-{self.number + 1}", self.history | {ATTEMPT: self.number + 1})
+
+    def descends_from(self, weights_id: object) -> bool:
+        """Whether that is this version or an ancestor. None, from a writer that names no id, passes too."""
+        attempt, _, number = str(weights_id).rpartition("-")
+        return weights_id in (None, "base") or (number.isdecimal() and int(number) <= self.history.get(attempt, -1))
+
+
+def folder(output_dir: Path, number: int) -> Path:
+    return output_dir / "weights" / step_name(number)
+
+
+def read(path: Path) -> Version | None:
+    """The version of a weights folder, or None if it is not there."""
+    try:
+        return Version(**json.loads((path / FILE).read_text()))
+    except FileNotFoundError:
+        return None
+
+
+def newest(output_dir: Path) -> Version | None:
+    """None while weights/latest leads nowhere, as it does from a resume until the trainer has published again."""
+    link = output_dir / "weights" / "latest"
+    return read(link) if link.is_symlink() else Version()
+
+
+def point_latest(output_dir: Path, number: int) -> None:
+    link = output_dir / "weights" / "latest"
+    if number == 0:
+        link.unlink(missing_ok=True)
+        return
+    with atomic(link, durable=False) as temporary:
+        temporary.symlink_to(step_name(number), target_is_directory=True)

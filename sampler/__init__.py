@@ -1,0 +1,4 @@
+"""From prompts to scored episodes, for infer.py and eval.py: decoding and its cache, turns, and held-out results.
+
+May import prompting/, scoring/, runfolder/, modeling/, config.py and support/. Never the trainer's side.
+"""

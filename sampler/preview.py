@@ -1,0 +1,75 @@
+"""`run.py CONFIG --check`: sample and score one group, show it, and warn about what would waste the run."""
+
+import json
+from typing import Any
+
+from config import Config
+from modeling import models
+from sampler import episodes
+from sampler.task import Task, load_task
+from support.utils import UserError, log
+
+
+def main(config: Config) -> None:
+    one_group = {"prompts_per_step": 1, "workers": 1, "resample_rounds": 0}
+    config = config.model_copy(update={"infer": config.infer.model_copy(update=one_group)})
+    task = load_task(config, check_prompts=True)
+    rows = episodes.roll_out(models.load_for_sampling(config.model), task, config, 0, 0, {})
+    if not rows:
+        raise UserError("The first conversation is skipped, so there is nothing to show. Try another --seed.")
+    first = rows[0]
+    log(
+        f"Prompt, as the model gets it ({task.train.name}, row {first['prompt_id'] + 1}, {first['prompt_len']} tokens):"
+    )
+    log(str(task.tokenizer.decode(first["input_ids"][: first["prompt_len"]])))
+
+    # An episode whose history is rewritten has several rows. Its last tells how it ended.
+    samples = list({row["episode_id"]: row for row in rows}.values())
+    for number, sample in enumerate(samples, 1):
+        tokens = sum(sum(row["loss_mask"]) for row in rows if row["episode_id"] == sample["episode_id"])
+        ending = f"{tokens} tokens, ended by {sample.get('finish_reason', 'stop')}"
+        log(f"\nCompletion {number}: {_rewards(sample)}{ending}\n{_text(sample)}")
+    log("\n" + ("\n".join(f"Warning: {text}" for text in warnings(samples, task, config)) or "No warnings."))
+
+
+def warnings(samples: list[dict[str, Any]], task: Task, config: Config) -> list[str]:
+    found = []
+    scored = [sample["reward"] for sample in samples if sample.get("reward") is not None]
+    if len(set(scored)) == 1:
+        found.append(
+            f"all rewards are equal ({scored[0]:g}), so this group teaches nothing. If other values of --seed give "
+            "the same, check the reward, or use prompts that the model solves some of the time."
+        )
+    for reward in task.rewards:
+        if all(sample.get(f"reward_{reward.name}", 0) is None for sample in samples):
+            found.append(f"{reward.name} gave None to every completion. Check that it can read this row's answer.")
+    cut = sum(sample.get("finish_reason", "stop") != "stop" for sample in samples)
+    if cut > len(samples) / 2:
+        found.append(
+            f"{cut} of {len(samples)} completions were cut off. If they should end by themselves, raise "
+            f"infer.max_new_tokens ({config.infer.max_new_tokens}), or chat.max_turns for those ended by turns."
+        )
+    prompt = samples[0]["input_ids"][: samples[0]["prompt_len"]]
+    start = task.tokenizer.bos_token_id
+    if prompt[:2] == [start, start]:
+        found.append(
+            f"the prompt starts with two BOS tokens ({task.tokenizer.bos_token}). Remove one from the data, "
+            "data.prompt_template or the chat template."
+        )
+    return found
+
+
+def _rewards(sample: dict[str, Any]) -> str:
+    """Supervised rows have none."""
+    shown = {name: "None" if x is None else f"{x:.4g}" for name, x in sample.items() if name.startswith("reward")}
+    parts = ", ".join(f"{name.removeprefix('reward_')} {value}" for name, value in shown.items() if name != "reward")
+    return f"reward {shown['reward']} ({parts}); " if shown else ""
+
+
+def _text(sample: dict[str, Any]) -> str:
+    if "messages" not in sample:
+        return sample["completion"]
+    return "\n".join(
+        f"[{message['role']}] {message.get('content') or ''}{message.get('tool_calls') or ''}"
+        for message in json.loads(sample["messages"])
+    )

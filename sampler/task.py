@@ -1,0 +1,120 @@
+"""What the policy is asked and how it is judged: tokenizer, prompts, tools and rewards, loaded and checked."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from transformers import PreTrainedTokenizerBase as Tokenizer
+
+from config import Config
+from modeling import models
+from prompting import chat, prompts, supervised, toolcalls
+from prompting.prompts import Prompts
+from prompting.toolcalls import Message, Tool
+from scoring import rewards
+from scoring.rewards import Reward
+from support.utils import UserError, load_function
+
+
+@dataclass
+class Task:
+    tokenizer: Tokenizer
+    rewards: list[Reward]
+    train: Prompts  # with data.messages_column, conversations
+    held_out: Prompts | None
+    tools: dict[str, Tool]
+    environment: Callable[..., Any] | None
+    max_tokens: int | None  # in a row
+
+    @property
+    def multi_turn(self) -> bool:
+        return bool(self.tools or self.environment)
+
+
+def load_task(config: Config, check_prompts: bool) -> Task:
+    """Everything a sampler needs but the weights. Whatever is wrong with the settings or the data shows here."""
+    _check_settings(config)
+    needs_reward = config.eval.path or not (
+        config.data.messages_column or config.loss.primary.function in ("sft", "opd")
+    )
+    functions = rewards.load(config.rewards) if config.rewards or needs_reward else []
+    tools = toolcalls.load(config.chat.tools)
+    environment = load_function(config.chat.environment, "chat.environment") if config.chat.environment else None
+    context = models.context_length(models.load_model_config(config.model.name))
+    max_tokens = min(filter(None, (context, config.chat.max_tokens)), default=None)
+    tokenizer = chat.load_tokenizer(config)
+    if tools:
+        _check_template(tools, tokenizer, config)
+
+    def load(section: str) -> Prompts:
+        if section == "data" and config.data.messages_column:
+            return supervised.load(config, tokenizer, max_tokens, check_prompts)
+        loaded = prompts.load(config, section, tokenizer, max_tokens)
+        columns = list(prompts.reward_columns(loaded))
+        rewards.check_columns(functions, columns, loaded.name)
+        if environment:
+            _check_environment(environment, columns, loaded.name)
+        if check_prompts:
+            prompts.check_all(loaded)
+        return loaded
+
+    train, held_out = load("data"), load("eval") if config.eval.path else None
+    return Task(tokenizer, functions, train, held_out, tools, environment, max_tokens)
+
+
+def _check_settings(config: Config) -> None:
+    given = config.data.messages_column
+    if given and config.loss.primary.function == "rl":
+        raise UserError(
+            'The conversations of data.messages_column have no rewards for "rl" to learn from. '
+            'Set loss.primary.function to "sft".'
+        )
+    if config.compaction.window_size and (given or config.chat.tools or config.chat.environment):
+        raise UserError(
+            "Compaction covers one sampled turn, so it does not go with chat.tools, chat.environment or "
+            "data.messages_column. Set compaction.window_size to 0."
+        )
+    if config.infer.resample_rounds and (given or not config.rewards or config.infer.group_size < 2):
+        raise UserError(
+            "infer.resample_rounds compares the rewards of a sampled group, so it needs a reward, an infer.group_size "
+            "above 1 and no data.messages_column. Set it to 0."
+        )
+    if 0 < config.chat.max_tokens <= config.infer.max_new_tokens and not given:
+        raise UserError(
+            f"chat.max_tokens is {config.chat.max_tokens}, too few for a prompt and a first turn of "
+            f"{config.infer.max_new_tokens} tokens. Raise it, or lower infer.max_new_tokens."
+        )
+
+
+def _check_template(tools: dict[str, Tool], tokenizer: Tokenizer, config: Config) -> None:
+    """Many templates ignore tools or their results without a word, and the model would be trained blind."""
+    opening: list[Message] = [{"role": "user", "content": f"{config.data.system_prompt} {config.data.prompt_template}"}]
+    described = chat.render(opening, tokenizer, config, "chat.tools")
+    if unseen := [name for name in tools if name not in described]:
+        raise UserError(
+            f'The chat template does not tell the model about "{unseen[0]}" of chat.tools. '
+            "Set chat.template to one that lists `tools`, or describe the tool in data.system_prompt."
+        )
+    call: dict[str, Any] = {"name": next(iter(tools)), "arguments": {"x": "probe-argument"}}
+    turn = {"role": "assistant", "content": "", "tool_calls": [{"type": "function", "function": call}]}
+    result = {"role": "tool", "name": call["name"], "content": "probe-result"}
+    text = chat.render([*opening, turn, result], tokenizer, config, "chat.tools")
+    if "probe-result" not in text:
+        raise UserError('The chat template leaves out messages of the role "tool". Set chat.template to another.')
+    if "probe-argument" in text and call not in toolcalls.hermes_calls(text) and not toolcalls.parses_itself(tokenizer):
+        raise UserError(
+            "The chat template does not write calls as JSON in <tool_call> tags, so the model's would go unnoticed. "
+            "Set chat.template to one that does, or save a tokenizer with a response_template."
+        )
+
+
+def _check_environment(environment: Callable[..., Any], columns: list[str], source: str) -> None:
+    signature = inspect.signature(environment)
+    try:
+        signature.bind(**dict.fromkeys({"messages"} | signature.parameters.keys() & set(columns)))
+    except TypeError as error:
+        raise UserError(
+            f"chat.environment cannot be called ({error}). It must take `messages`, and may take these columns of "
+            f"{source}: {', '.join(columns) or 'none'}."
+        ) from None

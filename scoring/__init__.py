@@ -1,0 +1,4 @@
+"""From completions to scores, in bounded time: calling the user's rewards, and the built-in ones.
+
+May import modeling/, config.py and support/.
+"""

@@ -1,0 +1,95 @@
+"""The built-in rewards. Their options, which `rewards.kwargs` sets, come after the `*`."""
+
+import math
+import re
+from typing import Any
+
+import numpy as np
+
+from scoring import forked
+from support.utils import UserError, log
+
+THINK_THEN_ANSWER = r"<think>(?:(?!</?think>).)*</think>(?!.*</?think>)\s*\S.*"
+OPEN_TAG = re.compile(r"<\w+>\s*\Z")
+
+
+def exact_match(completions: list[Any], answer: list[Any], **_: Any) -> list[float | None]:
+    """1 if the completion is the answer, apart from white space around them. None for an empty answer."""
+    scores: list[float | None] = []
+    for text, value in zip(map(last_text, completions), answer, strict=True):
+        spellings = {str(value).strip()}
+        if type(value) in (float, bool):  # Python's spelling may not be the author's: 18.0, 1e-05, True
+            spellings |= {_gold(value), str(value).lower()}
+        scores.append(float(text.strip() in spellings) if _gold(value) else None)
+    return scores
+
+
+def math_match(completions: list[Any], answer: list[Any], *, strict: bool = False, **_: Any) -> list[float | None]:
+    r"""1 if the completion's final answer equals the answer as mathematics. None for an answer that cannot be parsed.
+
+    A final answer is marked by `\boxed{}` or `####`. Without a mark math-verify looks for one in the text, unless
+    `strict`, which also gives 0 to several marked answers that differ. One that takes too long to judge scores 0.
+    """
+    from scoring import math_answers  # brings in sympy, which takes a second
+
+    cases = [(last_text(text), _gold(gold), strict) for text, gold in zip(completions, answer, strict=True)]
+    unique = list(dict.fromkeys(cases))
+    results = forked.call_each(math_answers.grade_within_limits, unique, math.inf, 4, keep_going=True)
+    if raised := [result for result in results if isinstance(result, forked.Failure) and result.trace]:
+        raise RuntimeError(raised[0].trace)
+    if stopped := sum(isinstance(result, forked.Failure) for result in results):
+        log(f"math_match ran out of time or memory on {stopped} of {len(cases)} completions, which score 0.")
+    scores = {case: 0.0 if isinstance(x, forked.Failure) else x for case, x in zip(unique, results, strict=True)}
+    return [scores[case] for case in cases]
+
+
+def regex_format(
+    completions: list[Any],
+    prompts: list[Any] | None = None,
+    rendered_prompt: list[str] | None = None,
+    *,
+    pattern: str = THINK_THEN_ANSWER,
+    **_: Any,
+) -> list[float]:
+    """1 if the whole reply matches `pattern`, with or without the start that the prompt wrote for it."""
+    compiled, scores = re.compile(pattern, re.DOTALL), []
+    for index, text in enumerate(map(last_text, completions)):
+        prompt = prompts[index] if prompts else ""
+        starts = ["", *OPEN_TAG.findall(rendered_prompt[index] if rendered_prompt else last_text(prompt))]
+        if isinstance(prompt, list) and prompt[-1]["role"] == "assistant":
+            starts.append(last_text(prompt))
+        last = {} if isinstance(completions[index], str) else completions[index][-1]
+        if reasoning := last.get("reasoning_content") or last.get("thinking"):  # a tokenizer's parser took it out
+            starts.append(f"<think>{reasoning}</think>")
+        scores.append(float(any(compiled.fullmatch((start + text).strip()) for start in starts)))
+    return scores
+
+
+def length(completion_ids: list[list[int]], *, target: int = 0, **_: Any) -> list[float]:
+    """Minus the number of tokens by which the completion misses `target`."""
+    return [float(-abs(len(ids) - target)) for ids in completion_ids]
+
+
+def reward_model(
+    prompts: list[Any], completions: list[Any], *, model: str, label: str = "", truncate: bool = False, **_: Any
+) -> list[float]:
+    """What a sequence classifier makes of prompt and completion: its one logit, or the probability of `label`."""
+    from scoring import classifier
+
+    return classifier.judge(model, [p + c for p, c in zip(prompts, completions, strict=True)], label, truncate)
+
+
+def last_text(completion: Any) -> str:
+    """Of several messages, the assistant's last. A tool's result is not the policy's answer."""
+    if isinstance(completion, str):
+        return completion
+    said = [message for message in completion if message.get("role", "assistant") == "assistant"]
+    return (said[-1].get("content") or "") if said else ""
+
+
+def _gold(answer: Any) -> str:
+    if isinstance(answer, list | dict):
+        raise UserError(f"The answer {answer!r:.80} is neither text nor a number. Check data.answer_column.")
+    if isinstance(answer, float):
+        return "" if math.isnan(answer) else np.format_float_positional(answer, trim="-")
+    return "" if answer is None else str(answer).strip()

@@ -1,0 +1,85 @@
+"""LoRA against peft's own model and plain autograd."""
+
+import json
+
+import peft
+import pyarrow.parquet as pq
+import pytest
+import torch
+from pytest import approx
+
+from config import Config
+from modeling import lora, models
+from runfolder import versions, weights
+from support.utils import UserError
+
+import textbook
+import tiny
+
+
+def with_adapters(base, folder):
+    return peft.PeftModel.from_pretrained(textbook.load(base), folder, is_trainable=True).eval()
+
+
+@pytest.mark.parametrize(
+    ("architecture", "ranks", "targets"), [("gpt2", 1, []), ("qwen3", 2, []), ("llama", 1, ["q_proj", "down_proj"])]
+)
+def test_the_adapters_update_is_the_textbooks_with_the_base_as_reference(
+    model_folder, tmp_path, architecture, ranks, targets
+):
+    folder, out = model_folder(architecture), tmp_path / "out"
+    records = textbook.make_records(base := textbook.load(folder), [(7, [1, 5, 22, 3]), (3, [4, 2])])
+    for step in range(2):  # the second, since at first one half of each adapter is zero
+        tiny.write_rollouts(out, records, step)
+    flags = "--steps 2 --train.optimizer sgd --train.lr 0.02 --train.max_grad_norm 0 --train.segment_len 12"
+    flags += " --loss.kl_coef 0.5 --lora.rank 3 --train.shard"
+    config = tiny.write_config(tmp_path, folder)
+    tiny.script("train.py", config, *flags.split(), "--lora.targets", json.dumps(targets), ranks=ranks)
+
+    before, after = (with_adapters(folder, out / "weights" / f"step_00000{n}") for n in (1, 2))
+    expected = {name: g for name, g in textbook.gradient(before, base, records, kl_coef=0.5).items() if "lora" in name}
+    found = {name: (before.get_parameter(name) - after.get_parameter(name)).detach() / 0.02 for name in expected}
+    assert textbook.relative_error(found, expected) < 1e-3 and tiny.read_metrics(out)[1]["kl"] > 1e-4
+    assert not list((out / "weights" / "latest").glob("model*"))
+
+    ids = records[0]["input_ids"]
+    for merged in (textbook.load(out / "final"), models.load_weights(str(out / "weights" / "latest"), torch.float32)):
+        assert not any("lora" in name for name in merged.state_dict())
+        assert textbook.logprobs(merged, ids).tolist() == approx(textbook.logprobs(after, ids).tolist(), abs=1e-4)
+
+
+@pytest.mark.parametrize(("dtype", "rounding"), [("float32", 1e-9), ("bfloat16", 1e-2)])
+def test_a_lora_run_learns_on_policy_and_its_adapters_can_be_evaluated(model_folder, tmp_path, dtype, rounding):
+    flags = [tiny.write_config(tmp_path, model_folder()), "--lora.rank", 4, "--lora.merge", False, "--steps", 15]
+    flags += ["--infer.max_staleness", 0, "--infer.group_size", 8, "--model.dtype", dtype]
+    flags += ["--eval.path", tmp_path / "prompts.jsonl"]
+    tiny.run(*flags)
+    metrics = tiny.read_metrics(out := tmp_path / "out")
+    assert metrics[-1]["reward"] > metrics[0]["reward"] + 0.2 and metrics[0]["kl"] == 0
+    assert max(m["mismatch_kl"] for m in metrics) < rounding
+    assert pq.read_table(out / "rollouts" / "step_000014")["policy_version"][0].as_py() == 14
+    if dtype == "float32":
+        alone = json.loads(tiny.script("eval.py", *flags, "--model.name", out / "final").stdout)
+        assert alone["reward"] == json.loads((out / "evals" / "step_000015.json").read_text())["reward"]
+
+
+def test_hand_overs_leave_the_samplers_base_unchanged(model_folder, tmp_path):
+    config = Config(model={"name": model_folder()}, output_dir=tmp_path, lora={"rank": 2})
+    trainer, sampler = (models.load_model(model_folder(), torch.bfloat16, tiny.CPU) for _ in range(2))
+    base = {parameter: parameter.clone() for parameter in sampler.parameters()}
+    lora.add(trainer, config, torch.float32)
+    lora.add(sampler, config, torch.bfloat16)
+    version = versions.Version()
+    for _ in range(100):
+        for parameter in lora.adapters(trainer).values():
+            parameter.data.normal_()
+        weights.publish(trainer, version := version.next(), torch.bfloat16, {}, config, 0)
+        assert weights.load(sampler, version, config)
+    assert all(torch.equal(parameter, old) for parameter, old in base.items())
+    assert all(torch.equal(p, trainer.get_parameter(name).bfloat16()) for name, p in sampler.named_parameters())
+
+
+def test_a_target_that_is_no_inner_linear_layer_is_refused(model_folder):
+    config = Config(model={"name": model_folder()}, lora={"rank": 2, "targets": ["q_proj", "lm_head"]})
+    with pytest.raises(UserError, match=r'"lm_head".*Choose from: down_proj, gate_proj'):
+        lora.add(textbook.load(model_folder()), config, torch.float32)

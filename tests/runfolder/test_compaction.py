@@ -1,0 +1,171 @@
+"""Evictions in the sampler, their replay in the trainer, and detached segments, against plain masked forwards."""
+
+import random
+from dataclasses import replace
+
+import pyarrow.parquet as pq
+import pytest
+import torch
+from hypothesis import assume, given
+from hypothesis import strategies as st
+from pytest import approx
+from test_sampling import PROMPTS
+from test_segments import check, ours, read, twins
+from transformers import DynamicCache
+
+import data
+from config import CompactionConfig, Config, InferConfig
+from modeling import models
+from runfolder import compaction
+from runfolder.rollouts import Limits
+from sampler import sampling
+from support.utils import UserError
+from trainer import segments
+
+import textbook
+import tiny
+
+FAMILIES = ["gpt2", "llama", "qwen3", "gemma2"]
+
+
+def sampled(folder, window_size, stride):
+    model, window = (
+        models.load_model(folder, torch.float32, tiny.CPU),
+        CompactionConfig(window_size=window_size, stride=stride),
+    )
+    # Three rows a prompt start on the shared prompt, and the longest end on copies of it.
+    settings = InferConfig(group_size=3, max_new_tokens=24, temperature=0.7, stop=["e"])
+    completions = sampling.sample(model, models.load_tokenizer(folder), PROMPTS, PROMPTS, settings, window)
+    prompts = [prompt for prompt in PROMPTS for _ in range(3)]
+    return [
+        {
+            "input_ids": prompt + completion.ids,
+            "prompt_len": len(prompt),
+            "logprobs": [0.0] * len(prompt) + completion.logprobs,
+            "evictions": completion.evictions,
+            "temperature": 0.7,
+            "advantages": 1.0,
+        }
+        for prompt, completion in zip(prompts, completions, strict=True)
+    ]
+
+
+def trainer_gap(folder, records, segment_len):
+    batch = read(records, Config(model={"name": folder}))
+    policy = segments.Policy(models.load_model(folder, torch.float32, tiny.CPU), torch.float32)
+    return (segments.forward(policy, batch, segment_len).logprobs - batch.old_logprobs).abs().max()
+
+
+def test_the_schedule_evicts_when_the_window_is_full_and_a_later_token_is_scored():
+    first, second = {"at": 7, "start": 3, "count": 2}, {"at": 9, "start": 5, "count": 2}
+    assert [compaction.schedule(3, n, 4, 2) for n in (5, 6, 7, 8)] == [[], [first], [first], [first, second]]
+
+
+@pytest.mark.parametrize(("window_size", "stride"), [(4, 2), (1, 1), (5, 5), (11, 3)])
+@pytest.mark.parametrize("architecture", FAMILIES)
+def test_sampler_and_trainer_equal_the_masked_forward(model_folder, tmp_path, architecture, window_size, stride):
+    folder = model_folder(architecture)
+    records = sampled(folder, window_size, stride)
+    for record in records:
+        expected = textbook.logprobs(twins(folder)[1], record["input_ids"], 0.7, record["evictions"])
+        assert record["logprobs"][record["prompt_len"] :] == approx(expected[record["prompt_len"] :].tolist(), abs=1e-4)
+    assert trainer_gap(folder, records, 2048) < 1e-4 and trainer_gap(folder, records, 3) < 1e-4
+    limits = Limits(0, 0, tiny.VOCAB, None, 1.0, window_size)
+    metrics = data.read_batch(
+        tiny.write_rollouts(tmp_path, records), limits, Config(model={"name": "x"}), 0, 1, tiny.CPU
+    )[1]
+    assert metrics["evictions"] == sum(len(record["evictions"]) for record in records) / 15 > 0
+
+
+@pytest.mark.parametrize("shift", [None, 1, -1])
+def test_the_trainer_is_off_without_the_replay_or_with_at_moved_by_one(model_folder, shift):
+    records = sampled(model_folder(), 4, 2)
+    for record in records:
+        moved = [e | {"at": e["at"] + shift} for e in record["evictions"]] if shift else []
+        record["evictions"] = [e for e in moved if e["at"] <= len(record["input_ids"]) - 2]
+    assert trainer_gap(model_folder(), records, 2048) > 0.1
+
+
+@pytest.mark.parametrize("architecture", FAMILIES)
+@given(
+    groups=st.lists(
+        st.tuples(st.integers(1, 10), st.lists(st.integers(1, 20), min_size=1, max_size=3)), min_size=1, max_size=2
+    ),
+    segment_len=st.sampled_from([1, 2, 3, 5, 8, 21, 2048]),
+    seed=st.integers(0, 1000),
+)
+def test_any_evictions_give_the_masked_forwards_gradient(model_folder, architecture, groups, segment_len, seed):
+    """Overlapping, out of order, inside the prompt, different for each row of a group."""
+    folder, rng = model_folder(architecture), random.Random(seed)
+    records = textbook.make_records(twins(folder)[0], groups, seed, holes=seed % 2)
+    assume(any(any(record["loss_mask"]) for record in records))
+    for record in records:
+        record["evictions"] = []
+        for _ in range(rng.randrange(4) if len(record["input_ids"]) > 2 else 0):
+            at = rng.randint(1, len(record["input_ids"]) - 2)
+            start = rng.randrange(at)
+            record["evictions"].append({"at": at, "start": start, "count": rng.randint(1, at - start)})
+        right = textbook.logprobs(twins(folder)[0], record["input_ids"], 0.7, record["evictions"])
+        record["logprobs"] = [x + rng.gauss(0, 0.2) for x in right.tolist()]
+    exact = check(folder, records, segment_len)
+    assert ours(folder, records, segment_len, mode="detached")[1] == approx(exact, abs=1e-5)
+
+
+def test_a_lost_eviction_is_an_error(tmp_path):
+    evictions = [{"at": 7, "start": 3, "count": 2}, {"at": 9, "start": 5, "count": 2}]
+    limits, config = Limits(0, 0, 10, None, 1.0, window_size=4), Config(model={"name": "x"})
+
+    def load(limits=limits, **columns):
+        files = tiny.write_rollouts(tmp_path, [{"input_ids": [1] * 12, "prompt_len": 3, "advantages": 1.0} | columns])
+        return data.read_batch(files, limits, config, 0, 1, tiny.CPU)[1]
+
+    assert load(evictions=evictions)["evictions"] == 2
+    for columns, token in [({}, 7), ({"evictions": evictions[:1]}, 9), ({"evictions": evictions[:1] * 2}, 9)]:
+        with pytest.raises(UserError, match=f"row 0: token {token} sees 5 completion tokens.*window_size is 4"):
+            load(**columns)
+    assert load(prompt_len=None, loss_mask=[False] * 7 + [True] * 5)["evictions"] == 0
+    assert load(replace(limits, window_size=8))["evictions"] == 0
+
+
+def test_a_model_on_the_plain_forward_is_refused(model_folder):
+    with pytest.raises(UserError, match="cannot leave out evicted tokens"):
+        sampled(model_folder("lfm2"), 4, 2)
+    with pytest.raises(UserError, match="The rollouts have evictions"):
+        trainer_gap(model_folder("lfm2"), sampled(model_folder(), 4, 2), 2048)
+
+
+@pytest.mark.parametrize("architecture", ["gpt2", "llama", "qwen3"])
+def test_detached_segments_equal_hfs_cache_with_the_gradient_cut(model_folder, architecture):
+    folder = model_folder(architecture)
+    model, ids = twins(folder)[0], random.Random(0).choices(range(tiny.VOCAB), k=17)
+    model.zero_grad()
+    cache = DynamicCache()
+    for start, end in [(0, 3), (3, 8), (8, 13), (13, 16)]:  # the prompt, then the completion in fives
+        logits = model(torch.tensor([ids[start:end]]), past_key_values=cache).logits[0]
+        losses = torch.nn.functional.cross_entropy(logits, torch.tensor(ids[start + 1 : end + 1]), reduction="none")
+        (losses[2 if start == 0 else 0 :].sum() / 14).backward()
+        for layer in cache.layers:
+            layer.keys, layer.values = layer.keys.detach(), layer.values.detach()
+    expected = {name: parameter.grad for name, parameter in model.named_parameters()}
+
+    records = [{"input_ids": ids, "prompt_len": 3, "advantages": 1.0}]
+    assert textbook.relative_error(ours(folder, records, 5, kl_coef=0, mode="detached")[0], expected) < 1e-4
+    assert textbook.relative_error(ours(folder, records, 5, kl_coef=0)[0], expected) > 0.1
+
+
+def test_a_rows_detached_gradient_does_not_depend_on_the_rows_beside_it(model_folder):
+    records = [{"input_ids": [5, 6, 7, *[token] * 4], "prompt_len": 3, "advantages": 1.0} for token in (8, 9, 10)]
+    together, *alone = (ours(model_folder(), r, 8, kl_coef=0, mode="detached")[0] for r in (records, *zip(records)))
+    assert textbook.relative_error(together, {name: sum(g[name] for g in alone) / 3 for name in together}) < 1e-4
+
+
+def test_a_run_with_compaction_replays_it_and_warns_when_it_cannot(model_folder, tmp_path):
+    config, out = tiny.write_config(tmp_path, model_folder("gemma2")), tmp_path / "out"
+    flags = ["--compaction.window_size", "2", "--compaction.stride", "1", "--train.segment_len", "3"]
+    assert "warning" not in tiny.python("run.py", config, *flags, "--infer.max_staleness", "0").stdout
+    assert all(m["evictions"] > 0 and m["mismatch_kl_no_lag"] < 1e-9 for m in tiny.read_metrics(out))
+
+    stripped = pq.read_table(out / "rollouts" / "step_000000").drop_columns("evictions").to_pylist()
+    tiny.write_rollouts(tmp_path / "lost", stripped)
+    output = tiny.python("train.py", config, "--steps", "1", "--output_dir", tmp_path / "lost").stdout
+    assert "warning: rows with no policy lag have a mismatch_kl" in output

@@ -1,0 +1,303 @@
+import asyncio
+import math
+import os
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+import torch
+from transformers import AutoConfig, AutoModelForSequenceClassification
+
+from config import RewardConfig
+from scoring import rewards
+from scoring.rewards import Reward
+from support.utils import UserError
+
+import tiny
+
+
+def score(*functions, count=3):
+    loaded = [Reward(f"f{index}", function, index + 1, {}) for index, function in enumerate(functions)]
+    return rewards.score(loaded, {"completions": ["text"] * count, "completion_ids": [[1]] * count})
+
+
+def test_exact_match_takes_text_and_messages():
+    completions = [" 007\n", "7", [{"role": "assistant", "content": "4"}], ""]
+    assert rewards.exact_match(completions=completions, answer=["007", "007", 4, ""]) == [1, 0, 1, None]
+    assert rewards.exact_match(["18", "18.0", "2.5", "nan"], [18.0, 18.0, 2.5, math.nan]) == [1, 1, 1, None]
+
+
+@pytest.mark.parametrize(
+    ("completion", "answer", "lenient", "strict"),
+    [
+        (r"so \boxed{0.5}", "1/2", 1, 1),
+        (r"\boxed{\frac{1}{2}} of 3", "0.5", 1, 1),
+        ("3 + 4 is 7\n#### 1,000", "9 - 2 = 7\n#### 1000", 1, 1),
+        ("#### $18.", "18", 1, 1),
+        ("#### Step 1\nThe answer is 18.", "18", 1, 0),
+        ("She has 72 clips.", "#### 72", 1, 0),
+        (r"\boxed{3} or \boxed{4}", "4", 1, 0),
+        (r"\boxed{4}", "-4", 0, 0),
+        (r"\boxed{2^{-61}}", "2^{-60}", 0, 0),
+        (r"\boxed{0.0000001}", "0", 0, 0),
+        (r"\boxed{0.0005}", "1/2000", 1, 1),
+        (r"\boxed{25\%}", "25", 1, 1),
+        (r"\boxed{\infty}", r"\infty", 1, 1),
+        (r"\boxed{1 + x}", "x + 1", 1, 1),
+        ("#### 72 clips.", "72", 1, 1),
+        (r"\boxed{18 eggs}", "18", 1, 1),
+        ("#### 1. Find the cost\nThe answer is 18", "18", 1, 0),
+        ("#### 1. Cost\n\\boxed{18}\n#### ✅ Done", "18", 1, 1),
+        (r"\boxed{0.00001}", 0.00001, 1, 1),
+        (r"\boxed{listen}", "silent", 0, 0),
+        (r"\boxed{\text{Yes}}", "yes", 1, 1),
+        (r"\boxed{nan}", math.nan, None, None),
+        (r"\boxed{N/A}", "N/A", None, None),
+        ("", "4", 0, 0),
+        (r"\boxed{}", "", None, None),
+        (r"\boxed{4}", None, None, None),
+    ],
+)
+def test_math_match(completion, answer, lenient, strict):
+    assert rewards.math_match(completions=[completion], answer=[answer]) == [lenient]
+    assert rewards.math_match(completions=[completion], answer=[answer], strict=True) == [strict]
+
+
+def test_a_tower_of_powers_scores_zero_and_the_next_answer_still_counts():
+    assert rewards.math_match(completions=[r"\boxed{9^{9^{9^{9}}}}", r"\boxed{4}"], answer=["4", "4"]) == [0, 1]
+
+
+def test_math_match_is_right_off_the_main_thread():
+    with ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(rewards.math_match, [[r"\boxed{0.5}"], [r"\boxed{0.6}"]], [["1/2"]] * 2)) == [[1], [0]]
+
+
+def built_in(name, arguments, **kwargs):
+    return [s["reward"] for s in rewards.score(rewards.load([RewardConfig(name=name, kwargs=kwargs)]), arguments)]
+
+
+def test_built_ins_judge_the_assistants_last_message():
+    turns = [{"role": role, "content": text} for role, text in (("assistant", "1"), ("assistant", "2"), ("tool", "3"))]
+    for name in ("exact_match", "math_match"):
+        assert built_in(name, {"completions": [turns] * 3, "answer": ["1", "2", "3"]}) == [0, 1, 0]
+
+
+def test_the_format_reward_counts_a_tag_that_the_prompt_opened():
+    texts = ["work</think>4", "<think>work</think>4", "work", "work</think>", "a</think>b</think>4"]
+    assert rewards.regex_format(texts, ["q"] * 5) == [0, 1, 0, 0, 0]
+    assert rewards.regex_format(texts, ["q <think>"] * 5) == [1, 1, 0, 0, 0]
+    chat = {"prompts": [[{"role": "user", "content": "q"}]], "rendered_prompt": ["user: q\nassistant: <think>\n"]}
+    assert built_in("regex_format", chat | {"completions": [[{"role": "assistant", "content": texts[0]}]]}) == [1]
+    assert rewards.regex_format([[{"role": "assistant", "reasoning_content": "work", "content": "4"}]]) == [1]
+    assert built_in("regex_format", {"completions": [" 12\n", "12 or 13"]}, pattern=r"\d+") == [1, 0]
+
+
+def test_length_counts_tokens_and_a_column_is_not_taken_for_an_option():
+    arguments = {"completions": ["", ""], "completion_ids": [[1], [1] * 5], "target": [9, 9]}
+    assert built_in("length", arguments) == [-1, -5] and built_in("length", arguments, target=4) == [-3, -1]
+
+
+@pytest.mark.parametrize(
+    ("name", "kwargs", "cause"),
+    [
+        ("reward_model", {}, "needs model"),
+        ("math_match", {"strict": "false"}, "as bool"),
+        ("length", {"goal": 1}, 'no option "goal"'),
+        ("regex_format", {"pattern": "("}, "no regular expression"),
+    ],
+)
+def test_a_built_ins_options_are_checked_at_the_start(name, kwargs, cause):
+    with pytest.raises(UserError, match=cause):
+        rewards.load([RewardConfig(name=name, kwargs=kwargs)])
+
+
+@pytest.mark.parametrize(("labels", "pad"), [(1, None), (1, 0), (2, tiny.EOS)])
+def test_a_reward_model_scores_a_batch_as_it_scores_each_sample_alone(tmp_path, labels, pad):
+    settings = tiny.COMMON | tiny.SHAPE | dict(num_labels=labels, pad_token_id=pad)
+    model = AutoModelForSequenceClassification.from_config(AutoConfig.for_model("llama", **settings)).eval()
+    model.save_pretrained(tmp_path)
+    (tokenizer := tiny.make_tokenizer()).save_pretrained(tmp_path)
+    arguments = {
+        "prompts": ["a cat", [{"role": "user", "content": "why"}]],
+        "completions": [" sat", [{"role": "assistant", "content": "so"}]],
+    }
+    texts = ["<s>a cat sat", "<s>user: why\nassistant: so\n"]
+    logits = torch.cat([model(**tokenizer(t, add_special_tokens=False, return_tensors="pt")).logits for t in texts])
+    expected = logits[:, 0] if labels == 1 else logits.softmax(1)[:, 1]
+    options = dict(model=str(tmp_path), label="LABEL_1")
+    assert built_in("reward_model", arguments, **options) == pytest.approx(expected.tolist(), abs=1e-5)
+    long = {"prompts": ["c" * 600, "d" * 600], "completions": ["e" * 511] * 2}
+    with pytest.raises(UserError, match="reads 512"):
+        built_in("reward_model", long, **options)
+    first, second = built_in("reward_model", long, truncate=True, **options)
+    assert first == pytest.approx(second)
+
+
+def test_a_language_model_is_refused_as_a_reward_model(model_folder):
+    with pytest.raises(UserError, match="lacks weights"):
+        built_in("reward_model", {"prompts": ["a"], "completions": ["b"]}, model=model_folder())
+
+
+def test_a_function_gets_what_trl_passes():
+    def mine(completions, trainer_state, log_extra, log_metric, **kwargs):
+        log_extra("seen", completions)
+        log_metric("count", 1)
+        return [asyncio.run(asyncio.sleep(0, trainer_state.global_step / trainer_state.max_steps))]
+
+    loaded = [Reward("mine", mine, 1, {})]
+    rewards.check_columns(loaded, [], "p.csv")
+    assert rewards.score(loaded, {"completions": ["a"]}, global_step=1, max_steps=4)[0]["reward"] == 0.25
+
+
+def test_async_functions_run_together_and_on_one_loop_from_call_to_call():
+    meeting = asyncio.Barrier(2)
+
+    async def meet(completions):
+        await meeting.wait()
+        return [1]
+
+    loaded = [Reward("a", meet, 1, {}), Reward("b", meet, 2, {})]
+    assert [rewards.score(loaded, {"completions": ["a"]}, timeout=10)[0]["reward"] for _ in range(2)] == [3, 3]
+
+
+@pytest.mark.parametrize("concurrency", [1, 4])
+def test_verls_compute_score_runs_unchanged_with_math_verifys_alarm(concurrency):
+    def compute_score(data_source, solution_str, ground_truth, extra_info=None):
+        from math_verify import parse, verify
+
+        try:
+            right = verify(parse(ground_truth), parse(solution_str))
+        except Exception:
+            right = False
+        return {"score": right * extra_info["worth"], "pred": "x"} if data_source == "sums" else -1
+
+    async def later(solution_str, ground_truth, **kwargs):
+        return await asyncio.sleep(0, len(solution_str))
+
+    loaded = [Reward("verl", compute_score, 1, {}), Reward("later", later, 0, {})]
+    arguments = {
+        "completions": ["0.5", [{"role": "assistant", "content": "0.66"}], ""],
+        "data_source": ["sums", "sums", "other"],
+        "answer": ["1/2"] * 3,
+        "extra_info": [{"worth": 2}] * 3,
+    }
+    rewards.check_columns(loaded, ["answer"], "p.parquet")
+    scores = rewards.score(loaded, arguments, 30, concurrency)
+    assert [(s["reward"], s["reward_later"]) for s in scores] == [(2, 3), (0, 4), (-1, 0)]
+
+
+def test_slow_samples_are_scored_at_once_up_to_the_limit(tmp_path):
+    def meet(solution_str):
+        (tmp_path / str(os.getpid())).touch()
+        while len(os.listdir(tmp_path)) < 3:
+            time.sleep(0.01)
+        return time.sleep(0.1) or int(solution_str)
+
+    scores = rewards.score([Reward("meet", meet, 1, {})], {"completions": list("123456")}, 20, 3)
+    assert [s["reward"] for s in scores] == [1, 2, 3, 4, 5, 6] and len(os.listdir(tmp_path)) == 3
+
+
+def test_the_wait_in_the_queue_does_not_count_against_a_sample():
+    slow = Reward("slow", lambda solution_str: time.sleep(0.05) or 1, 1, {})
+    assert [s["reward"] for s in rewards.score([slow], {"completions": [""] * 100}, 2, 2)] == [1] * 100
+
+
+def judge(text, fault):
+    if text == "second" and fault == "hang":
+        time.sleep(100)
+    return 1 / (text != "second")
+
+
+async def async_batch(completions, fault):
+    return [judge(text, fault) for text in completions]
+
+
+@pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
+@pytest.mark.parametrize(("fault", "cause"), [("raise", "raised ZeroDivisionError"), ("hang", "did not return in 2 s")])
+@pytest.mark.parametrize(
+    ("function", "concurrency"),
+    [
+        (lambda completions, fault: [judge(text, fault) for text in completions], 2),
+        (async_batch, 2),
+        (lambda solution_str, fault: judge(solution_str, fault), 2),
+        (lambda solution_str, fault: judge(solution_str, fault), 1),
+    ],
+)
+def test_a_function_that_raises_or_hangs_is_named_with_the_sample(function, concurrency, fault, cause):
+    innocent = Reward("innocent", lambda completions: asyncio.sleep(0.01, [0, 0, 0]), 1, {})
+    arguments = {"prompts": ["p", "q", "r"], "completions": ["first", "second", "third"]}
+    seconds = 2 if fault == "hang" else 60
+    with pytest.raises((UserError, RuntimeError), match=f"'second' of the prompt 'q', the reward mine {cause}"):
+        rewards.score([innocent, Reward("mine", function, 1, {"fault": fault})], arguments, seconds, concurrency)
+
+
+def test_a_function_that_swallows_the_interruption_does_not_get_to_score():
+    def stubborn(completions):
+        try:
+            time.sleep(100)
+        except BaseException:
+            return [0]
+
+    with pytest.raises(UserError, match=r"stubborn did not return.*infer\.reward_timeout"):
+        rewards.score([Reward("stubborn", stubborn, 1, {})], {"completions": ["a"]}, 1)
+
+
+def test_a_function_that_ends_its_process_is_named():
+    with pytest.raises(UserError, match="'a', the reward quits ended its process with status 3"):
+        rewards.score([Reward("quits", lambda solution_str: os._exit(3), 1, {})], {"completions": ["a"]})
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere SIGIO does not end a process")
+def test_a_helper_stuck_in_arithmetic_dies_with_its_parent_and_so_does_what_it_started():
+    code = (
+        "import forked, subprocess\n"
+        "def stuck(n):\n    subprocess.Popen(['sleep', '60']); print(flush=True); return n ** n ** n\n"
+        "forked.call_each(stuck, [9], 60, 1)"
+    )
+    with subprocess.Popen([sys.executable, "-c", code], cwd=tiny.ROOT, stdout=subprocess.PIPE) as parent:
+        parent.stdout.readline()
+        assert len(psutil.Process(parent.pid).children(recursive=True)) == 2
+        parent.kill()
+        assert parent.communicate(timeout=20)[0] == b""  # the pipe stays open while any of them lives
+
+
+def test_rewards_add_by_weight_and_none_is_not_zero():
+    scores = score(lambda completions: [1, None, None], lambda **_: [0.5, True, math.nan])
+    assert [s["reward"] for s in scores] == [2, 2, None] and [s["reward_f0"] for s in scores] == [1, None, None]
+
+
+def test_a_function_cannot_edit_the_messages_that_the_next_one_sees():
+    edit = Reward("edit", lambda completions: [len(completions[0][0].pop("content"))], 0, {})
+    arguments = {"completions": [[{"role": "assistant", "content": "a"}]], "answer": ["a"]}
+    assert rewards.score([edit, Reward("match", rewards.exact_match, 1, {})], arguments)[0]["reward"] == 1
+
+
+def test_a_function_cannot_edit_the_sampled_ids():
+    (scores,) = score(
+        lambda completion_ids: [completion_ids[0].pop()], lambda completion_ids: completion_ids[0], count=1
+    )
+    assert scores["reward_f1"] == 1
+
+
+@pytest.mark.parametrize(
+    ("returned", "cause"),
+    [([1], "1 values for 3"), (1.0, "a list of floats"), ("111", "a list of floats"), ([1, 1, math.inf], "gave inf")],
+)
+def test_a_bad_result_is_reported_with_the_functions_name(returned, cause):
+    with pytest.raises(UserError, match=f"'text', the reward f0 .*{cause}"):
+        score(lambda **_: returned)
+
+
+def test_a_users_file_may_be_called_rewards_and_its_columns_are_checked(tmp_path):
+    (tmp_path / "rewards.py").write_text("import rewards\ndef mine(completions, level, k):\n    return [k]")
+    loaded = rewards.load([RewardConfig(name=f"{tmp_path}/rewards.py:mine", kwargs={"k": k}) for k in (2, 3)])
+    assert rewards.score(loaded, {"completions": [""], "level": [0]}) == [
+        {"reward": 5, "reward_mine": 2, "reward_mine_2": 3}
+    ]
+    with pytest.raises(UserError, match=r'p\.csv has no column "level".*: answer'):
+        rewards.check_columns(loaded, ["answer"], "p.csv")
+    with pytest.raises(UserError, match="It defines: mine"):
+        rewards.load([RewardConfig(name=f"{tmp_path}/rewards.py:nime")])

@@ -1,0 +1,171 @@
+import json
+import re
+import shutil
+import statistics
+
+import numpy as np
+import pyarrow.parquet as pq
+import pytest
+
+from config import Config
+from viewer import groups
+
+import browser
+import tiny
+
+HOSTILE = '</script><img src=x onerror="window.hacked=1"><!-- <b>bold</b> &amp; \u2028'
+
+
+@pytest.fixture(scope="module")
+def tab():
+    if browser.CHROMIUM is None:
+        pytest.skip("no chromium, chromium-browser or google-chrome on the PATH")
+    with browser.start() as tab:
+        yield tab
+
+
+def report(run, *flags):
+    tiny.script("report.py", run, *flags)
+    return run / "report.html"
+
+
+def embedded(page):
+    found = re.findall(r'<script type="application/json" id="(.*?)">(.*?)</script>', page.read_text())
+    return {name: json.loads(text) for name, text in found}
+
+
+def go(tab, step):
+    tab.evaluate(f"n = document.querySelector('#number'), n.value = {step}, n.dispatchEvent(new Event('change'))")
+
+
+def row(reward, group=0, **more):
+    return {"input_ids": [1, 3, 4, 5], "reward": reward, "group_id": group} | more
+
+
+def test_a_real_run_shows_its_curves_advantages_and_evicted_text(tab, model_folder, tmp_path):
+    flags = ["--steps", 2, "--loss.baseline", "leave_one_out", "--loss.scale", "none", "--infer.max_new_tokens", 12]
+    flags += ["--compaction.window_size", 4, "--compaction.stride", 2, "--eval.path", tmp_path / "prompts.jsonl"]
+    tiny.run(tiny.write_config(tmp_path, model_folder()), *flags)
+    tab.open(report(tmp_path / "out"))
+    assert "2 of 2 steps trained · finished" in tab.texts("#facts")[0]
+    assert {"held-out reward", "reward", "kl", "mismatch_kl"} <= set(tab.texts(".chart b"))
+    assert [e["params"]["request"]["url"][:5] for e in tab.events if e["method"].endswith("WillBeSent")] == ["file:"]
+
+    tab.click("#previous")
+    charts = dict(zip(tab.texts(".chart b"), tab.texts(".chart .right"), strict=True))
+    assert charts["entropy"] == f"{tiny.read_metrics(tmp_path / 'out')[0]['entropy']:.3g} at 0"
+    rows = pq.read_table(tmp_path / "out/rollouts/step_000000").to_pylist()
+    expected = []
+    for group in range(3):
+        rewards = [r["reward"] for r in rows if r["group_id"] == group]
+        expected += sorted((mine - (sum(rewards) - mine) / 3 for mine in rewards), reverse=True)
+    assert any(expected)
+    assert [float(text.split()[1]) for text in tab.texts(".advantage")] == pytest.approx(expected, abs=1e-3)
+    gone = [r["input_ids"][r["prompt_len"] :][: 2 * len(r["evictions"])] for r in rows]
+    gone = ["".join(tiny.PIECES[token] for token in ids if token > tiny.EOS) for ids in gone]
+    assert sorted(tab.texts("pre .evicted")) == sorted(filter(None, gone)) and any(gone)
+
+
+def test_model_output_stays_text_and_an_episode_is_one_card_with_its_turns(tab, tmp_path):
+    call = {"type": "function", "function": {"name": "add", "arguments": {"a": 1}}}
+    turns = [{"role": "assistant", "tool_calls": [call]}, {"role": "tool", "name": "add", "content": HOSTILE}]
+    messages = json.dumps([*turns, {"role": "assistant", "content": "half a pair \ud83d"}])
+    loop = "A fine start. " + "again " * 500
+    records = [row(1.0, episode_id=7, messages=messages, prompt=HOSTILE, finish_reason="turns")] * 2
+    records += [row(0.0, episode_id=8, completion=HOSTILE, finish_reason=HOSTILE, **{f"reward_{HOSTILE}": 0.25})]
+    records += [row(None, episode_id=9, completion=loop), *[row(1.0, group=1, completion="same")] * 2]
+    tiny.write_rollouts(tmp_path, records)
+    (tmp_path / "metrics.jsonl").write_text(json.dumps({"step": 0, HOSTILE: 1}) + "\n")
+    tab.open(report(tmp_path))
+
+    assert tab.evaluate("[window.hacked, document.querySelectorAll('img').length]") == [None, 0]
+    assert tab.texts(".chart b") == [HOSTILE] and tab.texts(".prompt")[0] == HOSTILE
+    assert tab.texts(".role") == ["assistant calls", "tool add", "assistant"]
+    assert tab.texts(".turn pre") == ['add({"a": 1})', HOSTILE, "half a pair \ud83d", HOSTILE, loop, "same"]
+    assert tab.texts(".finish") == ["turns", HOSTILE, "stop", "stop"] and tab.texts(".part") == [f"{HOSTILE} 0.25"]
+    # Two valid episodes, however many rows they have: 0.5 / sqrt(0.5).
+    assert tab.texts(".advantage") == ["advantage +0.707", "advantage -0.707", "invalid", "advantage 0"]
+    assert tab.texts("pre .repeats") == [loop] and tab.texts(".count") == ["\N{MULTIPLICATION SIGN} 2"]
+    tab.click("#signal")
+    assert tab.texts(".group h2") == ["Group 0"]
+
+
+def test_a_live_run_from_another_writer_says_what_is_wrong_with_each_step(tab, tmp_path):
+    given = [{"input_ids": [1, 3, 4], "advantages": values} for values in ([9.0, 1.0, 2.0], [9.0, -1.0, -1.0])]
+    tiny.write_rollouts(tmp_path, given, step=1, parts=3)
+    tiny.write_rollouts(tmp_path, [row(1.0)], step=2)[0].write_bytes(b"PAR1")
+    tiny.write_rollouts(tmp_path, [row(1.0)], step=3, parts=2)[1].unlink()
+    tiny.write_rollouts(tmp_path / "abandoned", [row(1.0)], step=0)
+    lines = ['{"step": 0, "reward": 0.5, "kl": null, "loss": NaN}', "junk", '{"step": 1, "loss": 2}', '{"step": 2, "r']
+    (tmp_path / "metrics.jsonl").write_text("\n".join(lines))
+    tab.open(report(tmp_path))
+
+    assert tab.texts(".chart .row") == ["reward0.5 at 0", "loss2 at 1"]
+    assert "2 steps trained · not finished" in tab.texts("#facts")[0]
+    no_config, bad_line = tab.texts("#notes .note")
+    assert "no config.json" in no_config and bad_line.endswith("1, from line 2.")
+    assert tab.texts(".advantage") == ["advantage +1.5", "advantage -1"] and tab.texts(".turn pre") == ["[3][4]"] * 2
+    for step, words in {0: "pruned", 2: "part-000-of-001.parquet", 3: "Not all of this step's parts"}.items():
+        go(tab, step)
+        assert words in tab.texts("#view")[0] and not tab.texts(".episode")
+
+
+def test_a_long_run_keeps_to_its_size_and_names_the_flags_that_show_the_rest(tab, tmp_path):
+    random = np.random.default_rng(0)
+    records = [row(index % 2, index // 2, completion=random.bytes(1500).hex()) for index in range(8)]
+    first = tiny.write_rollouts(tmp_path, records)[0].parent
+    for step in range(1, 1000):
+        shutil.copytree(first, first.with_name(f"step_{step:06d}"))
+    (tmp_path / "metrics.jsonl").write_text("".join(f'{{"step": {step}, "reward": {step}}}\n' for step in range(1000)))
+    page = report(tmp_path, "--megabytes", 0.3)
+    assert page.stat().st_size < 0.35e6
+    tab.open(page)
+    assert "100 of the 1000 steps" in tab.texts("body > .note")[0]
+    assert "3 of this step's 4 groups, and the middle of long texts" in tab.texts("#view .note")[0]
+    tab.click(".chart svg", across=(44 + 274) / 2 / 280)
+    assert abs(int(tab.evaluate("location.hash").removeprefix("#step=")) - 500) < 12
+
+    go(tab, 5)
+    assert tab.texts("#view code") == [f"python report.py {tmp_path} --steps 5"]
+    tab.open(report(tmp_path, "--steps", 5))
+    assert sorted(tab.texts(".turn pre")) == sorted(r["completion"] for r in records) and not tab.texts("#view .note")
+
+
+def test_advantages_follow_the_runs_settings_over_all_parts_even_where_groups_are_left_out(tmp_path):
+    rewards = [0.0, 1.0, 5.0, 9.0]
+    tiny.write_rollouts(tmp_path, [row(reward, index // 2) for index, reward in enumerate(rewards)], parts=2)
+    (tmp_path / "config.json").write_text('{"model": {"name": "m"}, "loss": {"scale": "batch"}, "versions": {}}')
+    step = embedded(report(tmp_path, "--megabytes", 1e-6))["step-0"]
+    (group,) = step["groups"]
+    expected = [-0.5 / statistics.stdev(rewards), 0.5 / statistics.stdev(rewards)]
+    assert step["total"] == 2 and [e["advantage"] for e in group["episodes"]] == pytest.approx(expected, rel=1e-4)
+
+
+def test_advantages_include_the_overlong_penalty(tmp_path):
+    tiny.write_rollouts(tmp_path, [row(1.0), row(1.0, input_ids=[1, 3])])
+    loss = {"scale": "none", "overlong_buffer": 2, "overlong_penalty": 0.5}
+    config = Config(model={"name": "m"}, infer={"max_new_tokens": 3}, loss=loss)
+    episodes = groups.read_step(tmp_path, 0, config, None, 10_000)["groups"][0]["episodes"]
+    assert [(e["reward"], e["advantage"]) for e in episodes] == [(1, -0.25), (1, 0.25)]
+
+
+def test_a_step_that_vanished_after_it_was_listed_is_called_pruned(tmp_path):
+    assert "pruned" in groups.read_step(tmp_path, 3, Config(model={"name": "m"}), None, 1000)["problem"]
+
+
+@pytest.mark.parametrize(
+    ("config", "words", "message"),
+    [
+        ("{}", ["nowhere"], "nowhere has no config.json"),
+        ('{"model": {"name": "m"}, "loss": {"scale": 3}}', ["."], "config.json (loss.scale"),
+        (None, [".", "--steps", "1..3"], "120,300-310"),
+        (None, [".", "--steps", "7"], "from 0 to 0"),
+        (None, [".", "--output", "metrics.jsonl"], "ends in .html"),
+    ],
+)
+def test_bad_input_gets_one_clear_line(tmp_path, config, words, message):
+    tiny.write_rollouts(tmp_path, [row(1.0)])
+    if config:
+        (tmp_path / "config.json").write_text(config)
+    result = tiny.script("report.py", *words, cwd=tmp_path, check=False)
+    assert result.returncode == 1 and message in result.stdout and result.stdout.count("\n") == 1

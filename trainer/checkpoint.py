@@ -1,0 +1,82 @@
+"""Save and load the trained weights and the optimizer with torch distributed checkpoint.
+
+Tensors are stored by parameter name, so any number of ranks can load them, sharded or not. The index of a checkpoint,
+.metadata, is a pickle of torch's: resume only from folders that you trust.
+"""
+
+import os
+import warnings
+from contextlib import ExitStack
+from dataclasses import asdict
+from typing import Any
+
+import torch
+import torch.distributed.checkpoint as dcp
+from torch import nn
+from torch.distributed.checkpoint.metadata import TensorStorageMetadata
+from torch.optim import Optimizer
+
+from config import Config
+from runfolder import resume, storage
+from runfolder.resume import Progress
+from support.utils import UserError, atomic, brief, flush, remove, step_name, write_json, writing
+from trainer import ranks
+from trainer.ranks import World
+
+warnings.filterwarnings("ignore", message="torch.distributed is disabled")  # one process is no mistake
+
+
+def save(model: nn.Module, optimizer: Optimizer, progress: Progress, config: Config, world: World) -> None:
+    """Write checkpoints/step_N, unless it is there. Only then delete what it replaces."""
+    root = config.output_dir / "checkpoints"
+    if ranks.from_zero(world, lambda: resume.checkpointed_step(config.output_dir)) == progress.step:
+        return
+    folder = root / step_name(progress.step)
+    with ExitStack() as stack:
+        temporary = ranks.from_zero(world, lambda: stack.enter_context(atomic(folder)))
+        with writing(folder):
+            try:
+                dcp.save(_tensors(model, optimizer), checkpoint_id=temporary, process_group=world.control)
+            except dcp.CheckpointException as error:
+                raise _first_failure(error) from None
+        if world.rank == 0:
+            flush(config.output_dir / "metrics.jsonl")
+            write_json(temporary / resume.PROGRESS_FILE, {"format_version": resume.FORMAT_VERSION} | asdict(progress))
+    if world.rank == 0:
+        oldest = list(storage.numbered(root))[-config.checkpoint.keep_last :][0]
+        storage.prune(root, oldest, config.checkpoint.keep_every)
+        remove(config.output_dir / "abandoned")
+
+
+def load(model: nn.Module, optimizer: Optimizer, progress: Progress, config: Config, world: World) -> None:
+    folder = config.output_dir / "checkpoints" / step_name(progress.step)
+    try:
+        try:
+            # Make the optimizer's state from the stored shapes. Stepping it to create the state would count a step.
+            for key, stored in dcp.FileSystemReader(folder).read_metadata().state_dict_metadata.items():
+                if key.startswith("optimizer.") and isinstance(stored, TensorStorageMetadata):
+                    name, _, entry = key.removeprefix("optimizer.").rpartition(".")
+                    parameter = model.get_parameter(name)
+                    alone = torch.zeros((), dtype=stored.properties.dtype, device=parameter.device)  # a counter
+                    optimizer.state[parameter][entry] = torch.zeros_like(parameter) if stored.size else alone
+            dcp.load(_tensors(model, optimizer), checkpoint_id=os.fspath(folder), process_group=world.control)
+        except dcp.CheckpointException as error:
+            raise _first_failure(error) from None
+    except (torch.OutOfMemoryError, torch.distributed.DistError):
+        raise
+    except Exception as error:
+        way_out = "If its files are damaged, move it away to use the one before."
+        raise UserError(f"Cannot load {folder} ({brief(error)}). {way_out}") from None
+
+
+def _tensors(model: nn.Module, optimizer: Optimizer) -> dict[str, Any]:
+    trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+    return {
+        "model": {name: parameter.detach() for name, parameter in trained.items()},
+        "optimizer": {name: state for name, p in trained.items() if (state := optimizer.state.get(p))},
+    }
+
+
+def _first_failure(error: dcp.CheckpointException) -> BaseException:
+    """Torch wraps each rank's error in one that `except Exception` does not catch."""
+    return next(iter(error.failures.values()))[0]

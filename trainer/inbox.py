@@ -1,0 +1,65 @@
+"""The trainer's wait for a step's rollouts. Rank zero looks for the files, and broadcasts their names."""
+
+import time
+from pathlib import Path
+
+import numpy as np
+
+from config import Config
+from runfolder import compaction, rollouts
+from runfolder.versions import Version
+from support import lifetime
+from support.utils import POLL_SECONDS, UserError, wait_for
+from trainer import ranks
+from trainer.ranks import World
+
+
+def wait(config: Config, version: Version, vocab_size: int, world: World) -> list[Path]:
+    """The files of the step that follows `version`, or none if any rank has got SIGTERM.
+
+    The ranks meet every second, so however slow a sampler is, no collective waits for it.
+    """
+    step = version.number
+    folder = rollouts.step_folder(config.output_dir, step)
+
+    def look() -> list[Path] | None:
+        if config.data.fake:
+            return [_write_fake(config, step, vocab_size)]
+        for _ in range(round(1 / POLL_SECONDS)):
+            # A sampler that outlived an earlier trainer may have added a file. It replaces that file itself.
+            if (parts := rollouts.complete_parts(folder)) and all(is_live(part, version) for part in parts):
+                return parts
+            time.sleep(POLL_SECONDS)
+        return None
+
+    def meet() -> list[Path] | None:
+        return ranks.from_zero(world, look) if ranks.lowest(world, int(not lifetime.asked_to_stop())) else []
+
+    quiet = float("inf") if world.rank else 60 if step else 1
+    return wait_for(meet, f"trainer: waiting for {folder}/part-*-of-*.parquet", quiet)
+
+
+def is_live(part: Path, version: Version) -> bool:
+    """Whether the file is there, and does not come from weights that a resume has abandoned."""
+    try:
+        return part.exists() and version.descends_from(rollouts.metadata(part, "weights_id"))
+    except UserError:
+        if part.exists():
+            raise
+        return False
+
+
+def _write_fake(config: Config, step: int, vocab_size: int) -> Path:
+    """Random tokens and rewards in a real step's shape. They lie outside rollouts/, where no real run looks."""
+    random, infer = np.random.default_rng([config.seed, step]), config.infer
+    window, stride = config.compaction.window_size, config.compaction.stride
+    evictions = compaction.schedule(config.data.fake_prompt_len, infer.max_new_tokens, window, stride)
+    records = []
+    for group in range(infer.prompts_per_step):
+        prompt = random.integers(vocab_size, size=config.data.fake_prompt_len)
+        for _ in range(infer.group_size):
+            ids = np.concatenate([prompt, random.integers(vocab_size, size=infer.max_new_tokens)])
+            record = {"input_ids": ids, "prompt_len": len(prompt), "group_id": group, "reward": random.random()}
+            records.append(record | {"evictions": evictions})
+    rollouts.write(path := config.output_dir / "fake_rollouts.parquet", records)
+    return path

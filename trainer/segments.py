@@ -1,0 +1,188 @@
+"""Forward and backward over the pieces that packing.py plans, with one piece's activations alive at a time.
+
+On the way down a tree, a piece with children runs without gradients and leaves its keys and values as leaf tensors.
+Its descendants attend to those leaves, and their backward passes add up in the leaves' `.grad`. On the way up, the
+piece runs again with gradients, and backpropagates its own loss together with what reached its leaves. That is the
+chain rule, so the result equals one backward over whole sequences. A piece without children runs once.
+
+Axes: T tokens of a piece, N scored tokens of the batch, V vocabulary.
+"""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from data import Batch
+from modeling import attention, head, lora
+from modeling.attention import Attend, KeysValues
+from trainer import context, packing, ranks
+from trainer.context import Past
+from trainer.packing import Piece, Segment
+from trainer.ranks import World
+
+TokenLoss = Callable[[Tensor, Tensor, Tensor], Tensor]  # log-probabilities, entropies, batch slots: each [n] -> scalar
+FORWARD, FORWARD_AND_BACKWARD, DONE = range(3)
+
+
+class Policy(nn.Module):
+    """The layers and the output layer as one call, which is what FSDP2 needs of its root module."""
+
+    def __init__(self, model: PreTrainedModel, dtype: torch.dtype, adapters_off: bool = False) -> None:
+        super().__init__()
+        self.model = model
+        self.dtype = dtype  # the compute type
+        self.adapters_off = adapters_off  # for a reference that shares its model with a LoRA policy
+        self.sharded_over: World | None = None
+
+    def forward(self, piece: Piece, attend: Attend, chunk_loss: head.ChunkLoss | None) -> Tensor | None:
+        """The piece's loss. With no `chunk_loss`, only run the layers, for `attend` to see their keys and values."""
+        device, segments = self.model.device, piece.segments
+        tokens = context.join([s.tokens for s in segments], device)[None]  # [1, T]
+        offsets = np.cumsum([0] + [len(s.tokens) for s in segments])
+        scoring = context.join(
+            [s.scoring - s.start + offset for s, offset in zip(segments, offsets, strict=False)], device
+        )
+        if not attention.uses_ours(self.model):
+            assert chunk_loss is not None
+            return chunk_loss(self.model(input_ids=tokens, use_cache=False).logits[0, scoring], slice(None))
+        hidden = attention.hidden_states(self.model, tokens, context.positions(segments, device)[None], attend)[0]
+        return None if chunk_loss is None else head.chunked_loss(self.model, hidden[scoring], chunk_loss)
+
+
+@dataclass
+class Scores:
+    logprobs: Tensor  # [N]
+    entropy: Tensor  # [N]
+
+
+def forward(policy: Policy, batch: Batch, segment_len: int) -> Scores:
+    """Score the batch's tokens without gradients."""
+    with torch.no_grad(), lora.switched_off(policy.model) if policy.adapters_off else nullcontext():
+        return _one_pass(policy, batch, segment_len, None)
+
+
+def forward_backward(
+    policy: Policy,
+    batch: Batch,
+    segment_len: int,
+    token_loss: TokenLoss,
+    detached: bool = False,
+    entropy_grad: bool = False,
+) -> Scores:
+    """Add the gradient of the summed `token_loss` to the parameters' `.grad`.
+
+    `detached` runs each piece once and lets no gradient into the pieces before it. The loss is the same, but the
+    gradient is not exact. The entropies that `token_loss` gets have a gradient only with `entropy_grad`.
+    """
+    if detached:
+        return _one_pass(policy, batch, segment_len, token_loss, entropy_grad)
+    scores = _empty_scores(batch)
+    past: list[Past] = []
+    for piece, down in packing.walk(_plan(policy, batch, segment_len)):
+        if down and piece.children:
+            with torch.no_grad():
+                past.append(context.keep(piece, _run(policy, piece, past, None)[1], requires_grad=True))
+        elif not down:
+            leaves = past.pop().keys_values if piece.children else {}
+            _backward(*_run(policy, piece, past, _scorer(piece, batch, scores, token_loss, entropy_grad)), leaves)
+    _keep_pace(policy, DONE)
+    return scores
+
+
+def _one_pass(
+    policy: Policy, batch: Batch, segment_len: int, token_loss: TokenLoss | None, entropy_grad: bool = False
+) -> Scores:
+    scores = _empty_scores(batch)
+    past: list[Past] = []
+    # Here the cuts decide the gradient, which must not depend on the rows that happen to share a rank.
+    for piece, down in packing.walk(_plan(policy, batch, segment_len, always_cut=token_loss is not None)):
+        if down:
+            context.release_expired(past, piece)
+            loss, own = _run(policy, piece, past, _scorer(piece, batch, scores, token_loss, entropy_grad))
+            if token_loss is not None:
+                _backward(loss, own, {})
+            past.append(context.keep(piece, own, requires_grad=False))
+            del loss, own
+        else:
+            past.pop()
+    _keep_pace(policy, DONE)
+    return scores
+
+
+def _keep_pace(policy: Policy, wish: int) -> None:
+    """Sharded ranks gather each layer together, so all must run the same kinds of pass in the same order.
+
+    Before each pass they name the kind they need, and the lowest goes first. A rank that needs another kind, or is
+    done, joins in with one token that scores nothing, which adds exactly zero to the gradient.
+    """
+    if policy.sharded_over is None:
+        return
+    nothing = np.zeros(0, np.int64)
+    padding = Piece([Segment(np.zeros(1, np.int64), 0, nothing, nothing)])
+    while (turn := ranks.lowest(policy.sharded_over, wish)) != wish:
+        with torch.set_grad_enabled(turn == FORWARD_AND_BACKWARD):
+            loss = policy(padding, context.attender(padding, [])[0], lambda logits, _: logits.float().sum())
+            if turn == FORWARD_AND_BACKWARD:
+                loss.backward()
+    if wish == DONE:
+        policy.reshard()  # type: ignore[operator]  # after a forward alone, the root's weights are still gathered
+        # FSDP2 notes each forward for a backward that a frozen model never has. Older versions cannot forget them.
+        if hasattr(policy, "reset_iter_state") and not any(p.requires_grad for p in policy.parameters()):
+            policy.reset_iter_state()  # type: ignore[operator]
+
+
+def _backward(loss: Tensor | None, own: KeysValues, leaves: KeysValues) -> None:
+    # The loss is always a root, even if the piece scores nothing: FSDP2's hooks hang on the path through every layer.
+    assert loss is not None
+    pairs = [pair for layer in leaves for pair in zip(own[layer], leaves[layer], strict=True)]
+    # Left out: what no later token saw, and what only frozen weights made.
+    reached = [(output, leaf.grad) for output, leaf in pairs if leaf.grad is not None and output.requires_grad]
+    outputs, gradients = zip((loss, torch.ones_like(loss)), *reached, strict=True)
+    torch.autograd.backward(outputs, gradients)
+
+
+def _plan(policy: Policy, batch: Batch, segment_len: int, always_cut: bool = False) -> list[Piece]:
+    if any(row.expires is not None for row in batch.rows):
+        attention.require_ours(policy.model, "The rollouts have evictions")
+    if attention.uses_ours(policy.model):
+        return packing.plan(batch.rows, segment_len, always_cut)
+    return packing.plan_plain(batch.rows)
+
+
+def _empty_scores(batch: Batch) -> Scores:
+    return Scores(torch.full_like(batch.advantages, torch.nan), torch.full_like(batch.advantages, torch.nan))
+
+
+def _scorer(
+    piece: Piece, batch: Batch, scores: Scores, token_loss: TokenLoss | None, entropy_grad: bool
+) -> head.ChunkLoss:
+    """What to do with a chunk of the piece's logits: record their scores, and return their loss."""
+    piece_slots = context.join([segment.slots for segment in piece.segments], batch.targets.device)
+
+    def chunk_loss(logits: Tensor, rows: slice) -> Tensor:  # [n, V]
+        slots = piece_slots[rows]
+        logprobs, entropy = head.token_scores(logits, batch.targets[slots], batch.temperature[slots], entropy_grad)
+        scores.logprobs[slots], scores.entropy[slots] = logprobs.detach(), entropy.detach()
+        return logprobs.new_zeros(()) if token_loss is None else token_loss(logprobs, entropy, slots)
+
+    return chunk_loss
+
+
+def _run(
+    policy: Policy, piece: Piece, past: list[Past], chunk_loss: head.ChunkLoss | None
+) -> tuple[Tensor | None, KeysValues]:
+    """One forward pass: the piece's loss, and its keys and values if it has children."""
+    _keep_pace(policy, FORWARD_AND_BACKWARD if torch.is_grad_enabled() else FORWARD)
+    attend, own = context.attender(piece, past)
+    # Cast the float32 master weights for this call. Unlike autocast, this computes just what the sampler's and the
+    # reference's copies do, and the gradient flows back through the cast, so pieces add up in float32.
+    cast = {}
+    if policy.dtype != torch.float32 and not policy.sharded_over:  # FSDP2 casts as it gathers
+        cast = {name: p.to(policy.dtype) for name, p in policy.named_parameters() if p.requires_grad}
+    arguments = (piece, attend, chunk_loss)
+    return torch.func.functional_call(policy, cast, arguments) if cast else policy(*arguments), own
