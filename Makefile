@@ -2,23 +2,37 @@ PYTHON ?= python3
 CONFIG ?= configs/quickstart.toml
 BIN := .venv/bin
 
-.PHONY: run test
+.PHONY: run test setup imports
 
 # make run CONFIG=configs/sentiment.toml ARGS="--seed 1"
 run: .venv/requirements.txt
 	@exec $(BIN)/python run.py $(CONFIG) $(ARGS)
 
-test: .venv/requirements-dev.txt
+setup: .venv/requirements.txt
+
+test: imports
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/pytest -n 2
 
+# Which file may import which: the contracts are in pyproject.toml.
+imports: .venv/requirements-dev.txt
+	rm -rf .venv/wheel
+	$(BIN)/python -m hatchling build --target wheel --directory .venv/wheel
+	$(BIN)/python -m zipfile --extract .venv/wheel/*.whl .venv/wheel
+	PYTHONPATH=.venv/wheel $(BIN)/lint-imports --no-cache --no-logo
+
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
+# Has this Python serve the released names that have moved (docs/api.md).
+.venv/startup.pth: compat/startup.pth | $(BIN)/python
+	cp $< "$$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("purelib"))')/flatgrpo-checkout.pth"
+	cp $< $@
+
 # A copy of each requirements file records that it is installed.
 .venv/requirements-dev.txt: .venv/requirements.txt
-.venv/%.txt: %.txt | $(BIN)/python
+.venv/%.txt: %.txt | .venv/startup.pth
 	$(BIN)/python -m pip install -r $<
 	cp $< $@

@@ -1,23 +1,28 @@
-"""Typed settings for both sides: one TOML file, then `--section.key VALUE` overrides. See docs/configuration.md."""
+"""The settings of both sides, and which of them go together. docs/configuration.md describes each.
 
-import argparse
-import difflib
-import json
+A type here checks one setting. The functions at the end check several at once, and load nothing.
+"""
+
+import re
 import sys
-import tomllib
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
 
-from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt
 from pydantic import NonNegativeFloat as Float0
 from pydantic import NonNegativeInt as Int0
 
-import repetition
+from support import commandline, repeats
 from support.utils import UserError
 
 QUICKSTART = Path(__file__).parent / "configs" / "quickstart.toml"
 Text = Annotated[str, Field(min_length=1)]
+TERM_CHOICES = {
+    "function": ("rl", "sft", "opd"),
+    "mask": ("completion", "prompt", "all"),
+    "weight": ("auto", "advantage"),
+}
 
 
 class Section(BaseModel):
@@ -106,6 +111,16 @@ class TermConfig(Section):
     tau: float = 1.0
     kwargs: dict[str, Any] = {}
 
+    def label(self) -> str:
+        return self.name or self.function.rpartition(":")[2]
+
+    def from_user(self, field: str = "function") -> bool:
+        """Whether the field names a function of the user's."""
+        return isinstance(getattr(self, field), str) and getattr(self, field) not in TERM_CHOICES[field]
+
+    def uses_advantage(self) -> bool:
+        return self.weight == "advantage" or (self.weight == "auto" and self.function not in ("sft", "opd"))
+
 
 class OverlayConfig(TermConfig):
     function: Text
@@ -129,9 +144,14 @@ class LossConfig(Section):
     mask_truncated: bool = False
     overlong_buffer: Int0 = 0
     overlong_penalty: Float0 = 1.0
+    whole_rows: bool = False
     teacher: str = ""
     primary: TermConfig = TermConfig()
     overlays: list[OverlayConfig] = []
+
+    def terms(self) -> dict[str, TermConfig]:
+        """By their keys in the settings, the primary first."""
+        return {"loss.primary": self.primary} | {f"loss.overlays[{i}]": term for i, term in enumerate(self.overlays)}
 
 
 class LoraConfig(Section):
@@ -155,9 +175,9 @@ class CompactionConfig(Section):
 
 
 class RepetitionConfig(Section):
-    window: PositiveInt = repetition.WINDOW
-    stride: PositiveInt = repetition.STRIDE
-    threshold: PositiveFloat = repetition.THRESHOLD
+    window: PositiveInt = repeats.WINDOW
+    stride: PositiveInt = repeats.STRIDE
+    threshold: PositiveFloat = repeats.THRESHOLD
 
 
 class WeightsConfig(Section):
@@ -208,37 +228,10 @@ def all_keys(section: type[BaseModel] = Config, prefix: str = "") -> dict[str, A
 
 
 def load_config(argv: Sequence[str] | None = None, description: str | None = None) -> Config:
-    """Read `[CONFIG] [--section.key VALUE ...]`."""
+    """Read `[CONFIG] [--section.key VALUE ...]`, and refuse what no command can work with."""
     words = list(sys.argv[1:] if argv is None else argv)
-    if "-h" in words or "--help" in words:
-        usage = "%(prog)s [CONFIG] [--section.key VALUE ...]"
-        keys = "Keys: " + ", ".join(key for key in all_keys() if not key.startswith(("rewards.", "loss.overlays.")))
-        argparse.ArgumentParser(usage=usage, description=description, epilog=keys).parse_args(["--help"])
-    path = Path(words.pop(0)) if words and not words[0].startswith("--") else QUICKSTART
-    try:
-        settings = tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    except (OSError, ValueError) as error:
-        raise UserError(f"Cannot read {path} as a UTF-8 TOML config: {error}") from None
-
-    while words:
-        flag, equals, value = words.pop(0).partition("=")
-        if not flag.startswith("--"):
-            raise UserError(f'Unexpected "{flag}". Name the config first, then overrides as --section.key VALUE.')
-        if not equals and words and not words[0].startswith("--"):
-            value = words.pop(0)
-        elif not equals and all_keys().get(flag[2:]) is bool:
-            value = "true"
-        elif not equals:
-            raise UserError(f"{flag} needs a value." if flag[2:] in all_keys() else _unknown(flag[2:]))
-        _override(settings, flag[2:], value)
-
-    settings.setdefault("model", {})  # so that the error asks for model.name
-    try:
-        config = Config.model_validate(settings)
-    except ValidationError as error:
-        # A mistyped key also makes the right one go missing: the typo is the cause.
-        first = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
-        raise UserError(f"{path}: {_explain(first)}") from None
+    path = Path(words.pop(0)) if words and not words[0].startswith(("--", "-h")) else QUICKSTART
+    config = commandline.read(Config, all_keys(), path, words, description)
     if config.train.optimizer == "sgd" and config.train.weight_decay:
         raise UserError(f'{path}: "sgd" has no weight decay. Set train.weight_decay to 0, or use "adamw".')
     if config.eval.samples > 1 and not config.eval.temperature:
@@ -249,47 +242,72 @@ def load_config(argv: Sequence[str] | None = None, description: str | None = Non
     if window and not 1 <= stride <= window:
         raise UserError(f"{path}: compaction.stride is {stride}. Set it from 1 to compaction.window_size, {window}.")
     try:
-        repetition.check_settings(**config.repetition.model_dump())
+        repeats.check_settings(**config.repetition.model_dump())
     except ValueError as error:
         raise UserError(f"{path}: repetition.{error}.") from None
     config.output_dir = config.output_dir.expanduser()
     return config
 
 
-def _override(settings: dict[str, Any], key: str, text: str) -> None:
-    """Set one key. Pydantic converts numbers and booleans; lists and tables are written as JSON."""
-    value: Any = text
-    kind = all_keys().get(key)
-    in_free_table = kind is None  # such as data.chat_template_kwargs.enable_thinking, where no type is declared
-    if in_free_table or (kind is not str and text.startswith(("[", "{"))):
-        try:
-            value = json.loads(text.lower() if text in ("True", "False") else text)
-        except ValueError:
-            if not in_free_table:
-                raise UserError(f"--{key}: write a list or table as JSON, such as '[\"a\"]'. Got {text}") from None
-    *sections, name = key.split(".")
-    for section in sections:
-        settings = settings.setdefault(section, {})
-        if not isinstance(settings, dict):
-            raise UserError(f"--{key}: {section} is not a section. Set it whole, as --{section} VALUE.")
-    settings[name] = value
-
-
-def _unknown(key: str) -> str:
-    if key.endswith(("activation_checkpointing", "gradient_checkpointing")):
-        return (
-            f"{key} is not offered: it would run layers again that have already handed on their keys and values. "
-            "Segments save activation memory in its place: remove the key and lower train.segment_len."
+def check_sampling(config: Config) -> None:
+    """Refuse what our sampler cannot do. A trainer that another program feeds is not held to it."""
+    given = config.data.messages_column
+    if given and (function := config.loss.primary.function) in ("rl", "opd"):
+        raise UserError(
+            f"data.messages_column gives conversations that were not sampled, which {function} cannot learn from. "
+            'Set loss.primary.function to "sft".'
         )
-    same_name = [known for known in all_keys() if known.rpartition(".")[2] == key.rpartition(".")[2].lower()]
-    close = difflib.get_close_matches(key.lower(), same_name or all_keys(), n=1, cutoff=0 if same_name else 0.7)
-    return f"Unknown key {key}. " + (f"Did you mean {close[0]}?" if close else "--help lists the keys.")
+    if config.compaction.window_size and (given or config.chat.tools or config.chat.environment):
+        raise UserError(
+            "Compaction covers one sampled turn, so it does not go with chat.tools, chat.environment or "
+            "data.messages_column. Set compaction.window_size to 0."
+        )
+    if config.infer.resample_rounds and (given or not config.rewards or config.infer.group_size < 2):
+        raise UserError(
+            "infer.resample_rounds compares the rewards of a sampled group, so it needs a reward, an infer.group_size "
+            "above 1 and no data.messages_column. Set it to 0."
+        )
+    if 0 < config.chat.max_tokens <= config.infer.max_new_tokens and not given:
+        raise UserError(
+            f"chat.max_tokens is {config.chat.max_tokens}, too few for a prompt and a first turn of "
+            f"{config.infer.max_new_tokens} tokens. Raise it, or lower infer.max_new_tokens."
+        )
 
 
-def _explain(problem: Mapping[str, Any]) -> str:
-    key = ".".join(part for part in problem["loc"] if isinstance(part, str))
-    if problem["type"] == "extra_forbidden":
-        return _unknown(key)
-    if problem["type"] == "missing":
-        return f"{key} is required."
-    return f"{key} is {problem['input']!r}. {problem['msg']}."
+def check_training(config: Config) -> None:
+    """Refuse what the trainer cannot do. An evaluation is not held to it."""
+    check_terms(settings := config.loss)
+    if settings.overlong_buffer > config.infer.max_new_tokens:
+        raise UserError(
+            f"loss.overlong_buffer is {settings.overlong_buffer}, more than a completion can have. "
+            f"Set it to at most infer.max_new_tokens, {config.infer.max_new_tokens}."
+        )
+    if 0 < settings.importance_cap < 1:
+        raise UserError("loss.importance_cap is below 1, so it would shrink on-policy tokens too. Try 2, or 0 for off.")
+    distils = any(term.function == "opd" for term in settings.terms().values())
+    if distils and not settings.teacher:
+        raise UserError("An opd term needs a teacher. Set loss.teacher to a hub name or folder.")
+    if settings.teacher and not distils:
+        raise UserError('loss.teacher is set, but no term uses it. Set loss.primary.function to "opd", or remove it.')
+
+
+def check_terms(settings: LossConfig) -> None:
+    for place, (key, term) in enumerate(settings.terms().items()):
+        for field, built_in in TERM_CHOICES.items():
+            if term.from_user(field) and ":" not in (spec := getattr(term, field)):
+                choices = "a number, " * (field == "weight") + ", ".join(f'"{choice}"' for choice in built_in)
+                raise UserError(f'{key}.{field} is "{spec}". Use {choices} or "file.py:function".')
+        if not re.fullmatch(r"[\w.-]+", name := term.label()):
+            raise UserError(f'{key}.name is "{name}". Use only letters, digits, "_", "-" and ".".')
+        if (name in ("sft", "opd") and name != term.function) or (name == "rl" and place):
+            owner = "the primary term" if name == "rl" else f"the built-in {name} term"
+            raise UserError(f'{key} is named "{name}", which is kept for {owner}. Set {key}.name to another name.')
+        if name in [other.label() for other in settings.terms().values()][:place]:
+            raise UserError(f'Two loss terms are named "{name}". Set {key}.name to another name.')
+        if term.tau != 1 and not term.uses_advantage():
+            raise UserError(f'{key}.tau scales the advantage, which is not its weight. Set {key}.weight = "advantage".')
+        if term.function in ("rl", "opd") and term.mask in ("prompt", "all"):
+            raise UserError(
+                f'{key}.mask is "{term.mask}", but {term.function} holds only for tokens that the policy sampled. '
+                'Use "completion", or an sft term.'
+            )

@@ -7,25 +7,60 @@ it can be killed and started again at any time, and it follows a trainer that go
 """
 
 import argparse
-import hashlib
-import json
-from typing import Literal
+from statistics import fmean
+from typing import Any, Literal
 
-import numpy as np
-from datasets import Dataset
+from transformers import PreTrainedModel
 
-from config import Config, load_config
+import processes
+from config import Config, check_sampling, load_config
 from modeling import lora, models
+from prompting import prompts, supervised, tables
 from runfolder import resume, rollouts, storage, versions, weights
 from runfolder.metrics import Metrics, timed
 from runfolder.versions import Version
-from sampler import episodes, heldout
-from sampler.task import load_task
-from support import lifetime
+from sampler import episodes, heldout, sampling, turns
+from sampler.episodes import Group
+from sampler.task import Task, load_task
 from support.utils import UserError, wait_for
-from trainer.inbox import is_live
 
 Job = int | Literal["evaluate", "exit"]  # a number is the step to sample
+
+
+def roll_out(
+    model: PreTrainedModel, task: Task, config: Config, step: int, worker: int, timings: Metrics
+) -> list[dict[str, Any]]:
+    """This worker's rows of the step, in the rollout format: draw prompts, generate a group on each, score it."""
+    infer, size = config.infer, config.infer.group_size
+    group_ids = list(range(worker, infer.prompts_per_step, infer.workers))
+    if config.data.messages_column:
+        return supervised.records(task.train, step, group_ids)
+
+    attempts: dict[int, list[Group]] = {group_id: [] for group_id in group_ids}
+    for attempt in range(infer.resample_rounds + 1):  # several for DAPO's dynamic sampling, arXiv:2503.14476
+        # Each attempt at a group has a prompt and a seed set aside for it, whatever becomes of the other groups.
+        slots = [attempt * infer.prompts_per_step + group_id for group_id in group_ids]
+        first_slot = step * (infer.resample_rounds + 1) * infer.prompts_per_step
+        asked = prompts.draw(task.train, [first_slot + slot for slot in slots])
+        seeds = [(config.seed, sampling.TRAIN_STREAM, step, slot) for slot in slots]
+        with timed(timings, "time_generate"):
+            played = turns.play(model, task, config, task.train, asked, seeds, infer)
+        with timed(timings, "time_reward"):
+            scored = list(zip(played, episodes.score(played, task, config, step), strict=True))
+        for place, group_id in enumerate(group_ids):
+            attempts[group_id].append(scored[place * size : (place + 1) * size])
+        if not (group_ids := [i for i in group_ids if len(set(episodes.valid_rewards(attempts[i][-1]))) < 2]):
+            break
+
+    records: list[dict[str, Any]] = []
+    for group_id, groups in attempts.items():
+        # The kept groups' rewards no longer say how good the policy is.
+        before = {"reward_before_resampling": fmean(first) if (first := episodes.valid_rewards(groups[0])) else None}
+        rows = episodes.records(groups[-1], group_id, task, config)
+        records += [row | before for row in rows] if infer.resample_rounds else rows
+    if infer.resample_rounds:
+        timings["resample_rounds"] = attempt
+    return records
 
 
 def main() -> None:
@@ -33,12 +68,13 @@ def main() -> None:
     parser.add_argument("--worker", type=int, default=0)
     flags, rest = parser.parse_known_args()
     config, worker = load_config(rest, __doc__), flags.worker
+    check_sampling(config)
     out = config.output_dir
     if not 0 <= worker < config.infer.workers:
         raise UserError(f"--worker is {worker}, outside 0 to {config.infer.workers - 1}. Raise infer.workers.")
-    task = load_task(config, check_prompts=not lifetime.launched())  # run.py has checked them
+    task = load_task(config, check_prompts=not processes.launched())  # run.py has checked them
     with wait_for(lambda: storage.try_lock(out, "sampler-settings"), "sampler: waiting for another to start", 60):
-        resume.check_sampler(config, digest(task.train.dataset))
+        resume.check_sampler(config, tables.digest(task.train.dataset))
 
     busy = f"sampler: another sampler {worker} is running in {out}; this one takes over when it ends"
     with wait_for(lambda: storage.try_lock(out, f"sampler-{worker}"), busy, quiet_seconds=0):
@@ -61,24 +97,22 @@ def main() -> None:
             if job == "evaluate":
                 heldout.evaluate(model, task, config, version, worker)
                 continue
-            records = episodes.roll_out(model, task, config, job, worker, timings)
+            records = roll_out(model, task, config, job, worker, timings)
             check_settings()
-            rollouts.write(
-                rollouts.part_path(out, job, worker, config.infer.workers),
-                [record | {"policy_version": version.number} for record in records],
-                {"weights_id": version.id, "timings": timings},
-            )
+            rows = [record | {"policy_version": version.number} for record in records]
+            path = rollouts.part_path(out, job, worker, config.infer.workers)
+            rollouts.write(path, rows, {"weights_id": version.id, "timings": timings})
 
 
 def next_job(config: Config, worker: int) -> tuple[Version, Job] | None:
     """The newest weights and what to do with them, or None if we must wait for the trainer."""
-    out = config.output_dir
+    out, workers = config.output_dir, config.infer.workers
     if (version := versions.newest(out)) is None:
         return None
     if heldout.needs(config, version, worker):
         return version, "evaluate"
     step = version.number
-    while step < config.steps and is_live(rollouts.part_path(out, step, worker, config.infer.workers), version):
+    while step < config.steps and rollouts.is_live(rollouts.part_path(out, step, worker, workers), version):
         step += 1
     if versions.newest(out) != version:  # the trainer has moved on, and may have pruned what we looked for
         return None
@@ -91,12 +125,5 @@ def next_job(config: Config, worker: int) -> tuple[Version, Job] | None:
     return (version, step) if step <= version.number + lag else None
 
 
-def digest(dataset: Dataset) -> str:
-    """Of the number of rows, and up to 1,000 of them at even distances."""
-    rows = dataset[np.linspace(0, len(dataset) - 1, min(len(dataset), 1000)).astype(int).tolist()]
-    text = json.dumps([len(dataset), rows], default=lambda value: type(value).__name__, sort_keys=True)
-    return hashlib.sha256(text.encode()).hexdigest()
-
-
 if __name__ == "__main__":
-    lifetime.run_script(main, "sampler")
+    processes.run_script(main, "sampler")

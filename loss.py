@@ -3,7 +3,7 @@
 Departures from the paper: log-ratios are clamped before `exp`, so that no gap can overflow, and by default the loss
 is a mean over tokens, not over sequences. docs/loss.md lists the settings of each published objective.
 
-The trainer builds its loss from `policy_loss` and `penalties`. `grpo_loss` does the same for padded tensors.
+Runs train on `group_advantages` and `grpo_loss`: edit one, and the next run follows.
 
 Axes: B samples, T tokens of a sample, N tokens of any samples. Everything is computed in float32 or wider.
 """
@@ -47,6 +47,8 @@ def group_advantages(
     baseline: the group's "mean", or "leave_one_out" for the mean of the sample's valid peers.
     scale: the deviation of the "group", of the whole "batch", or "none".
     The result is exactly 0 for an invalid sample, and in a group with one valid sample or with equal rewards.
+
+    The trainer calls it once a step on each rank, with the valid episodes of the whole step. All ranks must agree.
     """
     _require_choice("baseline", baseline, "mean", "leave_one_out")
     _require_choice("scale", scale, "group", "batch", "none")
@@ -192,7 +194,13 @@ def grpo_loss(
     summed and divided by `normalizer`. Pass the whole step's, and the losses of its micro-batches add up to the
     step's. By default it is the count of masked-in tokens. With normalize="sequence" each row is averaged first, and
     it is the count of rows that have tokens; with "constant" it is that count times T.
-    The metrics are detached scalars, averaged in the same way.
+    The metrics are detached scalars, averaged in the same way. The trainer logs any that you add as `rl/<name>`.
+
+    BEFORE YOU EDIT. The trainer calls this many times an update, and adds up the results. By default it passes pieces
+    of rows, as short as one token and with no prompt, and the whole step's `normalizer`, which already follows
+    `loss.normalize`. It skips rows whose advantages are all 0, unless a penalty is on. So a token's loss must depend
+    on that token alone, and be 0 where its advantage is. If yours needs more, set `loss.whole_rows = true`: every row
+    then comes whole, for one more forward pass. Either way a call has only some rows, so divide by `normalizer`.
     """
     _require_choice("ratio", ratio, "token", "sequence")
     _require_choice("normalize", normalize, "token", "sequence", "constant")
@@ -202,15 +210,16 @@ def grpo_loss(
     for name, tensor in (given | {"start_logprobs": start_logprobs, "entropy": entropy}).items():
         if tensor is not None and tensor.shape != logprobs.shape:
             raise ValueError(f"{name} has shape {tuple(tensor.shape)}, but logprobs has {tuple(logprobs.shape)}")
-    mask = mask.bool()
+    mask = torch.atleast_2d(mask.bool())
+    places = mask.nonzero(as_tuple=True)  # once, since a GPU has to stop for it
 
     def kept(x: Tensor) -> Tensor:  # [B, T] -> [N]
-        return _wide(x)[mask]  # mask the inputs, not the result: NaN * 0 is NaN, forward and backward
+        return torch.atleast_2d(_wide(x))[places]  # mask the inputs, not the result: NaN * 0 is NaN, in backward too
 
     new = kept(logprobs)
     start = (new if start_logprobs is None else kept(start_logprobs)).detach()
     old = start if old_logprobs is None else kept(old_logprobs).detach()
-    rows, lengths = torch.atleast_2d(mask).nonzero()[:, 0], torch.atleast_2d(mask).sum(-1)  # [N], [B]
+    rows, lengths = places[0], mask.sum(-1)  # [N], [B]
     surrogate, outside = policy_loss(
         new,
         old,

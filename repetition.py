@@ -8,74 +8,23 @@ The detector and JSONL need only the standard library.
 
 import argparse
 import json
-import math
 import re
 import sys
-import zlib
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, TextIO
 
+from support.repeats import STRIDE, THRESHOLD, WINDOW, analyze_repetition, check_settings
+from support.repeats import has_repetition as has_repetition  # for notebooks
 from support.utils import UserError, atomic, brief, log, printable
 
-WINDOW, STRIDE, THRESHOLD = 10_000, 5_000, 10.0
 TEXT_KEYS = ("completion", "response")
 IDENTIFIERS = {  # the name in the report: the keys that it is taken from
     "step": ("step", "rollout_id"),
     "group_id": ("group_id", "group", "group_index"),
     "sample_index": ("sample_index", "index"),
 }
-
-
-@dataclass(frozen=True)
-class Window:
-    start: int  # in characters
-    end: int  # exclusive
-    ratio: float  # UTF-8 size over zlib level 9 size
-
-
-@dataclass(frozen=True)
-class Analysis:
-    windows: list[Window]
-    max_ratio: float | None  # None for an empty text
-    intervals: list[tuple[int, int]]  # the suspicious windows, merged where they touch
-    covered_chars: int
-    coverage: float  # their share of the text
-
-
-def has_repetition(text: str, window: int = WINDOW, stride: int = STRIDE, threshold: float = THRESHOLD) -> bool:
-    """Whether any window's ratio is above `threshold`. Stops at the first."""
-    check_settings(window, stride, threshold)
-    return any(found.ratio > threshold for found in _scan(text, window, stride))
-
-
-def analyze_repetition(text: str, window: int = WINDOW, stride: int = STRIDE, threshold: float = THRESHOLD) -> Analysis:
-    check_settings(window, stride, threshold)
-    windows = list(_scan(text, window, stride))
-    intervals: list[tuple[int, int]] = []
-    for found in windows:
-        if found.ratio > threshold:
-            start = intervals.pop()[0] if intervals and found.start <= intervals[-1][1] else found.start
-            intervals.append((start, found.end))
-    covered = sum(end - start for start, end in intervals)
-    return Analysis(
-        windows, max((w.ratio for w in windows), default=None), intervals, covered, covered / (len(text) or 1)
-    )
-
-
-def check_settings(window: int, stride: int, threshold: float) -> None:
-    if not 1 <= stride <= window:
-        raise ValueError(f"stride is {stride}; set it from 1 to the window, {window}, so that no text is skipped")
-    if not 0 < threshold < math.inf:
-        raise ValueError(f"threshold is {threshold}; set it to a number above 0")
-
-
-def _scan(text: str, window: int, stride: int) -> Iterator[Window]:
-    last = max(0, len(text) - window)  # the last window is aligned to the end
-    for start in (*range(0, last, stride), last) if text else ():
-        raw = text[start : start + window].encode("utf-8", "surrogatepass")  # JSON can hold half a surrogate pair
-        yield Window(start, min(start + window, len(text)), len(raw) / len(zlib.compress(raw, 9)))
 
 
 Records = Iterator[tuple[Path, str, int, Any]]  # file, what its records are counted in, number, record
@@ -131,9 +80,8 @@ def _records(source: Path) -> Records:
     if not files:
         raise UserError(f"{source} holds no parquet files. Name a run's folder, or one file.")
     for path in files:
-        yield from {".parquet": _parquet, ".pt": _torch_dump, ".pth": _torch_dump}.get(path.suffix.lower(), _jsonl)(
-            path
-        )
+        reader = {".parquet": _parquet, ".pt": _torch_dump, ".pth": _torch_dump}.get(path.suffix.lower(), _jsonl)
+        yield from reader(path)
 
 
 def _first(record: dict[str, Any], keys: tuple[str, ...]) -> Any:
@@ -161,8 +109,8 @@ def write_report(source: Path, out: TextIO, **settings: Any) -> dict[str, Any]:
             raise UserError(f"{path}, {unit} {number}: its identifiers must be text or finite numbers.") from None
         count, repetitive = count + 1, repetitive + bool(analysis.intervals)
         highest = max(highest, analysis.max_ratio or 0.0)
-    share = repetitive / count if count else None
-    summary = {"records": count, "repetitive": repetitive, "repetition_frac": share, "max_ratio": highest or None}
+    fraction = repetitive / count if count else None
+    summary = {"records": count, "repetitive": repetitive, "repetition_frac": fraction, "max_ratio": highest or None}
     out.write(f'\n], "summary": {json.dumps(summary)}}}\n')
     return summary
 

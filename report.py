@@ -2,7 +2,7 @@
 
     python report.py OUTPUT_DIR [--output PAGE.html] [--steps 120,300-310] [--megabytes 20]
 
-This file gathers the run as JSON, report_groups.py reads one step's rollouts, and report.html draws both.
+This file gathers the run as JSON, viewer/groups.py arranges a step's rollouts, and viewer/report.html draws both.
 """
 
 import argparse
@@ -10,16 +10,20 @@ import json
 import math
 import re
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
+from tokenizers import Tokenizer
 
+import processes
 from config import Config
-from support import lifetime
+from runfolder import rollouts, storage, summaries
 from support.utils import UserError, atomic, brief, log
+from viewer import groups
 
-TEMPLATE = Path(__file__).with_name("report.html")
+TEMPLATE = Path(__file__).parent / "viewer" / "report.html"
 DEFAULT_STEPS = 100
 
 
@@ -41,7 +45,7 @@ def main() -> None:
 
     notes: list[str] = []
     config = read_config(run, notes)
-    on_disk = sorted(int(m[1]) for p in run.glob("rollouts/*") if (m := re.fullmatch(r"step_(\d+)", p.name)))
+    on_disk = list(storage.numbered(run / "rollouts"))
     chosen = choose_steps(on_disk, flags.steps, run)
     page = {
         "name": run.resolve().name,
@@ -56,21 +60,33 @@ def main() -> None:
         "notes": notes,
     }
 
-    from viewer import groups  # only now, since it brings torch
-
     tokenizer = groups.find_tokenizer(run, config.model.name)
     room = int(flags.megabytes * 1e6 / max(1, len(chosen)))
     before, _, after = TEMPLATE.read_text(encoding="utf-8").partition("<!-- data -->")
-    try:
-        with atomic(output) as temporary, open(temporary, "w", encoding="utf-8") as out:
-            out.write(before)
-            for step in chosen:  # an element each, so that the browser parses only the step on view
-                shown = groups.read_step(run, step, config, tokenizer, room)
-                out.write(f'<script type="application/json" id="step-{step}">{groups.embed(shown)}</script>\n')
-            out.write(f'<script type="application/json" id="run">{groups.embed(page)}</script>{after}')
-    except OSError as error:
-        raise UserError(f"Cannot write {output} ({brief(error)}). Name another file with --output.") from None
+    with atomic(output) as temporary, open(temporary, "w", encoding="utf-8") as out:
+        out.write(before)
+        for step in chosen:  # an element each, so that the browser parses only the step on view
+            shown = step_groups(run, step, config, tokenizer, room)
+            out.write(f'<script type="application/json" id="step-{step}">{groups.embed(shown)}</script>\n')
+        out.write(f'<script type="application/json" id="run">{groups.embed(page)}</script>{after}')
     log(f"Wrote {output} ({output.stat().st_size / 1e6:.1f} MB), with groups of {len(chosen)} of {len(on_disk)} steps.")
+
+
+def step_groups(run: Path, step: int, config: Config, tokenizer: Tokenizer | None, room: int) -> dict[str, Any]:
+    """A step's groups, checked and given their advantages by the trainer's code. What goes wrong is its `problem`."""
+    import data  # only now, since it brings torch
+
+    folder = rollouts.step_folder(run, step)
+    limits = rollouts.Limits(step, step, vocab_size=2**32, context=None, temperature=config.infer.temperature)
+    try:
+        if (files := rollouts.complete_parts(folder)) is None:
+            raise UserError("Not all of this step's parts were written yet. Write the report again once they are.")
+        records = summaries.all_records(files, all_columns=True)
+        rows = [summaries.summarise(record, limits, config, where, rank=1, whole=True) for record, where in records]
+        data.add_advantages(rows, config)
+    except (UserError, OSError) as error:
+        return {"problem": str(error) if folder.exists() else "This step's rollouts were pruned while being read."}
+    return groups.arrange(rows, config, tokenizer, room)
 
 
 def read_config(run: Path, notes: list[str]) -> Config:
@@ -117,13 +133,10 @@ def read_metrics(run: Path, notes: list[str]) -> dict[int, dict[str, Any]]:
 
 def read_evals(run: Path, notes: list[str]) -> dict[int, dict[str, Any]]:
     records = {}
-    for path in run.glob("evals/step_*.json"):
-        if match := re.fullmatch(r"step_(\d+)", path.stem):
-            try:
-                records[int(match[1])] = _json_object(path.read_bytes())
-            except FileNotFoundError:  # a resume has just moved it aside
-                continue
-            if not records[int(match[1])]:
+    for step, path in storage.numbered(run / "evals").items():
+        with suppress(FileNotFoundError):  # a resume has just moved it aside
+            records[step] = _json_object(path.read_bytes())
+            if not records[step]:
                 notes.append(f"evals/{path.name} holds no results and is left out.")
     return records
 
@@ -146,4 +159,4 @@ def curves(records: dict[int, dict[str, Any]]) -> dict[str, list[tuple[int, floa
 
 
 if __name__ == "__main__":
-    lifetime.run_script(main, "report")
+    processes.run_script(main, "report")

@@ -11,17 +11,17 @@ import os
 import sys
 from pathlib import Path
 
-from config import Config, load_config
+import processes
+from config import Config, check_sampling, check_training, load_config
+from processes import Child
 from runfolder import resume, storage
-from support import lifetime
-from support.lifetime import Child
 from support.utils import UserError
 
 HERE = Path(__file__).parent
 CHECKED = "FLATGRPO_CHECKED"
 
 
-def share_out(config: Config, cores: int, gpus: list[str]) -> tuple[dict[str, str], list[dict[str, str]]]:
+def divide_hardware(config: Config, cores: int, gpus: list[str]) -> tuple[dict[str, str], list[dict[str, str]]]:
     """Environment variables for the trainer's ranks, and for each sampler."""
     ranks, workers = config.train.ranks, 0 if config.data.fake else config.infer.workers
     # At staleness 0 the two sides take turns, so each may have every core.
@@ -34,7 +34,7 @@ def share_out(config: Config, cores: int, gpus: list[str]) -> tuple[dict[str, st
         if ranks > len(gpus):
             raise UserError(f"train.ranks is {ranks}, and each rank needs a GPU of its own. Lower it to {len(gpus)}.")
         trainer["CUDA_VISIBLE_DEVICES"] = ",".join(gpus[:ranks])
-        spare = gpus[ranks:] or gpus[::-1]  # with none left over, samplers share with the ranks
+        spare = gpus[ranks:] or gpus[::-1]  # with none left over, samplers use the ranks'
         for worker, sampler in enumerate(samplers):
             sampler["CUDA_VISIBLE_DEVICES"] = spare[worker % len(spare)]
     return trainer, samplers
@@ -42,28 +42,41 @@ def share_out(config: Config, cores: int, gpus: list[str]) -> tuple[dict[str, st
 
 def preflight(config: Config) -> tuple[int, list[str]]:
     """Find what is wrong with the settings or the data before anything starts. Returns the cores and the GPUs."""
+    check_training(config)
+    if not config.data.fake:
+        check_sampling(config)
     import torch  # only now, so that a mistyped key is reported at once
 
     from sampler.task import load_task
-    from trainer import objective
+    from trainer import terms
 
-    objective.check(config)
+    terms.check_sources(config)
     if not config.data.fake:
         load_task(config, check_prompts=True)
     count, visible = torch.cuda.device_count(), os.environ.get("CUDA_VISIBLE_DEVICES")
     return torch.get_num_threads(), visible.split(",")[:count] if visible else [str(index) for index in range(count)]
 
 
+def check_one_group(config: Config) -> None:
+    check_sampling(config)
+    import infer
+    from modeling import models
+    from sampler import preview, task
+
+    one_group = {"prompts_per_step": 1, "workers": 1, "resample_rounds": 0}
+    config = config.model_copy(update={"infer": config.infer.model_copy(update=one_group)})
+    loaded = task.load_task(config, check_prompts=True)
+    preview.show(infer.roll_out(models.load_for_sampling(config.model), loaded, config, 0, 0, {}), loaded, config)
+
+
 def main() -> int:
     config = load_config([word for word in sys.argv[1:] if word != "--check"], __doc__)
     if "--check" in sys.argv:
-        from sampler import preview
-
-        preview.main(config)
+        check_one_group(config)
         return 0
     if CHECKED not in os.environ:
         # Start afresh, or the libraries and the data would stay in this process's memory for the whole run.
-        os.environ[CHECKED] = json.dumps(share_out(config, *preflight(config)))
+        os.environ[CHECKED] = json.dumps(divide_hardware(config, *preflight(config)))
         os.execv(sys.executable, [sys.executable, __file__, *sys.argv[1:]])
     trainer, samplers = json.loads(os.environ.pop(CHECKED))
 
@@ -76,16 +89,15 @@ def main() -> int:
         trainer |= {"WORLD_SIZE": "1", "PMI_SIZE": "1", "LOCAL_RANK": "-1"}
     children = [Child("trainer", command, trainer)]
     for worker, environment in enumerate(samplers):
-        children.append(
-            Child(f"sampler {worker}", [str(HERE / "infer.py"), *settings, f"--worker={worker}"], environment)
-        )
+        command = [str(HERE / "infer.py"), *settings, f"--worker={worker}"]
+        children.append(Child(f"sampler {worker}", command, environment))
     with storage.claim(config.output_dir, "launcher"):
         # The trainer does this too, but by then the samplers could have taken up weights that it abandons.
         with storage.claim(config.output_dir, "trainer"):
             if resume.begin(config) is None:
                 return 0
-        return lifetime.supervise(children)
+        return processes.supervise(children)
 
 
 if __name__ == "__main__":
-    lifetime.run_script(main, "launcher")
+    processes.run_script(main, "launcher")

@@ -2,82 +2,88 @@
 
     torchrun --nproc-per-node N train.py CONFIG [--section.key VALUE ...]
 
-`accelerate launch` and plain `python` work too. The rollouts come from infer.py, or from any program that writes
-the same files; `--data.fake true` trains on random tokens with no sampler. The same command resumes a run.
+`accelerate launch` and `python` work too. The rollouts come from infer.py, or from any program that writes the
+same files; `--data.fake true` trains on random tokens with no sampler. The same command resumes a run.
 """
 
 from contextlib import ExitStack
-from dataclasses import replace
 
 import torch
 
 import data
-from config import Config, load_config
+import loss
+import processes
+from config import Config, check_training, load_config
 from modeling import attention, lora, models
 from runfolder import metrics, resume, rollouts, storage, weights
 from runfolder.metrics import Metrics, timed
 from runfolder.resume import Progress
-from support import lifetime
 from support.utils import log
-from trainer import checkpoint, inbox, objective, optimize, ranks, sharding, token_export
+from trainer import backward, checkpoint, inbox, optimize, ranks, sharding, terms, token_export
 from trainer.ranks import World
 from trainer.segments import Policy
 
 
 def main() -> int:
     config = load_config(description=__doc__)
-    objective.check(config)
+    check_training(config)
+    terms.check_sources(config)
     world = ranks.join()
     with ExitStack() as lock:
         ranks.from_zero(world, lambda: bool(lock.enter_context(storage.claim(config.output_dir, "trainer"))))
         progress = ranks.from_zero(world, lambda: resume.begin(config))
         finished = progress is None or train(config, progress, world)
         ranks.leave(world)
-    return 0 if finished else lifetime.TERMINATED
+    return 0 if finished else processes.TERMINATED
 
 
 def train(config: Config, progress: Progress, world: World) -> bool:
     """Go on from `progress`. False if SIGTERM came before the last step."""
-    rank, device = world.rank, world.device
+    rank, device, name = world.rank, world.device, config.model.name
     all_have_bfloat16 = ranks.lowest(world, int(models.compute_dtype(config.model.dtype, device) == torch.bfloat16))
     dtype = torch.bfloat16 if all_have_bfloat16 else torch.float32
     policy, reference, teacher = load_policies(config, dtype, world)
     model, optimizer = policy.model, optimize.make_optimizer(policy, config.train)
     vocab_size, context = model.config.get_text_config().vocab_size, models.context_length(model.config)
-    limits = rollouts.Limits(
-        0, config.infer.max_staleness, vocab_size, context, config.infer.temperature, config.compaction.window_size
-    )
-    facts = {"model_revision": models.revision(config.model.name), "versions": metrics.library_versions()}
-    ranks.from_zero(
-        world, lambda: resume.record_facts(config, progress, compute_dtype=str(dtype), world_size=world.size, **facts)
-    )
+    temperature, window = config.infer.temperature, config.compaction.window_size
+    facts = {"compute_dtype": str(dtype), "world_size": world.size, "model_revision": models.revision(name)}
+    ranks.from_zero(world, lambda: resume.record_facts(config, progress, **facts))
     tokenizer_files = weights.tokenizer_files(config) if rank == 0 else {}
+
+    def publish() -> None:
+        if values := sharding.gather(model, dtype, rank):  # on rank zero
+            weights.publish(model, values, progress.version, tokenizer_files, config)
+
     if progress.step:
         checkpoint.load(model, optimizer, progress, config, world)
-        weights.publish(model, progress.version, dtype, tokenizer_files, config, rank)
+        publish()
     if rank == 0:
         record = metrics.recorder(config, dtype, progress.step)
         doing = f"resuming after step {progress.step} in" if progress.step else "writing to"
-        log(f"trainer: {config.model.name} in {dtype} on {world.size} x {device.type}, {doing} {config.output_dir}")
+        log(f"trainer: {name} in {dtype} on {world.size} x {device.type}, {doing} {config.output_dir}")
 
-    lifetime.defer_sigterm()
+    processes.defer_sigterm()
     for step in range(progress.step, config.steps):
         stats: Metrics = {"lr": optimize.set_lr(optimizer, config, step)}
+        limits = rollouts.Limits(step, config.infer.max_staleness, vocab_size, context, temperature, window)
         with timed(stats, "time_step"):
             with timed(stats, "time_wait"):
                 files = inbox.wait(config, progress.version, vocab_size, world)
             if not files:  # SIGTERM
                 break
             with timed(stats, "time_read"):
-                batch, seen = data.read_batch(files, replace(limits, step=step), config, rank, world.size, device)
+                rows = data.read_step(files, limits, config, rank)
+                data.add_advantages(rows, config)  # loss.group_advantages
+                batch, seen = data.rank_batch(rows, files, limits, config, world)
+                del rows  # with a mask or weight function of the user's, they hold the whole step
             with timed(stats, "time_train"):
-                objective.prepare(policy, reference, teacher, batch, config)
+                backward.score_frozen(reference, teacher, batch, config)
                 for _ in range(config.train.updates_per_batch):
-                    stats |= objective.accumulate_gradient(policy, batch, config)
+                    stats |= backward.loss_and_backward(policy, batch, loss.grpo_loss, config)
                     stats |= optimize.update(policy, optimizer, config.train, progress)
             with timed(stats, "time_publish"):
                 progress.version = progress.version.next()
-                weights.publish(model, progress.version, dtype, tokenizer_files, config, rank)
+                publish()
         if config.train.export_tokens:
             token_export.write(config, step, rank, world.size, batch)
         if rank == 0:
@@ -87,8 +93,8 @@ def train(config: Config, progress: Progress, world: World) -> bool:
             checkpoint.save(model, optimizer, progress, config, world)
 
     checkpoint.save(model, optimizer, progress, config, world)
-    if finished := progress.step >= config.steps:
-        weights.write_final(model, progress.version, tokenizer_files, config, rank)
+    if (finished := progress.step >= config.steps) and (values := sharding.gather(model, torch.float32, rank)):
+        weights.finish(model, values, progress.version, tokenizer_files, config)
     if rank == 0:
         stopped = f"stopped after step {progress.step}; the same command resumes from there"
         log(f"trainer: done, the model is in {config.output_dir / 'final'}" if finished else f"trainer: {stopped}")
@@ -107,7 +113,7 @@ def load_policies(config: Config, dtype: torch.dtype, world: World) -> tuple[Pol
         if trained and config.lora.rank:
             lora.add(policy.model, config, torch.float32)
         if config.compaction.window_size:
-            attention.require_ours(policy.model, "compaction.window_size is set")
+            attention.require_fast_path(policy.model, "compaction.window_size is set")
         if shard:
             sharding.shard(policy, world)
         return policy
@@ -121,4 +127,4 @@ def load_policies(config: Config, dtype: torch.dtype, world: World) -> tuple[Pol
 
 
 if __name__ == "__main__":
-    lifetime.run_script(main, "trainer")
+    processes.run_script(main, "trainer")

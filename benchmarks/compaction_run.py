@@ -14,13 +14,14 @@ from pathlib import Path
 import torch
 
 ROOT = Path(__file__).parent.parent
-sys.path.insert(0, str(ROOT))
-import data
+sys.path[:0] = [str(ROOT), str(ROOT / "tests")]
 from config import load_config
 from modeling import models
 from runfolder import rollouts
 from support.utils import step_name
-from trainer import objective, segments
+from trainer import segments
+
+import stepping
 
 CPU = torch.device("cpu")
 FLAGS = "--steps 20 --weights.keep_last 20 --infer.max_staleness 0 --compaction.window_size 6 --compaction.stride 3"
@@ -31,7 +32,7 @@ def load(config, step):
     model = models.load_model(name, torch.float32, CPU)
     files = rollouts.complete_parts(rollouts.step_folder(config.output_dir, step))
     limits = rollouts.Limits(step, 0, model.config.vocab_size, None, 1.0, config.compaction.window_size)
-    return segments.Policy(model, torch.float32), *data.read_batch(files, limits, config, 0, 1, CPU)
+    return segments.Policy(model, torch.float32), *stepping.read_batch(files, limits, config, 0, 1, CPU)
 
 
 def gap(policy, batch):
@@ -40,9 +41,7 @@ def gap(policy, batch):
 
 def gradient(policy, batch, config, **settings):
     policy.zero_grad()
-    objective.accumulate_gradient(
-        policy, batch, config.model_copy(update={"train": config.train.model_copy(update=settings)})
-    )
+    stepping.add_gradient(policy, batch, config.model_copy(update={"train": config.train.model_copy(update=settings)}))
     return torch.cat([parameter.grad.flatten() for parameter in policy.parameters()]).double()
 
 

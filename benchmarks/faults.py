@@ -25,7 +25,7 @@ import torch.distributed.checkpoint as dcp
 
 ROOT = Path(__file__).parent.parent
 sys.path += [str(ROOT), str(ROOT / "tests")]
-from support.lifetime import alive
+from processes import alive
 
 import forks
 import tiny

@@ -7,11 +7,11 @@ import os
 from sampler import sampling
 
 LENGTHS = json.loads(os.environ["FORCED_LENGTHS"])  # of a group's rows: in the warm-up step, and after it
-steps, plain_sample = itertools.count(), sampling.sample
+steps, unforced = itertools.count(), sampling.sample
 
 
 def sample(model, tokenizer, prompts, seeds, settings, window, room):
-    return plain_sample(model, tokenizer, prompts, seeds, settings, window, [LENGTHS[next(steps) > 0]] * len(prompts))
+    return unforced(model, tokenizer, prompts, seeds, settings, window, [LENGTHS[next(steps) > 0]] * len(prompts))
 
 
 sampling.sample, sampling.end_tokens = sample, lambda *_: set()

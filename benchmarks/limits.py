@@ -17,16 +17,19 @@ import torch
 from transformers.pytorch_utils import Conv1D
 from versus_trl import WORK, make_model
 
-sys.path.insert(0, str(Path(__file__).parent.parent))
-import data
+ROOT = Path(__file__).parent.parent
+sys.path[:0] = [str(ROOT), str(ROOT / "tests")]
 from config import Config
 from modeling import models
 from runfolder.resume import Progress
 from runfolder.rollouts import Row
 from runfolder.versions import Version
 from sampler import kvcache, sampling
-from trainer import objective, optimize
+from trainer import optimize
+from trainer.batches import make_batch
 from trainer.segments import Policy
+
+import stepping
 
 CPU, (PROMPT, LENGTHS) = torch.device("cpu"), WORK["balanced"]
 
@@ -49,7 +52,7 @@ def training(config):
     rows = [Row(row, np.arange(PROMPT, len(row)), advantages=np.ones(1)) for row in ids]
 
     def step():
-        objective.accumulate_gradient(policy, data.make_batch(rows, sum(LENGTHS), CPU), config)
+        stepping.add_gradient(policy, make_batch(rows, sum(LENGTHS), CPU), config)
         optimize.update(policy, optimizer, config.train, Progress(Version()))
 
     head = policy.model.get_output_embeddings().weight.numel()

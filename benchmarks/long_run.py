@@ -21,11 +21,11 @@ import pyarrow as pa
 
 ROOT = Path(__file__).parent.parent
 sys.path += [str(ROOT), str(ROOT / "tests")]
-import data
 from config import Config
 from runfolder import rollouts
 
 import forks
+import stepping
 import tiny
 
 LOGS = ("metrics.jsonl", "tensorboard")
@@ -70,7 +70,7 @@ def one_ranks_memory(folder, rows=256, length=4096):
             rollouts.write(path, [row | {"group_id": (part * rows + i) // 8} for i, row in enumerate(sample)])
         tracemalloc.start()
         limits = rollouts.Limits(0, 0, 1000, None, 1.0)
-        batch, _ = data.read_batch(files, limits, Config(model={"name": "m"}), 0, ranks, tiny.CPU)
+        batch, _ = stepping.read_batch(files, limits, Config(model={"name": "m"}), 0, ranks, tiny.CPU)
         peak, arrow = tracemalloc.get_traced_memory()[1], pa.default_memory_pool().max_memory()
         tracemalloc.stop()
         print(f"{ranks} ranks, {len(batch.rows)} own rows: {peak / 2**20:.1f} MB, and {arrow / 2**20:.1f} MB in Arrow")

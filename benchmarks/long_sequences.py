@@ -25,7 +25,6 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 ROOT = Path(__file__).parent.parent
 sys.path.insert(0, str(ROOT))
-import data
 from config import TrainConfig
 from modeling import attention, head
 from runfolder import compaction
@@ -33,6 +32,7 @@ from runfolder.resume import Progress
 from runfolder.rollouts import Row
 from runfolder.versions import Version
 from trainer import optimize, segments
+from trainer.batches import make_batch
 
 LENGTHS = [1024, 2048, 4096, 8192, 16384, 32768]
 METHODS = ["plain", "checkpointing", "exact", "detached", "exact + compaction", "detached + compaction"]
@@ -48,7 +48,7 @@ def step(policy, method, length):
     row = Row(ids, np.arange(PROMPT, length), advantages=np.ones(1))
     if "compaction" in method:
         row.expires = compaction.expiry(compaction.schedule(PROMPT, length - PROMPT, WINDOW, STRIDE), length)
-    batch = data.make_batch([row], length - PROMPT, torch.device("cpu"))
+    batch = make_batch([row], length - PROMPT, torch.device("cpu"))
     if method not in ("plain", "checkpointing"):
         segments.forward_backward(policy, batch, SEGMENT, lambda x, *_: -x.sum() / length, "detached" in method)
         return

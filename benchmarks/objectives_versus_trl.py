@@ -20,13 +20,13 @@ from trl.rewards import get_soft_overlong_punishment
 
 ROOT = Path(__file__).parent.parent
 sys.path[:0] = [str(ROOT), str(ROOT / "tests")]
-import data
 from config import Config
 from modeling import models
 from runfolder import rollouts
-from trainer import objective
+from trainer import backward
 from trainer.segments import Policy
 
+import stepping
 import tiny
 
 PROMPTS, GROUP, LENGTH, TEMPERATURE = ["a cat", "the dog: ", "why? so."], 6, 24, 0.8
@@ -113,13 +113,13 @@ def ours(folder, settings, records, rloo):
     config = Config(model={"name": folder}, loss=settings, infer={"max_new_tokens": LENGTH}, train={"segment_len": 16})
     policy, reference = (Policy(models.load_model(folder, torch.float32, tiny.CPU), torch.float32) for _ in range(2))
     rollouts.write(path := Path(folder) / "rollouts.parquet", records)
-    batch, _ = data.read_batch([path], rollouts.Limits(0, 0, tiny.VOCAB, None, TEMPERATURE), config, 0, 1, tiny.CPU)
-    objective.prepare(policy, reference if config.loss.kl_coef else None, None, batch, config)
-    metrics = objective.accumulate_gradient(policy, batch, config)
+    batch, _ = stepping.read_batch([path], rollouts.Limits(0, 0, tiny.VOCAB, None, TEMPERATURE), config, 0, 1, tiny.CPU)
+    backward.score_frozen(reference if config.loss.kl_coef else None, None, batch, config)
+    metrics = stepping.add_gradient(policy, batch, config)
     if not rloo:
         policy.zero_grad()
         push(policy.model)
-        metrics = objective.accumulate_gradient(policy, batch, config)
+        metrics = stepping.add_gradient(policy, batch, config)
     return metrics, gradient(policy.model)
 
 

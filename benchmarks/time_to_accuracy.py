@@ -21,8 +21,8 @@ import psutil
 ROOT = Path(__file__).parent.parent
 sys.path.insert(0, str(ROOT))
 from config import ModelConfig, load_config
-from eval import score_share, summarise
 from modeling import models
+from sampler.heldout import score_part, summarise
 from sampler.task import load_task
 
 EVERY, MICRO_BATCH = 2, 64
@@ -87,7 +87,7 @@ def race(side, seed, target, most_seconds=math.inf):
                 for member in (family := [process, *process.children(recursive=True)]):
                     member.suspend()
                 model = models.load_for_sampling(ModelConfig(name=str(folder), dtype="float32"))
-                accuracy = summarise(score_share(model, task, config, 0, 1), task, config)["accuracy"]
+                accuracy = summarise(score_part(model, task, config, 0, 1), task, config)["accuracy"]
                 for member in family:
                     member.resume()
                 if accuracy >= target or seconds >= most_seconds:

@@ -15,13 +15,13 @@ from typing import Any
 from vllm import LLM, SamplingParams
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
-from config import Config, load_config
+import processes
+from config import Config, check_sampling, load_config
 from infer import next_job
 from prompting import prompts
 from runfolder import rollouts, versions
 from sampler.task import Task, load_task
 from scoring import rewards
-from support import lifetime
 from support.utils import UserError, wait_for
 
 
@@ -37,6 +37,7 @@ class WorkerExtension:
 
 def main() -> None:
     config = load_config(description=__doc__)
+    check_sampling(config)
     infer, config.eval.path = config.infer, ""
     unsupported = {
         "lora.rank": config.lora.rank,
@@ -112,4 +113,4 @@ def roll_out(llm: LLM, task: Task, config: Config, step: int) -> list[dict[str, 
 
 
 if __name__ == "__main__":
-    lifetime.run_script(main, "sampler")
+    processes.run_script(main, "sampler")

@@ -49,12 +49,12 @@ def _dispatch(
 AttentionInterface.register(NAME, _dispatch)
 
 
-def uses_ours(model: PreTrainedModel) -> bool:
+def on_fast_path(model: PreTrainedModel) -> bool:
     return model.config._attn_implementation == NAME
 
 
-def require_ours(model: PreTrainedModel, need: str) -> None:
-    if not uses_ours(model):
+def require_fast_path(model: PreTrainedModel, need: str) -> None:
+    if not on_fast_path(model):
         raise UserError(
             f"{need}, but {model.name_or_path} runs on the plain forward, which cannot leave out evicted tokens. "
             "Sample with compaction.window_size 0, or use another model."
@@ -89,9 +89,8 @@ def attention(layer: Layer, query: Tensor, key: Tensor, value: Tensor, bias: Ten
         assert bias is not None
         scores = cap(query @ key.mT * layer.scale, layer.softcap) + bias
         return scores.softmax(-1, dtype=torch.float32).to(value.dtype) @ value
-    return F.scaled_dot_product_attention(
-        query, key, value, bias, is_causal=bias is None, scale=layer.scale, enable_gqa=key.shape[1] != query.shape[1]
-    )
+    causal, gqa = bias is None, key.shape[1] != query.shape[1]
+    return F.scaled_dot_product_attention(query, key, value, bias, is_causal=causal, scale=layer.scale, enable_gqa=gqa)
 
 
 def as_bias(mask: Tensor, dtype: torch.dtype) -> Tensor:

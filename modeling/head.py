@@ -45,45 +45,36 @@ def chunked_loss(model: PreTrainedModel, hidden: Tensor, chunk_loss: ChunkLoss) 
     chunks = [slice(start, start + size) for start in range(0, len(hidden), size)]
     if not torch.is_grad_enabled():
         return sum((chunk_loss(logits(model, hidden[rows]), rows) for rows in chunks), hidden.new_zeros(()).float())
-    return _GradientInForward.apply(
-        hidden, layer.weight, layer.bias, chunks, lambda raw, rows: chunk_loss(_finish(model, raw), rows)
-    )
+    weight, bias = layer.weight, layer.bias
+    return _GradientInForward.apply(hidden, weight, bias, chunks, lambda x, rows: chunk_loss(_finish(model, x), rows))
 
 
-def token_scores(
-    logits: Tensor, targets: Tensor, temperature: Tensor, entropy_grad: bool = False
-) -> tuple[Tensor, Tensor]:
-    """logits [n, V], targets [n], temperature [n] -> log-probabilities [n] and entropies [n].
-
-    The entropies have a gradient only with `entropy_grad`, which keeps a second [n, V] buffer for the backward pass.
-    """
-    return _TokenScores.apply(logits, targets[:, None], temperature[:, None], entropy_grad)
+def token_scores(logits: Tensor, targets: Tensor, temperature: Tensor) -> tuple[Tensor, Tensor]:
+    """logits [n, V], targets [n], temperature [n] -> log-probabilities [n] and entropies [n], both differentiable."""
+    return _TokenScores.apply(logits, targets[:, None], temperature[:, None])
 
 
 class _TokenScores(torch.autograd.Function):
     """log_softmax and gather, with a backward that reuses one [n, V] buffer where autograd would make three more."""
 
     @staticmethod
-    def forward(
-        ctx: Any, logits: Tensor, targets: Tensor, temperature: Tensor, entropy_grad: bool
-    ) -> tuple[Tensor, Tensor]:
+    def forward(ctx: Any, logits: Tensor, targets: Tensor, temperature: Tensor) -> tuple[Tensor, Tensor]:
         distribution = (logits.float() / temperature).log_softmax(-1)
         logprobs, probabilities = distribution.gather(1, targets)[:, 0], distribution.exp()
-        p_log_p = distribution.mul_(probabilities)
-        entropy = -p_log_p.nansum(-1)  # 0 * -inf counts as 0
-        ctx.save_for_backward(probabilities, targets, temperature, p_log_p.nan_to_num_() if entropy_grad else None)
-        if not entropy_grad:
-            ctx.mark_non_differentiable(entropy)
-        return logprobs, entropy
+        ctx.save_for_backward(probabilities, targets, temperature)
+        ctx.set_materialize_grads(False)  # a loss that leaves the entropy out then pays nothing for it
+        return logprobs, -distribution.mul_(probabilities).nansum(-1)  # 0 * -inf counts as 0
 
     @staticmethod
-    def backward(ctx: Any, *d_outputs: Tensor) -> tuple[Tensor | None, ...]:
-        probabilities, targets, temperature, p_log_p = ctx.saved_tensors
-        if p_log_p is not None:  # d entropy / d logits = -(p log p + p * entropy) / temperature
-            p_log_p.addcmul_(probabilities, -p_log_p.sum(-1, keepdim=True)).mul_(-d_outputs[1][:, None] / temperature)
-        scale = d_outputs[0][:, None] / temperature  # d logprob / d logits = (one-hot - probabilities) / temperature
+    def backward(ctx: Any, *d_outputs: Tensor | None) -> tuple[Tensor | None, ...]:
+        (probabilities, targets, temperature), (d_logprobs, d_entropy) = ctx.saved_tensors, d_outputs
+        if d_entropy is not None:  # d entropy / d logits = (-p log p - p * entropy) / temperature
+            slope = torch.special.entr(probabilities)
+            slope.addcmul_(probabilities, -slope.sum(-1, keepdim=True)).mul_(d_entropy[:, None] / temperature)
+        # d logprob / d logits = (one-hot - probabilities) / temperature
+        scale = (0 if d_logprobs is None else d_logprobs[:, None]) / temperature
         d_logits = probabilities.mul_(-scale).scatter_add_(1, targets, scale)
-        return d_logits if p_log_p is None else d_logits.add_(p_log_p), None, None, None
+        return d_logits if d_entropy is None else d_logits.add_(slope), None, None
 
 
 class _GradientInForward(torch.autograd.Function):

@@ -17,6 +17,7 @@ from config import Config
 from support.utils import UserError
 
 CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
+PREFIX = "base_model.model."  # of the names in peft's files
 
 
 def add(model: PreTrainedModel, config: Config, dtype: torch.dtype) -> None:
@@ -33,15 +34,15 @@ def add(model: PreTrainedModel, config: Config, dtype: torch.dtype) -> None:
     targets = [name for names in found.values() for name in names] or list(linear)
     settings = peft.LoraConfig(
         task_type="CAUSAL_LM",
-        base_model_name_or_path=config.model.name,
         r=config.lora.rank,
         lora_alpha=config.lora.alpha,  # type: ignore[arg-type]
         target_modules=targets,
         fan_in_fan_out=isinstance(linear[targets[0]], Conv1D),
     )
     torch.manual_seed(config.seed)  # the same start on every rank
-    peft.inject_adapter_in_model(settings, model).eval()
-    for parameter in adapters(model).values():
+    model.add_adapter(settings)
+    settings.base_model_name_or_path = config.model.name  # which may be a folder of adapters, merged at load
+    for parameter in trained(model.eval()):
         parameter.data = parameter.data.to(dtype)
 
 
@@ -49,36 +50,33 @@ def has_adapters(model: PreTrainedModel) -> bool:
     return hasattr(model, "peft_config")
 
 
-def adapters(model: PreTrainedModel) -> dict[str, nn.Parameter]:
-    """By the names in peft's files."""
-    named = [(name, parameter) for name, parameter in model.named_parameters() if parameter.requires_grad]
-    return {"base_model.model." + name.replace(".default.", "."): parameter for name, parameter in named}
+def trained(model: PreTrainedModel) -> list[nn.Parameter]:
+    return [parameter for parameter in model.parameters() if parameter.requires_grad]
 
 
 @contextmanager
 def switched_off(model: PreTrainedModel) -> Iterator[None]:
-    layers: list[Any] = [module for module in model.modules() if hasattr(module, "lora_A")]
-    for layer in layers:
-        layer.enable_adapters(False)
+    model.disable_adapters()
     yield
-    for layer in layers:
-        layer.enable_adapters(True)
+    model.enable_adapters()
 
 
 def save(model: Any, values: dict[nn.Parameter, Tensor], folder: Path) -> None:
+    import peft
+
+    named = {name: values[parameter] for name, parameter in model.named_parameters() if parameter.requires_grad}
+    state = peft.get_peft_model_state_dict(model, named, save_embedding_layers=False)
     model.peft_config["default"].save_pretrained(folder)
-    save_file(
-        {name: values[parameter].contiguous() for name, parameter in adapters(model).items()}, folder / WEIGHTS_FILE
-    )
+    save_file({PREFIX + name: value.contiguous() for name, value in state.items()}, folder / WEIGHTS_FILE)
 
 
-@torch.no_grad()
 def load(model: PreTrainedModel, folder: Path) -> None:
-    stored, own = load_file(folder / WEIGHTS_FILE), adapters(model)
-    if stored.keys() != own.keys():
+    import peft
+
+    stored = {name.removeprefix(PREFIX): value for name, value in load_file(folder / WEIGHTS_FILE).items()}
+    found: Any = peft.set_peft_model_state_dict(model, stored)
+    if found.unexpected_keys or len(stored) != len(trained(model)):
         raise UserError(f"{folder} holds other adapters than this sampler has. Give it the trainer's lora settings.")
-    for name, parameter in own.items():
-        parameter.copy_(stored[name])
 
 
 def merged(base: PreTrainedModel, folder: Path) -> PreTrainedModel:

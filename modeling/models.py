@@ -12,10 +12,13 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTra
 from transformers import PreTrainedTokenizerBase as Tokenizer
 from transformers.utils import cached_file
 
-from config import ModelConfig
+from config import Config, ModelConfig
 from modeling import attention, head, layers, lora
 from modeling.attention import KeysValues, Layer
 from support.utils import UserError, brief, log
+
+SAFETENSORS: dict[str, Any] = {"use_safetensors": True, "output_loading_info": True}
+CAUSAL = "Set model.name to the hub name or folder of a causal language model with safetensors weights."
 
 
 def compute_dtype(name: str, device: torch.device) -> torch.dtype:
@@ -29,20 +32,17 @@ def compute_dtype(name: str, device: torch.device) -> torch.dtype:
     return torch.bfloat16 if native else torch.float32
 
 
-def _from_pretrained(auto_class: Any, name: str, **kwargs: Any) -> Any:
+def from_pretrained(auto_class: Any, name: str, way_out: str = CAUSAL, **kwargs: Any) -> Any:
     transformers.logging.disable_progress_bar()
     try:
         return auto_class.from_pretrained(name, trust_remote_code=False, **kwargs)
     except (OSError, ValueError) as error:
-        raise UserError(
-            f'Cannot load "{name}" ({brief(error)}). Set model.name to the hub name or folder of a causal language '
-            "model with safetensors weights."
-        ) from None
+        raise UserError(f'Cannot load "{name}" ({brief(error)}). {way_out}') from None
 
 
 def load_model_config(name: str) -> PreTrainedConfig:
     base = _adapter_base(name)
-    return load_model_config(base) if base else _from_pretrained(AutoConfig, name)
+    return load_model_config(base) if base else from_pretrained(AutoConfig, name)
 
 
 def _adapter_base(name: str) -> str | None:
@@ -52,9 +52,30 @@ def _adapter_base(name: str) -> str | None:
 
 
 def load_tokenizer(name: str) -> Tokenizer:
-    tokenizer = _from_pretrained(AutoTokenizer, name)
+    tokenizer = from_pretrained(AutoTokenizer, name)
     if set(tokenizer.get_vocab()) <= set(tokenizer.all_special_tokens):  # what a folder with no tokenizer files gives
         raise UserError(f'"{name}" has no tokenizer files. Save the tokenizer into that folder.')
+    return tokenizer
+
+
+def load_chat_tokenizer(config: Config) -> Tokenizer:
+    """The model's tokenizer, with `chat.template` in place of its own template."""
+    tokenizer, settings = load_tokenizer(config.model.name), config.chat
+    if settings.template:
+        try:
+            template = Path(settings.template).expanduser().read_text(encoding="utf-8-sig")
+        except (OSError, ValueError) as error:
+            raise UserError(f"Cannot read chat.template ({brief(error)}). Name a Jinja file in UTF-8.") from None
+        if template != tokenizer.chat_template:  # the tokenizer's way to parse replies belongs to its own template
+            tokenizer.chat_template, tokenizer.response_template = template, None
+    keys = ("tools", "environment", "preserve_all_thinking", "preserve_thinking_between_tool_calls")
+    needs = [f"chat.{key}" for key in keys if getattr(settings, key)]
+    needs += ["data.messages_column"] if config.data.messages_column else []
+    if needs and not tokenizer.chat_template:
+        raise UserError(
+            f'{needs[0]} needs a chat template, and "{config.model.name}" has none. '
+            "Use an instruct model, or set chat.template."
+        )
     return tokenizer
 
 
@@ -81,9 +102,7 @@ def load_weights(name: str, dtype: torch.dtype) -> PreTrainedModel:
     if base := _adapter_base(name):
         return lora.merged(load_weights(base, dtype), Path(name))
     # Load in the wanted type: a later `.to(dtype)` would round the rotary frequencies too.
-    model, report = _from_pretrained(
-        AutoModelForCausalLM, name, dtype=dtype, use_safetensors=True, output_loading_info=True
-    )
+    model, report = from_pretrained(AutoModelForCausalLM, name, dtype=dtype, **SAFETENSORS)
     if report["missing_keys"]:
         missing = ", ".join(sorted(report["missing_keys"])[:3])
         raise UserError(f'"{name}" lacks weights ({missing}). Set model.name to a whole causal language model.')
@@ -96,9 +115,9 @@ def load_model(name: str, dtype: torch.dtype, device: torch.device) -> PreTraine
     if getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
         model.set_attn_implementation("eager")  # HF's SDPA path leaves the cap out
     layers.fuse_gelu(model)
-    own = model.config._attn_implementation
+    built_in = model.config._attn_implementation
     if obstacle := _obstacle(model):
-        model.set_attn_implementation(own)
+        model.set_attn_implementation(built_in)
         log(f"{name} runs on the plain forward, without shared prompts or segments: {obstacle}.")
     return model
 
@@ -115,7 +134,8 @@ def load_for_sampling(settings: ModelConfig) -> PreTrainedModel:
 def _obstacle(model: PreTrainedModel) -> str | None:
     """Switch to our attention, and say why it cannot drive this model exactly, if it cannot."""
     config = model.config.get_text_config()
-    if other := set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
+    kinds = getattr(config, "layer_types", None) or ()
+    if other := set(kinds) - {"full_attention", "sliding_attention"}:
         return f"it has {' and '.join(sorted(other))} layers"
     if not model.is_backend_compatible():
         return "its attention cannot be replaced"
@@ -147,9 +167,7 @@ def _obstacle(model: PreTrainedModel) -> str | None:
         return f"it fails on our attention ({brief(failure)})"
     if not error <= (1e-4 if model.dtype == torch.float32 else 0.1):
         return f"in segments its logits are off by {error:.2%}"
-    slides = getattr(config, "sliding_window", None) and "sliding_attention" in (
-        getattr(config, "layer_types", None) or ["sliding_attention"]
-    )
+    slides = getattr(config, "sliding_window", None) and "sliding_attention" in (kinds or ["sliding_attention"])
     if slides and all(layer.window is None for layer in past):
         return "its layers do not state their sliding window"
     return None

@@ -4,45 +4,39 @@ Templates such as Qwen3's strip the reasoning from earlier turns. To keep a turn
 place of its content, and put the content back afterwards.
 """
 
+import json
 import re
 import uuid
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Any
 
 import jinja2
 from transformers import PreTrainedTokenizerBase as Tokenizer
 
 from config import Config
-from modeling import models
 from prompting import toolcalls
 from prompting.toolcalls import Message
 from support.utils import UserError, brief
 
 MARK = uuid.uuid4().hex  # no model or dataset writes this
 EMPTY_REASONING = r"(?:<think>\s*)?(?:</think>\s*)?"
+ROLES = ("system", "developer", "user", "assistant", "tool")
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 
 
-def load_tokenizer(config: Config) -> Tokenizer:
-    """The model's tokenizer, with `chat.template` in place of its own template."""
-    tokenizer, settings = models.load_tokenizer(config.model.name), config.chat
-    if settings.template:
-        try:
-            template = Path(settings.template).expanduser().read_text(encoding="utf-8-sig")
-        except (OSError, ValueError) as error:
-            raise UserError(f"Cannot read chat.template ({brief(error)}). Name a Jinja file in UTF-8.") from None
-        if template != tokenizer.chat_template:  # the tokenizer's way to parse replies belongs to its own template
-            tokenizer.chat_template, tokenizer.response_template = template, None
-    keys = ("tools", "environment", "preserve_all_thinking", "preserve_thinking_between_tool_calls")
-    needs = [f"chat.{key}" for key in keys if getattr(settings, key)]
-    needs += ["data.messages_column"] if config.data.messages_column else []
-    if needs and not tokenizer.chat_template:
-        raise UserError(
-            f'{needs[0]} needs a chat template, and "{config.model.name}" has none. '
-            "Use an instruct model, or set chat.template."
-        )
-    return tokenizer
+def checked(value: Any, tokenizer: Tokenizer, where: str, complaint: str) -> list[Message]:
+    """A cell's messages. `complaint` says what the cell must be, with {} for "a list of messages, not this"."""
+    messages = []
+    for message in value if isinstance(value, list) else [None]:
+        if not (isinstance(message, dict) and "role" in message and message.keys() & {"content", "tool_calls"}):
+            found = f'a list of {{"role", "content"}} messages, not {json.dumps(value, default=str)[:80]}'
+            raise UserError(f"{where}: {complaint.format(found)}")
+        role = str(message["role"]).strip().lower()  # templates pass over one such as "User" without a word
+        if role not in ROLES and not re.search(f"['\"]{re.escape(role)}['\"]", str(tokenizer.chat_template)):
+            raise UserError(f'{where} has the role "{role}". Use one of {", ".join(ROLES)}.')
+        # Arrow gives every message the keys of all the others, as None, and templates test whether a key is there.
+        messages.append({key: item for key, item in message.items() if item is not None} | {"role": role})
+    return messages
 
 
 def render(messages: list[Message], tokenizer: Tokenizer, config: Config, where: str) -> str:
@@ -82,7 +76,7 @@ def _preserved(messages: list[Message], config: Config) -> list[int]:
 
 
 def _whole_content(message: Message) -> str:
-    """A message's text, with reasoning from a key of its own put in front. Empty if it is not plain text."""
+    """A message's text, with reasoning from a key of its own put in front. Empty if it is in parts."""
     content = message.get("content") or ""
     if not isinstance(content, str):
         return ""
@@ -123,9 +117,8 @@ def _render(
 def _apply(messages: list[Message], tokenizer: Tokenizer, config: Config, where: str, **options: Any) -> str:
     if config.chat.tools:
         options["tools"] = [tool.schema for tool in toolcalls.load(config.chat.tools).values()]
+    options |= config.data.chat_template_kwargs
     try:
-        return str(
-            tokenizer.apply_chat_template(messages, tokenize=False, **options | config.data.chat_template_kwargs)
-        )
+        return str(tokenizer.apply_chat_template(messages, tokenize=False, **options))
     except (jinja2.TemplateError, TypeError, ValueError) as error:
         raise UserError(f"{where}: the chat template refuses these messages ({brief(error)}).") from None

@@ -1,6 +1,5 @@
 """From a dataset to prompts: load it, turn text or chat messages into tokens, and choose each step's rows."""
 
-import json
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,7 +16,7 @@ from support.utils import UserError, log
 
 CHECK_ROWS, CHECK_BYTES = 10_000, 10_000_000  # the most that is tokenised before a run
 STAND_INS = 10_000  # rows to try in place of a skipped one
-ROLES = ("system", "developer", "user", "assistant", "tool")
+NOT_A_PROMPT = "the prompt must be text or {}. Check data.prompt_column, and give each prompt its own row."
 VERL_ANSWER = "reward_model.ground_truth"
 FIELD = re.compile(r"\{(\{[^{}]*\})\}|(?<!\\boxed)\{([^\W\d][\w .-]*)\}")  # {{text}} or {column}
 Content = str | list[dict[str, Any]]
@@ -134,7 +133,7 @@ def _shuffle(count: int, seed: int, epoch: int) -> np.ndarray:
 
 
 def _start_tokens(tokenizer: Tokenizer) -> list[int]:
-    """What the tokenizer puts before plain text, such as BOS. What it puts after has no place in a prompt."""
+    """What the tokenizer puts before any text, such as BOS. What it puts after has no place in a prompt."""
     probe = tokenizer("a", return_special_tokens_mask=True)
     return probe["input_ids"][: probe["special_tokens_mask"].index(0)]
 
@@ -211,10 +210,11 @@ def _contents(prompts: Prompts, table: dict[str, list[Any]], indices: Sequence[i
     contents: list[Content] = []
     for index, *values in zip(indices, *columns.values(), strict=False):
         row = dict(zip(columns, values, strict=True))
-        own = row.get(settings.prompt_column)
-        if isinstance(own, list) or not (isinstance(own, str | None) or settings.prompt_template):
-            own = row[settings.prompt_column] = _messages(prompts, own, index)
-        if _says_nothing(own) if settings.prompt_column in row else all(map(_blank, values)):
+        cell = row.get(settings.prompt_column)
+        if isinstance(cell, list) or not (isinstance(cell, str | None) or settings.prompt_template):
+            cell = chat.checked(cell, prompts.tokenizer, where(prompts, index), NOT_A_PROMPT)
+            row[settings.prompt_column] = cell
+        if _says_nothing(cell) if settings.prompt_column in row else all(map(_blank, values)):
             contents.append("")
         else:
             contents.append(_fill(settings.prompt_template, row, settings.prompt_column))
@@ -223,31 +223,14 @@ def _contents(prompts: Prompts, table: dict[str, list[Any]], indices: Sequence[i
 
 def _fill(template: str, row: dict[str, Any], prompt_column: str) -> Any:
     """Values go in in one pass, so their own braces stay text. Of messages, the user's last is rewritten."""
-    own = row.get(prompt_column)
+    cell = row.get(prompt_column)
     if not template:
-        return own
-    if not isinstance(own, list):
+        return cell
+    if not isinstance(cell, list):
         return FIELD.sub(lambda field: field[1] or ("" if row[field[2]] is None else str(row[field[2]])), template)
-    last = max((place for place, message in enumerate(own) if message["role"] == "user"), default=0)
-    text = _fill(template, row | {prompt_column: _words(own[last])}, prompt_column)
-    return [*own[:last], own[last] | {"content": text}, *own[last + 1 :]]
-
-
-def _messages(prompts: Prompts, value: Any, index: int) -> list[dict[str, Any]]:
-    """Checked, because chat templates pass over a role that they do not know, such as "User", without a word."""
-    messages = []
-    for message in value if isinstance(value, list) else [None]:
-        if not (isinstance(message, dict) and "role" in message and ("content" in message or "tool_calls" in message)):
-            raise UserError(
-                f'{where(prompts, index)}: the prompt must be text or a list of {{"role", "content"}} messages, not '
-                f"{json.dumps(value, default=str)[:80]}. Check data.prompt_column, and give each prompt its own row."
-            )
-        role = str(message["role"]).strip().lower()
-        if role not in ROLES and not re.search(f"['\"]{re.escape(role)}['\"]", str(prompts.tokenizer.chat_template)):
-            raise UserError(f'{where(prompts, index)} has the role "{role}". Use one of {", ".join(ROLES)}.')
-        # Arrow gives every message the keys of all the others, as None, and templates test whether a key is there.
-        messages.append({key: item for key, item in message.items() if item is not None} | {"role": role})
-    return messages
+    last = max((place for place, message in enumerate(cell) if message["role"] == "user"), default=0)
+    text = _fill(template, row | {prompt_column: _words(cell[last])}, prompt_column)
+    return [*cell[:last], cell[last] | {"content": text}, *cell[last + 1 :]]
 
 
 def _words(message: dict[str, Any]) -> str:
@@ -287,7 +270,7 @@ def _tokenise(prompts: Prompts, indices: Sequence[int]) -> list[Prompt]:
     start = _start_tokens(prompts.tokenizer)
     encoded = prompts.tokenizer([prompt.text for prompt in taken], add_special_tokens=False, verbose=False)
     for prompt, ids in zip(taken, encoded["input_ids"], strict=True):
-        # A chat template writes its own start token, and so may the author of a plain prompt.
+        # A chat template writes its own start token, and so may the author of a text prompt.
         prompt.ids = start + ids if ids and isinstance(prompt.content, str) and ids[: len(start)] != start else ids
         prompt.columns["rendered_prompt"] = prompt.text
     return taken
@@ -303,7 +286,7 @@ def _render(prompts: Prompts, content: Content, index: int) -> tuple[Content, st
     if not prompts.tokenizer.chat_template:
         raise UserError(
             f"{where(prompts, index)} is a chat prompt, but the tokenizer has no chat template. "
-            "Use an instruct model, or plain text without data.chat and data.system_prompt."
+            "Use an instruct model, or text without data.chat and data.system_prompt."
         )
     if settings.system_prompt and content[0]["role"] != "system":
         content = [{"role": "system", "content": settings.system_prompt}, *content]

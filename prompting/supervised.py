@@ -21,24 +21,25 @@ def load(config: Config, tokenizer: Tokenizer, max_tokens: int | None, check: bo
             f"Its columns: {', '.join(dataset.column_names)}. Set data.messages_column."
         )
     source = Prompts(config.data.path, dataset, config, tokenizer, max_tokens)
-    if check:
-        _check_all(source)
-    return source
-
-
-def _check_all(source: Prompts) -> None:
-    """Find a bad conversation now, not hours into the run."""
-    skipped = [index + 1 for index in range(len(source.dataset)) if not take(source, index)]
-    if len(skipped) == len(source.dataset):
+    skipped = [index + 1 for index in range(len(dataset)) if check and not take(source, index)]  # now, not hours in
+    if len(skipped) == len(dataset):
         raise UserError(f'{source.name} has no usable conversation. Set data.bad_prompts to "refuse" to see why.')
     if skipped:
         log(f"{source.name}: skipping {len(skipped)} empty or over-long conversations, the first in row {skipped[0]}.")
+    return source
+
+
+def records(source: Prompts, step: int, group_ids: list[int]) -> list[dict[str, Any]]:
+    """Some groups of a step in the rollout format. Each is one conversation."""
+    chosen = prompts.order(len(source.dataset), source.config.seed, step, source.config.infer.prompts_per_step)
+    common = {"temperature": 1.0, "advantages": 0.0}
+    return [row | common | {"group_id": i, "episode_id": i} for i in group_ids for row in take(source, chosen[i])]
 
 
 def take(source: Prompts, index: int) -> list[dict[str, Any]]:
     """One conversation's rows: none if it is empty or too long and `data.bad_prompts` skips it."""
     config, tokenizer, where = source.config, source.tokenizer, prompts.where(source, index)
-    messages = _messages(source.dataset[index][config.data.messages_column], config, where)
+    messages = _messages(source.dataset[index][config.data.messages_column], tokenizer, config, where)
     turns = [i for i, message in enumerate(messages) if i > 0 and message["role"] == "assistant"]
     rows: list[Transcript] = []
     for turn in turns:
@@ -58,11 +59,11 @@ def take(source: Prompts, index: int) -> list[dict[str, Any]]:
             return []
         problem = f"{longest} tokens exceed the limit of {source.context}" if rows else "the assistant never replies"
         raise UserError(f'{where}: {problem}. Fix or remove the row, or set data.bad_prompts to "skip".')
-    shared = {"prompt_id": index, "messages": json.dumps(messages[turns[0] :], default=str)}
-    return [transcript.columns(row) | shared for row in rows]
+    common = {"prompt_id": index, "messages": json.dumps(messages[turns[0] :], default=str)}
+    return [transcript.columns(row) | common for row in rows]
 
 
-def _messages(value: Any, config: Config, where: str) -> list[Message]:
+def _messages(value: Any, tokenizer: Tokenizer, config: Config, where: str) -> list[Message]:
     if isinstance(value, str):  # as a CSV file holds it
         try:
             value = json.loads(value or "[]")
@@ -70,18 +71,8 @@ def _messages(value: Any, config: Config, where: str) -> list[Message]:
             value = value[:80]
     else:
         value = _without_nulls(value or [])
-    if not isinstance(value, list) or not all(
-        isinstance(message, dict) and "role" in message and message.keys() & {"content", "tool_calls"}
-        for message in value
-    ):
-        raise UserError(
-            f'{where}: a conversation must be a list of {{"role", "content"}} messages, not '
-            f"{json.dumps(value, default=str)[:80]}. Check data.messages_column."
-        )
-    messages = [message | {"content": message.get("content") or ""} for message in value]
-    if unknown := [message["role"] for message in messages if message["role"] not in prompts.ROLES]:
-        # Templates pass over such a message without a word.
-        raise UserError(f'{where} has the role "{unknown[0]}". Use one of {", ".join(prompts.ROLES)}.')
+    given = chat.checked(value, tokenizer, where, "a conversation must be {}. Check data.messages_column.")
+    messages = [message | {"content": message.get("content") or ""} for message in given]
     if config.data.system_prompt and messages and messages[0]["role"] != "system":
         messages.insert(0, {"role": "system", "content": config.data.system_prompt})
     return messages

@@ -5,6 +5,7 @@ come as text stay text, in a memory-mapped file, and each is parsed when it is r
 """
 
 import csv
+import hashlib
 import json
 import re
 import tempfile
@@ -15,17 +16,19 @@ from pathlib import Path
 from typing import Any
 
 import datasets
+import numpy as np
 import pyarrow as pa
 from datasets import Dataset, DatasetDict
 
 from config import Source
-from support.utils import UserError, brief, load_function
+from support.userfiles import load_function
+from support.utils import UserError, brief
 
 TEXT_TYPES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv")
 FILE_TYPES = (*TEXT_TYPES, ".parquet")
 TITLE_LINES = 20  # how far down a CSV file's header may be
 BETWEEN_ROWS = re.compile(r"[\s,]*")
-Row = tuple[Iterable[str], str]  # its column names, and its JSON text
+JsonRow = tuple[Iterable[str], str]  # its column names, and its JSON text
 
 
 class Spelled(float):
@@ -72,6 +75,13 @@ def load(source: Source, section: str, expected: Sequence[str] = ()) -> Dataset:
     return found
 
 
+def digest(dataset: Dataset) -> str:
+    """Of the number of rows, and up to 1,000 of them at even distances."""
+    rows = dataset[np.linspace(0, len(dataset) - 1, min(len(dataset), 1000)).astype(int).tolist()]
+    text = json.dumps([len(dataset), rows], default=lambda value: type(value).__name__, sort_keys=True)
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
 def _split(splits: dict[str, Any], source: Source, section: str) -> Any:
     split = source.split or ("train" if section == "data" else "test")
     if split not in splits:
@@ -100,7 +110,7 @@ def _open(source: Source, section: str, expected: Sequence[str]) -> Any:
     return Dataset.from_parquet(str(path)) if suffix == ".parquet" else _store(_file_rows(path, expected))
 
 
-def _store(rows: Iterator[Row]) -> Dataset:
+def _store(rows: Iterator[JsonRow]) -> Dataset:
     """Every column is a view of the same JSON texts, and picks its own value out of them."""
     names: dict[str, None] = {}
     with tempfile.NamedTemporaryFile(prefix="flatgrpo-rows-") as file:  # the mapping outlives the name
@@ -118,7 +128,7 @@ def _store(rows: Iterator[Row]) -> Dataset:
     return Dataset(pa.table(dict.fromkeys(names, texts)), fingerprint=uuid.uuid4().hex).with_transform(parse)
 
 
-def _function_rows(made: Any, spec: str) -> Iterator[Row]:
+def _function_rows(made: Any, spec: str) -> Iterator[JsonRow]:
     for number, row in enumerate(made if isinstance(made, Iterable) else [made], 1):
         try:
             text = json.dumps({**row}, default=lambda array: array.tolist())
@@ -129,7 +139,7 @@ def _function_rows(made: Any, spec: str) -> Iterator[Row]:
         yield row, text
 
 
-def _file_rows(path: Path, expected: Sequence[str]) -> Iterator[Row]:
+def _file_rows(path: Path, expected: Sequence[str]) -> Iterator[JsonRow]:
     with open(path, encoding="utf-8-sig") as file:
         try:
             is_table = path.suffix.lower() in (".csv", ".tsv")
@@ -138,7 +148,7 @@ def _file_rows(path: Path, expected: Sequence[str]) -> Iterator[Row]:
             raise UserError(f'{path} is not UTF-8 text. Save it as UTF-8 ("CSV UTF-8" in Excel).') from None
 
 
-def _json_rows(file: Iterator[str], path: Path) -> Iterator[Row]:
+def _json_rows(file: Iterator[str], path: Path) -> Iterator[JsonRow]:
     """One object a line. A list, or objects over several lines, are read whole."""
     for number, text in enumerate(file, 1):
         try:
@@ -151,7 +161,7 @@ def _json_rows(file: Iterator[str], path: Path) -> Iterator[Row]:
             yield from _json_spans("\n" * (number - 1) + text + "".join(file), path)
 
 
-def _json_spans(text: str, path: Path) -> Iterator[Row]:
+def _json_spans(text: str, path: Path) -> Iterator[JsonRow]:
     text, end = text.rstrip(), 0
     if listed := re.match(r"\s*\[", text):
         if not text.endswith("]"):
@@ -170,7 +180,7 @@ def _json_spans(text: str, path: Path) -> Iterator[Row]:
         yield row, text[start:end]
 
 
-def _csv_rows(file: Iterator[str], path: Path, expected: Sequence[str]) -> Iterator[Row]:
+def _csv_rows(file: Iterator[str], path: Path, expected: Sequence[str]) -> Iterator[JsonRow]:
     """Every cell stays text: 007, 1.50 and NA are answers, not numbers or gaps."""
     csv.field_size_limit(2**31 - 1)
     top = list(islice(file, TITLE_LINES))

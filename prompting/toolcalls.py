@@ -16,11 +16,13 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase as Tokenizer
 from transformers.utils import chat_template_utils
 
-from support.utils import UserError, brief, load_function
+from support.userfiles import load_function
+from support.utils import UserError, brief
 
 Message = dict[str, Any]
 HERMES_CALL = re.compile(r"<tool_call>(.*?)(</tool_call>|\Z)", re.DOTALL)
 MALFORMED = "Error: malformed tool call. It needs a name, and its arguments by name."
+_schema = cache(chat_template_utils.get_json_schema)
 
 
 @dataclass
@@ -55,11 +57,6 @@ def load(specs: Sequence[str]) -> dict[str, Tool]:
     return tools
 
 
-@cache
-def _schema(function: Callable[..., Any]) -> dict[str, Any]:
-    return chat_template_utils.get_json_schema(function)
-
-
 def parse(text: str, end: str, context: str, tools: dict[str, Tool], tokenizer: Tokenizer) -> Reply:
     """Read a turn: its `text`, then its `end` token, written after `context`."""
     written = {"role": "assistant", "content": text}
@@ -85,9 +82,8 @@ def parse(text: str, end: str, context: str, tools: dict[str, Tool], tokenizer: 
     for block, call in zip(HERMES_CALL.finditer(answer), calls, strict=True):
         answer = answer.replace(block[0], "", 1) if call else answer
     tool_calls = [{"type": "function", "function": call} for call in calls if call]
-    return Reply(
-        written | {"content": (reasoning + closing + answer).strip(), "tool_calls": tool_calls}, written, calls
-    )
+    parsed = written | {"content": (reasoning + closing + answer).strip(), "tool_calls": tool_calls}
+    return Reply(parsed, written, calls)
 
 
 def parses_itself(tokenizer: Tokenizer) -> bool:

@@ -8,19 +8,15 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
-from importlib.metadata import version
 from pathlib import Path
 
 import torch
-import torch.distributed as dist
-from torch import Tensor
 from torch.utils.tensorboard import SummaryWriter
 
 from config import Config
 from runfolder import rollouts
 from support.utils import log, printable, writing
 
-LIBRARIES = ["torch", "transformers", "datasets", "pyarrow", "accelerate"]
 SHOWN = {  # metric: label and format in the printed line
     "reward": "reward {:.3f}",
     "loss": "loss {:+.4f}",
@@ -40,25 +36,10 @@ Metrics = dict[str, float | None]  # None: there was nothing to measure
 
 @contextmanager
 def timed(metrics: Metrics, name: str) -> Iterator[None]:
+    """Add the block's seconds to `metrics[name]`."""
     start = time.perf_counter()
     yield
-    metrics[name] = time.perf_counter() - start
-
-
-def over_ranks(totals: dict[str, Tensor | int], means: dict[str, tuple[Tensor, int]], device: torch.device) -> Metrics:
-    """Add up `totals`, and each (sum, count) of `means` before dividing. Every rank must pass the same names."""
-    pairs = [*((total, 0) for total in totals.values()), *means.values()]
-    table = torch.tensor([[float(x) for x in pair] for pair in pairs], dtype=torch.float64, device=device)
-    if dist.is_initialized():
-        dist.all_reduce(table)
-    summed = dict(zip([*totals, *means], table.tolist(), strict=True))
-    return {
-        name: total if name in totals else total / count if count else None for name, (total, count) in summed.items()
-    }
-
-
-def library_versions() -> dict[str, str]:
-    return {name: version(name) for name in LIBRARIES}
+    metrics[name] = (metrics.get(name) or 0.0) + time.perf_counter() - start
 
 
 def to_tensorboard(writer: SummaryWriter, step: int, metrics: Metrics, prefix: str = "") -> None:
@@ -110,7 +91,5 @@ def recorder(config: Config, dtype: torch.dtype, first_step: int) -> Callable[[i
 def _samples(files: list[Path]) -> str:
     """The step's first rows as Markdown. Every line is indented, which makes it a code block and keeps it text."""
     rows = itertools.islice((record for path in files for record in rollouts.stream(path)), 4)
-    texts = [
-        f"reward {row.get('reward')}\n{printable(row['completion'][-2000:])}" for row in rows if "completion" in row
-    ]
+    texts = [f"reward {r.get('reward')}\n{printable(r['completion'][-2000:])}" for r in rows if "completion" in r]
     return "".join(f"    {line}\n" for text in texts for line in [*text.splitlines(), ""])

@@ -7,6 +7,7 @@ deleted only when the next checkpoint is whole.
 import json
 from collections.abc import Callable
 from dataclasses import dataclass
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from support.utils import UserError, atomic, log, remove, write_json
 
 FORMAT_VERSION = 1
 PROGRESS_FILE = "progress.json"
+LIBRARIES = ["torch", "transformers", "datasets", "pyarrow", "accelerate"]
 # These decide what the stored weights mean, or which prompts a step gets.
 FIXED = ("model.", "lora.", "train.optimizer", "data.", "rewards", "seed", "infer.prompts_per_step", "infer.resample_")
 # When one of these changes, rollouts that have not been trained on are sampled again.
@@ -94,7 +96,7 @@ def refuse_changes(output_dir: Path, changed: dict[str, tuple[str, str]]) -> Non
 
 
 def record_facts(config: Config, progress: Progress, **facts: Any) -> None:
-    """Add what the trainer found out to config.json."""
+    """Add what the trainer found out, and the libraries' versions, to config.json."""
     stored = _read_json(path := config.output_dir / "config.json")
     if progress.step and stored.get("model_revision") != facts["model_revision"]:
         raise UserError(
@@ -102,7 +104,7 @@ def record_facts(config: Config, progress: Progress, **facts: Any) -> None:
             f"{facts['model_revision']}. Put the old weights back (for a hub model, in the cache, "
             "and set HF_HUB_OFFLINE=1), or set another output_dir."
         )
-    write_json(path, stored | facts)
+    write_json(path, stored | {"versions": {name: metadata.version(name) for name in LIBRARIES}} | facts)
 
 
 def check_sampler(config: Config, data_digest: str) -> None:

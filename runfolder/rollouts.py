@@ -18,6 +18,7 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from runfolder import compaction
+from runfolder.versions import Version
 from support.utils import UserError, atomic, brief, step_name
 
 FORMAT_VERSION = 1
@@ -108,12 +109,9 @@ def complete_parts(folder: Path) -> list[Path] | None:
 
 def write(path: Path, records: list[dict[str, Any]], metadata: dict[str, Any] | None = None) -> None:
     """Write one part atomically. Metadata values are stored as JSON."""
-    columns = {
-        name: pa.array(
-            [r[name] for r in records], pa.float64() if name.startswith("reward") else WRITTEN_TYPES.get(name)
-        )
-        for name in (records[0] if records else ["input_ids", "reward", "group_id"])
-    }
+    names = records[0] if records else ["input_ids", "reward", "group_id"]
+    types = {name: pa.float64() if name.startswith("reward") else WRITTEN_TYPES.get(name) for name in names}
+    columns = {name: pa.array([record[name] for record in records], kind) for name, kind in types.items()}
     stored = {key: json.dumps(value) for key, value in ({"format_version": FORMAT_VERSION} | (metadata or {})).items()}
     with atomic(path) as temporary:
         pq.write_table(pa.table(columns, metadata=stored), temporary, row_group_size=RECORD_BATCH_ROWS * 4)
@@ -127,6 +125,16 @@ def metadata(path: Path, key: str) -> Any:
         raise UserError(f'{path}: the metadata "{key}" is not JSON. Write it with json.dumps.') from None
     except (pa.ArrowException, OSError) as error:
         raise _not_whole(path, error) from None
+
+
+def is_live(part: Path, version: Version) -> bool:
+    """Whether the file is there, and does not come from weights that a resume has abandoned."""
+    try:
+        return part.exists() and version.descends_from(metadata(part, "weights_id"))
+    except UserError:
+        if part.exists():
+            raise
+        return False
 
 
 def _not_whole(path: Path, error: Exception) -> UserError:

@@ -1,10 +1,11 @@
 """Keep the run folder bounded and in one pair of hands: numbered folders, pruning and locks."""
 
-import fcntl
 import os
 import re
+from contextlib import suppress
 from pathlib import Path
-from typing import IO
+
+from filelock import AcquireReturnProxy, FileLock, Timeout
 
 from support.utils import UserError, log, remove, writing
 
@@ -26,21 +27,14 @@ def prune(root: Path, before: int, keep_every: int) -> None:
             log(f"trainer: could not delete {path}: {error}")
 
 
-def try_lock(output_dir: Path, role: str) -> IO[str] | None:
-    """Become the folder's only `role`, until the returned file is closed or this process ends in whatever way."""
-    path = output_dir / "locks" / role
-    with writing(path):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        file = path.open("a")
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            file.close()
-            return None
-    return file
+def try_lock(output_dir: Path, role: str) -> AcquireReturnProxy | None:
+    """Become the folder's only `role`, until the `with` block of the result ends, or this process in whatever way."""
+    with writing(path := output_dir / "locks" / role), suppress(Timeout):
+        return FileLock(path, fallback_to_soft=False).acquire(timeout=0)  # a soft lock would outlive `kill -9`
+    return None
 
 
-def claim(output_dir: Path, role: str) -> IO[str]:
+def claim(output_dir: Path, role: str) -> AcquireReturnProxy:
     if lock := try_lock(output_dir, role):
         return lock
     raise UserError(f"Another {role} is running in {output_dir}. Stop it first, or set another output_dir.")

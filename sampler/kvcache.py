@@ -17,7 +17,7 @@ from transformers import PreTrainedModel
 from modeling import attention, head
 from modeling.attention import KeysValues, Layer
 
-FEW_ROWS = 2  # for each prompt, on average
+ROWS_TO_COPY = 2  # with so few for each prompt, on average, rows get copies of it
 
 
 @dataclass
@@ -63,7 +63,7 @@ def prefill(model: PreTrainedModel, prompts: list[Tensor], group_size: int, capa
 def decode(model: PreTrainedModel, cache: Cache, tokens: Tensor) -> Tensor:
     """Append tokens [R] to the unfinished rows, and return their next logits, [R, V]."""
     count, prompt_of = len(cache.rows), cache.rows // cache.group_size
-    if cache.prompts and count <= FEW_ROWS * len(cache.prompt_lens):
+    if cache.prompts and count <= ROWS_TO_COPY * len(cache.prompt_lens):
         _copy_prompts(cache, prompt_of)
     length, end = cache.length + 1, cache.start + cache.length + 1
     lens = cache.prompt_lens[prompt_of, None]  # [R, 1]
@@ -82,9 +82,8 @@ def decode(model: PreTrainedModel, cache: Cache, tokens: Tensor) -> Tensor:
     def with_prompt(x: Tensor, shared: Tensor) -> Tensor:
         """[R, Hkv, H/Hkv, a] @ [N, Hkv, a, b] -> [R, Hkv, H/Hkv, b], as one product for each group."""
         (prompts, heads, a, b), each = shared.shape, x.shape[2]
-        grouped = x.new_zeros(prompts * heads * cache.group_size, each, a).index_copy_(
-            0, places(heads), x.flatten(0, 1)
-        )
+        grouped = x.new_zeros(prompts * heads * cache.group_size, each, a)
+        grouped.index_copy_(0, places(heads), x.flatten(0, 1))
         product = torch.bmm(grouped.view(prompts * heads, -1, a), shared.flatten(0, 1))
         return product.view(-1, each, b).index_select(0, places(heads)).view(count, heads, each, b)
 

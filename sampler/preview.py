@@ -1,26 +1,19 @@
-"""`run.py CONFIG --check`: sample and score one group, show it, and warn about what would waste the run."""
+"""For `run.py CONFIG --check`: show one group's rows, and warn about what would waste the run."""
 
 import json
 from typing import Any
 
 from config import Config
-from modeling import models
-from sampler import episodes
-from sampler.task import Task, load_task
+from prompting import prompts
+from sampler.task import Task
 from support.utils import UserError, log
 
 
-def main(config: Config) -> None:
-    one_group = {"prompts_per_step": 1, "workers": 1, "resample_rounds": 0}
-    config = config.model_copy(update={"infer": config.infer.model_copy(update=one_group)})
-    task = load_task(config, check_prompts=True)
-    rows = episodes.roll_out(models.load_for_sampling(config.model), task, config, 0, 0, {})
+def show(rows: list[dict[str, Any]], task: Task, config: Config) -> None:
     if not rows:
         raise UserError("The first conversation is skipped, so there is nothing to show. Try another --seed.")
-    first = rows[0]
-    log(
-        f"Prompt, as the model gets it ({task.train.name}, row {first['prompt_id'] + 1}, {first['prompt_len']} tokens):"
-    )
+    first, source = rows[0], prompts.where(task.train, rows[0]["prompt_id"])
+    log(f"Prompt, as the model gets it ({source}, {first['prompt_len']} tokens):")
     log(str(task.tokenizer.decode(first["input_ids"][: first["prompt_len"]])))
 
     # An episode whose history is rewritten has several rows. Its last tells how it ended.

@@ -36,6 +36,7 @@ class Completion:
     evictions: list[dict[str, int]] = field(default_factory=list)
 
 
+Stops = Callable[[list[int]], bool]  # whether a completion ends with its last token
 Extend = Callable[[Tensor, Tensor], tuple[Tensor, list[bool]]]  # logits [R, V], rows [R] -> tokens [R], finished
 
 
@@ -56,10 +57,10 @@ def sample(
     limits = np.full((len(prompts), settings.group_size), settings.max_new_tokens)
     if room:
         limits = np.minimum(limits, np.reshape(room, (len(prompts), -1)))
-    ours = attention.uses_ours(model)
+    fast = attention.on_fast_path(model)
     if window.window_size:
-        attention.require_ours(model, "compaction.window_size is set")
-    per_call = max(1, settings.batch_size // settings.group_size) if ours else 1
+        attention.require_fast_path(model, "compaction.window_size is set")
+    per_call = max(1, settings.batch_size // settings.group_size) if fast else 1
     stops = _stop_rule(model, tokenizer, settings.stop)
     completions: list[Completion] = []
     # `generate` fills whatever we leave unset from the model's own defaults, so those go away while we sample.
@@ -68,12 +69,10 @@ def sample(
         for first in range(0, len(prompts), per_call):
             part = slice(first, first + per_call)
             shape = (settings.group_size, settings.max_new_tokens)
-            noise = np.concatenate([np.random.default_rng(seed).random(shape, np.float32) for seed in seeds[part]])
-            rows = [Completion() for _ in noise]
-            extend = _extender(
-                rows, torch.from_numpy(noise).to(model.device), stops, limits[part].ravel().tolist(), settings
-            )
-            if ours:
+            drawn = np.concatenate([np.random.default_rng(seed).random(shape, np.float32) for seed in seeds[part]])
+            rows, noise = [Completion() for _ in drawn], torch.from_numpy(drawn).to(model.device)
+            extend = _extender(rows, noise, stops, limits[part].ravel().tolist(), settings.temperature)
+            if fast:
                 _generate_shared(model, prompts[part], extend, settings, window)
             else:
                 _generate_plain(model, prompts[part], extend, settings)
@@ -98,9 +97,8 @@ def draw(logits: Tensor, noise: Tensor, temperature: float) -> tuple[Tensor, Ten
     else:
         cumulative = distribution.exp().cumsum_(-1)
         # 1 - noise is in (0, 1], so the search cannot land on a token of probability 0. NaN lands past the end.
-        tokens = torch.searchsorted(cumulative, (1 - noise[:, None]) * cumulative[:, -1:]).clamp_(
-            max=logits.shape[1] - 1
-        )
+        tokens = torch.searchsorted(cumulative, (1 - noise[:, None]) * cumulative[:, -1:])
+        tokens.clamp_(max=logits.shape[1] - 1)
     return tokens[:, 0], distribution.gather(1, tokens)[:, 0]
 
 
@@ -110,7 +108,7 @@ def end_tokens(model: PreTrainedModel, tokenizer: Tokenizer) -> set[int]:
     return {int(i) for x in named if getattr(x, "eos_token_id", None) is not None for i in np.ravel(x.eos_token_id)}
 
 
-def _stop_rule(model: PreTrainedModel, tokenizer: Tokenizer, strings: list[str]) -> Callable[[list[int]], bool]:
+def _stop_rule(model: PreTrainedModel, tokenizer: Tokenizer, strings: list[str]) -> Stops:
     """A row stops at an end token, or once its text holds a stop string."""
     end_ids = end_tokens(model, tokenizer)
     # A token is a byte or more, and decoding may drop the leading space of the first one it is given.
@@ -126,17 +124,13 @@ def _stop_rule(model: PreTrainedModel, tokenizer: Tokenizer, strings: list[str])
 
 
 def _extender(
-    completions: list[Completion],
-    noise: Tensor,
-    stops: Callable[[list[int]], bool],
-    limits: list[int],
-    settings: InferConfig,
+    completions: list[Completion], noise: Tensor, stops: Stops, limits: list[int], temperature: float
 ) -> Extend:
     """A function to call once a position: it draws a token for each row that it is given, and records it."""
     columns = iter(noise.T)  # noise is [R, C]
 
     def extend(logits: Tensor, rows: Tensor) -> tuple[Tensor, list[bool]]:
-        tokens, logprobs = draw(logits, next(columns)[rows], settings.temperature)
+        tokens, logprobs = draw(logits, next(columns)[rows], temperature)
         finished = []
         for row, token, logprob in zip(rows.tolist(), tokens.tolist(), logprobs.tolist(), strict=True):
             completion = completions[row]

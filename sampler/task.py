@@ -14,7 +14,8 @@ from prompting.prompts import Prompts
 from prompting.toolcalls import Message, Tool
 from scoring import rewards
 from scoring.rewards import Reward
-from support.utils import UserError, load_function
+from support.userfiles import load_function
+from support.utils import UserError
 
 
 @dataclass
@@ -33,17 +34,14 @@ class Task:
 
 
 def load_task(config: Config, check_prompts: bool) -> Task:
-    """Everything a sampler needs but the weights. Whatever is wrong with the settings or the data shows here."""
-    _check_settings(config)
-    needs_reward = config.eval.path or not (
-        config.data.messages_column or config.loss.primary.function in ("sft", "opd")
-    )
-    functions = rewards.load(config.rewards) if config.rewards or needs_reward else []
+    """Everything a sampler needs but the weights. Whatever is wrong with the data or the user's files shows here."""
+    imitates = config.data.messages_column or config.loss.primary.function in ("sft", "opd")
+    functions = rewards.load(config.rewards) if config.rewards or config.eval.path or not imitates else []
     tools = toolcalls.load(config.chat.tools)
     environment = load_function(config.chat.environment, "chat.environment") if config.chat.environment else None
     context = models.context_length(models.load_model_config(config.model.name))
     max_tokens = min(filter(None, (context, config.chat.max_tokens)), default=None)
-    tokenizer = chat.load_tokenizer(config)
+    tokenizer = models.load_chat_tokenizer(config)
     if tools:
         _check_template(tools, tokenizer, config)
 
@@ -61,30 +59,6 @@ def load_task(config: Config, check_prompts: bool) -> Task:
 
     train, held_out = load("data"), load("eval") if config.eval.path else None
     return Task(tokenizer, functions, train, held_out, tools, environment, max_tokens)
-
-
-def _check_settings(config: Config) -> None:
-    given = config.data.messages_column
-    if given and config.loss.primary.function == "rl":
-        raise UserError(
-            'The conversations of data.messages_column have no rewards for "rl" to learn from. '
-            'Set loss.primary.function to "sft".'
-        )
-    if config.compaction.window_size and (given or config.chat.tools or config.chat.environment):
-        raise UserError(
-            "Compaction covers one sampled turn, so it does not go with chat.tools, chat.environment or "
-            "data.messages_column. Set compaction.window_size to 0."
-        )
-    if config.infer.resample_rounds and (given or not config.rewards or config.infer.group_size < 2):
-        raise UserError(
-            "infer.resample_rounds compares the rewards of a sampled group, so it needs a reward, an infer.group_size "
-            "above 1 and no data.messages_column. Set it to 0."
-        )
-    if 0 < config.chat.max_tokens <= config.infer.max_new_tokens and not given:
-        raise UserError(
-            f"chat.max_tokens is {config.chat.max_tokens}, too few for a prompt and a first turn of "
-            f"{config.infer.max_new_tokens} tokens. Raise it, or lower infer.max_new_tokens."
-        )
 
 
 def _check_template(tools: dict[str, Tool], tokenizer: Tokenizer, config: Config) -> None:

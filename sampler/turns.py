@@ -5,8 +5,6 @@ All unfinished episodes take each turn in one batch. With no tools and no enviro
 
 import copy
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from itertools import compress
 from typing import Any
 
 from transformers import PreTrainedModel
@@ -14,24 +12,12 @@ from transformers import PreTrainedModel
 from config import Config, InferConfig
 from prompting import chat, prompts, toolcalls, transcript
 from prompting.prompts import Prompt, Prompts
-from prompting.toolcalls import Message
-from prompting.transcript import Transcript
 from sampler import sampling
+from sampler.episodes import Episode
 from sampler.sampling import Completion
 from sampler.task import Task
-from scoring import rewards
-from support.utils import UserError, wanted
-
-
-@dataclass
-class Episode:
-    prompt: Prompt
-    where: str
-    seed: tuple[int, ...]
-    rows: list[Transcript]
-    history: list[Message]  # the whole conversation, as the template gets it
-    messages: list[Message] = field(default_factory=list)  # those after the prompt, as reward functions get them
-    finish_reason: str = ""  # "stop", "length" or "turns"; empty until then
+from support.userfiles import wanted
+from support.utils import UserError
 
 
 def play(
@@ -44,17 +30,12 @@ def play(
     settings: InferConfig,
 ) -> list[Episode]:
     """`group_size` finished episodes for each prompt, prompt by prompt. Each follows from its prompt's seed alone."""
-    episodes = [
-        Episode(
-            prompt,
-            prompts.where(source, prompt.id),
-            (*seed, member),
-            [transcript.start(prompt.text, prompt.ids)],
-            history=[] if isinstance(prompt.content, str) else list(prompt.content),
-        )
-        for prompt, seed in zip(asked, seeds, strict=True)
-        for member in range(settings.group_size)
-    ]
+    episodes = []
+    for prompt, seed in zip(asked, seeds, strict=True):
+        where, history = prompts.where(source, prompt.id), [] if isinstance(prompt.content, str) else prompt.content
+        for member in range(settings.group_size):
+            rows = [transcript.start(prompt.text, prompt.ids)]
+            episodes.append(Episode(prompt, where, (*seed, member), rows, list(history)))
     end_tokens = sampling.end_tokens(model, task.tokenizer)
     playing, contexts = episodes, [prompt.ids for prompt in asked]  # in its first turn a group shares the prompt
     for turn in range(1, config.chat.max_turns + 1):
@@ -129,17 +110,3 @@ def _ask(environment: Callable[..., Any], episode: Episode, config: Config) -> s
     if not isinstance(text, str | None):
         raise UserError(f"{name} returned {text!r:.80}. Return the user's next message as text, or None to end.")
     return text
-
-
-def score(episodes: list[Episode], task: Task, config: Config, step: int) -> list[dict[str, float | None]]:
-    """The rewards of each episode."""
-    asked = [episode.prompt for episode in episodes]
-    arguments = {name: [prompt.columns[name] for prompt in asked] for name in (asked[0].columns if asked else ())}
-    arguments["prompts"] = [prompt.content for prompt in asked]
-    arguments["completion_ids"] = [[i for row in e.rows for i in compress(row.ids, row.mask)] for e in episodes]
-    arguments["completions"] = [
-        episode.messages[0]["content"] if isinstance(episode.prompt.content, str) else episode.messages
-        for episode in episodes
-    ]
-    limits = config.infer.reward_timeout, config.infer.reward_concurrency
-    return rewards.score(task.rewards, arguments, *limits, global_step=step, max_steps=config.steps)

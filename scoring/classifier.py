@@ -4,11 +4,10 @@ from functools import cache
 from typing import Any
 
 import torch
-import transformers
-from transformers import AutoModelForSequenceClassification
+from transformers import AutoModelForSequenceClassification as AutoClassifier
 
 from modeling import models
-from support.utils import UserError, brief
+from support.utils import UserError
 
 BATCH_TOKENS = 4096
 
@@ -52,16 +51,9 @@ def _encode(sample: Any, tokenizer: Any, limit: int | None) -> list[int]:
 
 @cache
 def _load(name: str) -> tuple[Any, Any]:
-    transformers.logging.disable_progress_bar()
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    options: dict[str, Any] = {"trust_remote_code": False, "use_safetensors": True, "output_loading_info": True}
+    device, dtype = ("cuda", "auto") if torch.cuda.is_available() else ("cpu", "float32")
     way_out = "Set model in rewards.kwargs to a sequence classifier with safetensors weights."
-    try:
-        model, report = AutoModelForSequenceClassification.from_pretrained(
-            name, dtype="auto" if device == "cuda" else torch.float32, **options
-        )
-    except (OSError, ValueError) as error:
-        raise UserError(f'Cannot load the reward model "{name}" ({brief(error)}). {way_out}') from None
+    model, report = models.from_pretrained(AutoClassifier, name, way_out, dtype=dtype, **models.SAFETENSORS)
     if report["missing_keys"]:  # they would be random
         raise UserError(f'The reward model "{name}" lacks weights ({min(report["missing_keys"])}). {way_out}')
     tokenizer = models.load_tokenizer(name)

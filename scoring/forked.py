@@ -90,16 +90,16 @@ def _receive(helper: Helper, timeout: float) -> Any:
 
 
 def _start(function: Callable[[Any], Any]) -> Helper:
-    ours, theirs = Pipe()
+    near, far = Pipe()
     watched, lifeline = os.pipe()
     sys.stdout.flush()
     if (pid := os.fork()) == 0:
-        ours.close()
+        near.close()
         os.close(lifeline)
-        _serve(function, theirs, watched)
-    theirs.close()
+        _serve(function, far, watched)
+    far.close()
     os.close(watched)
-    _helpers.append(Helper(pid, function, ours, lifeline))
+    _helpers.append(Helper(pid, function, near, lifeline))
     return _helpers[-1]
 
 

@@ -23,7 +23,8 @@ from typing import Any
 from config import RewardConfig
 from scoring import deadline, forked
 from scoring.graders import exact_match, last_text, length, math_match, regex_format, reward_model
-from support.utils import UserError, load_function, wanted
+from support.userfiles import load_function, wanted
+from support.utils import UserError
 
 BUILT_IN: dict[str, Any] = {f.__name__: f for f in (exact_match, math_match, regex_format, length, reward_model)}
 TRL_ARGUMENTS = ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric")
@@ -121,11 +122,13 @@ def score(
 
 
 def _score_batch(rewards: list[Reward], arguments: Columns, timeout: float, state: dict[str, int]) -> dict[str, Any]:
-    """Plain functions run one after the other. Async ones all start together, and are then waited for in turn."""
+    """Synchronous functions run one after the other. Async ones all start together, and are then waited for in turn."""
 
     def call(reward: Reward, rows: slice = slice(None)) -> Any:
-        extras = {"trainer_state": SimpleNamespace(**state), "log_extra": _discard, "log_metric": _discard}
-        return _call(reward, {name: values[rows] for name, values in arguments.items()} | extras)
+        # TRL's loggers discard what they get: a function of weight 0 is the way to log a number here.
+        extras = dict.fromkeys(("log_extra", "log_metric"), lambda name, value: None)
+        columns = {name: values[rows] for name, values in arguments.items()}
+        return _call(reward, columns | extras | {"trainer_state": SimpleNamespace(**state)})
 
     def guarded(reward: Reward, work: Callable[[], Any]) -> Any:
         late = f"did not return in {timeout:g} s"
@@ -148,7 +151,7 @@ def _score_batch(rewards: list[Reward], arguments: Columns, timeout: float, stat
 
     tasks: dict[str, asyncio.Task[Any]] = {}
     results = {reward.name: guarded(reward, partial(call, reward)) for reward in rewards}
-    tasks = {name: _loop().create_task(result) for name, result in results.items() if inspect.iscoroutine(result)}
+    tasks = {name: _loop(os.getpid()).create_task(x) for name, x in results.items() if inspect.iscoroutine(x)}
     try:
         return results | {r.name: guarded(r, partial(_finish, tasks[r.name])) for r in rewards if r.name in tasks}
     finally:
@@ -203,21 +206,13 @@ def _call(reward: Reward, arguments: dict[str, Any]) -> Any:
 
 
 @cache
-def _loop_of(pid: int) -> asyncio.AbstractEventLoop:
+def _loop(pid: int) -> asyncio.AbstractEventLoop:
+    """One for the life of a process, because async clients bind themselves to the first that they meet."""
     return asyncio.new_event_loop()
 
 
-def _loop() -> asyncio.AbstractEventLoop:
-    """One for the life of a process, because async clients bind themselves to the first that they meet."""
-    return _loop_of(os.getpid())
-
-
 def _finish(result: Any) -> Any:
-    return _loop().run_until_complete(result) if inspect.isawaitable(result) else result
-
-
-def _discard(name: str, value: Any) -> None:
-    """TRL's `log_metric` and `log_extra`. A function of weight 0 is the way to log a number here."""
+    return _loop(os.getpid()).run_until_complete(result) if inspect.isawaitable(result) else result
 
 
 def _checked(reward: Reward, result: Any, arguments: Columns) -> Scores:
@@ -266,6 +261,5 @@ def _report(reward: Reward, what: str, arguments: Columns, index: int | None) ->
         prompt = arguments["prompts"][index or 0]
         sample += f" of the prompt {prompt if isinstance(prompt, str) else prompt[-1].get('content')!r:.200}"
     way_out = ". Fix it, or raise infer.reward_timeout." if what.startswith("did not return") else ""
-    return (
-        f"On {'a batch that starts with ' if index is None else ''}{sample}, the reward {reward.name} {what}{way_out}"
-    )
+    batch = "a batch that starts with " if index is None else ""
+    return f"On {batch}{sample}, the reward {reward.name} {what}{way_out}"

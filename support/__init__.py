@@ -1,4 +1,4 @@
-"""What every part needs: errors, logs and atomic writes, the user's files, the command line, the life of processes.
+"""What every part needs: errors, logs and atomic writes, the user's files, the command line, finding loops.
 
-Imports nothing of ours from outside this folder, and no torch, so that a mistyped key is reported at once.
+May import nothing else of the project, and no torch, so that a mistyped key is reported at once.
 """

@@ -1,14 +1,11 @@
-"""What every script needs: errors for users, logging, atomic writes, waiting, and loading a user's function."""
+"""What every script needs: errors for users, logging, atomic writes and waiting."""
 
-import importlib.util
-import inspect
 import json
 import os
 import re
 import shutil
 import sys
 import time
-import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -115,34 +112,3 @@ def wait_for(find: Callable[[], T | None], message: str, quiet_seconds: float) -
             quiet_seconds += 60
         time.sleep(POLL_SECONDS)
     return found
-
-
-def load_function(spec: str, key: str) -> Callable[..., Any]:
-    """Load "file.py:function". The module gets a name of its own, so the file may be called rewards.py too."""
-    file, _, name = spec.rpartition(":")
-    path = Path(file).expanduser().resolve()
-    if not file.endswith(".py") or not path.is_file():
-        raise UserError(f'{key} is "{spec}", but there is no Python file {path}. Write it as "file.py:function".')
-    module_name = f"user_{path.stem}_{zlib.crc32(bytes(path)):08x}"
-    if module_name not in sys.modules:
-        module_spec = importlib.util.spec_from_file_location(module_name, path)
-        assert module_spec is not None and module_spec.loader is not None
-        sys.path.append(str(path.parent))  # the file may import its neighbours
-        sys.modules[module_name] = importlib.util.module_from_spec(module_spec)
-        try:
-            module_spec.loader.exec_module(sys.modules[module_name])
-        except BaseException:
-            del sys.modules[module_name]
-            raise
-    members = vars(sys.modules[module_name])
-    if not callable(members.get(name)):
-        defined = [other for other, value in members.items() if getattr(value, "__module__", None) == module_name]
-        raise UserError(f'{file} has no function "{name}". It defines: {", ".join(defined) or "none"}. Fix {key}.')
-    return members[name]
-
-
-def wanted(function: Callable[..., Any], offered: dict[str, Any]) -> dict[str, Any]:
-    """The keyword arguments that a user's function names, or all of them if it takes **kwargs."""
-    parameters = inspect.signature(function).parameters
-    takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
-    return {name: value for name, value in offered.items() if takes_all or name in parameters}

@@ -8,9 +8,9 @@ from tokenizers import Tokenizer, decoders
 from tokenizers.models import BPE
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from config import load_config
+import infer
+from config import check_sampling, load_config
 from modeling import models
-from sampler import episodes
 from sampler.task import load_task
 
 import tiny
@@ -113,13 +113,14 @@ PROMPTS = ["one", "and two", "3", "four?", "fifth"]
 def load(*arguments):
     """The model, task and config, in the order that the product takes them."""
     config = load_config(list(map(str, arguments)))
+    check_sampling(config)
     task = load_task(config, check_prompts=True)
     return models.load_model(config.model.name, torch.float32, tiny.CPU), task, config
 
 
 def roll_out(*arguments, step=0, workers=1):
     loaded = load(*arguments, "--infer.workers", workers)
-    records = [record for worker in range(workers) for record in episodes.roll_out(*loaded, step, worker, {})]
+    records = [record for worker in range(workers) for record in infer.roll_out(*loaded, step, worker, {})]
     return sorted(records, key=lambda record: record["episode_id"])
 
 

@@ -12,6 +12,7 @@ from config import Config
 from runfolder import rollouts
 from support.utils import UserError
 
+import stepping
 import tiny
 
 LIMITS = rollouts.Limits(step=3, max_staleness=1, vocab_size=10, context=6, temperature=0.5)
@@ -19,7 +20,9 @@ GOOD = {"input_ids": [1, 2, 3], "reward": 1.0, "group_id": 0}
 
 
 def read(files, rank=0, ranks=1):
-    return data.read_batch(files, LIMITS, Config(model={"name": "x"}, loss={"scale": "none"}), rank, ranks, tiny.CPU)
+    return stepping.read_batch(
+        files, LIMITS, Config(model={"name": "x"}, loss={"scale": "none"}), rank, ranks, tiny.CPU
+    )
 
 
 def test_absent_columns_take_their_defaults(tmp_path):
@@ -131,7 +134,7 @@ def test_partition_keeps_groups_whole_unless_a_rank_would_idle():
 
 def read_with(tmp_path, records, **loss):
     config = Config(model={"name": "x"}, loss={"scale": "none"} | loss, infer={"max_new_tokens": 5})
-    batch, metrics = data.read_batch(tiny.write_rollouts(tmp_path, records), LIMITS, config, 0, 1, tiny.CPU)
+    batch, metrics = stepping.read_batch(tiny.write_rollouts(tmp_path, records), LIMITS, config, 0, 1, tiny.CPU)
     return batch, metrics
 
 

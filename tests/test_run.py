@@ -16,12 +16,13 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import run
 from config import Config, load_config
 from modeling import models
-from runfolder import resume, weights
+from processes import alive
+from runfolder import resume
 from runfolder.versions import Version
-from support.lifetime import alive
 from support.utils import UserError
 
 import forks
+import stepping
 import textbook
 import tiny
 
@@ -34,6 +35,12 @@ def started(*arguments, **environment):
     finally:
         process.kill()  # its children follow
         process.join()
+
+
+def runs(process):
+    """One that the kernel is taking down has no command line any more."""
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return alive(process) and bool(process.cmdline())
 
 
 def rows(out, step):
@@ -49,7 +56,7 @@ def test_a_run_learns_and_records_what_it_did(model_folder, tmp_path):
 
     metrics = tiny.read_metrics(out)
     assert [m["step"] for m in metrics] == list(range(25))
-    assert max(m["reward"] for m in metrics[-5:]) > metrics[0]["reward"] + 0.4  # the lags, and so the path, vary
+    assert metrics[-1]["reward"] > metrics[0]["reward"] + 0.4
     assert all(m["policy_lag"] in (0, 1) and m["time_publish"] > 0 and m["time_load"] > 0 for m in metrics)
     assert all(m["mismatch_kl"] < 1e-9 for m in metrics if m["policy_lag"] == 0)
     manual = "".join(page.read_text() for page in (tiny.ROOT / "docs").glob("*.md"))
@@ -67,7 +74,7 @@ def test_a_run_learns_and_records_what_it_did(model_folder, tmp_path):
     )
 
     evals = [json.loads(path.read_text()) for path in sorted((out / "evals").iterdir())]
-    assert [e["step"] for e in evals] == [0, 10, 20, 25] and max(e["reward"] for e in evals) > evals[0]["reward"] + 0.4
+    assert [e["step"] for e in evals] == [0, 10, 20, 25] and evals[-1]["reward"] > evals[0]["reward"] + 0.4
     alone = tiny.script("eval.py", config, *flags, "--model.name", out / "final").stdout
     assert json.loads(alone).items() < evals[-1].items()
     texts = EventAccumulator(str(out / "tensorboard")).Reload().Tensors("samples/text_summary")
@@ -106,7 +113,7 @@ def test_a_sampler_runs_ahead_by_max_staleness_and_no_further(model_folder, tmp_
         tiny.until(lambda: rows(out, 2))
         time.sleep(1)
         assert not rows(out, 3)
-        weights.publish(textbook.nudged(model_folder()), Version().next(), torch.float32, {}, load_config([config]), 0)
+        stepping.publish(textbook.nudged(model_folder()), Version().next(), torch.float32, {}, load_config([config]))
         tiny.until(lambda: rows(out, 3))
     assert [rows(out, step)[0]["policy_version"] for step in range(4)] == [0, 0, 0, 1]
     groups = [str([row["input_ids"] for row in rows(out, step)[g : g + 4]]) for step in range(3) for g in (0, 4, 8)]
@@ -136,10 +143,11 @@ def test_when_one_process_ends_all_do(model_folder, tmp_path, victim, ranks, num
         max(named or [parent], key=lambda process: process.environ().get("RANK", "")).send_signal(number)
         launcher.join(25)  # less than torchrun would wait for a rank that defers SIGTERM
         assert launcher.exitcode == status
+        # The launcher ends them before it exits. If it cannot, they look for it twice a second.
+        tiny.until(lambda: not any(map(runs, family)), seconds=3 if status == -signal.SIGKILL else 0)
     if number == signal.SIGTERM:
         assert resume.checkpointed_step(tmp_path / "out") == len(tiny.read_metrics(tmp_path / "out"))
     assert len(family) == {1: 3, 2: 5}[ranks]  # only several ranks have a torchrun
-    tiny.until(lambda: not any(map(alive, family)), seconds=20)
     if last_line:
         assert launcher.output().splitlines()[-1].startswith(last_line)
 
@@ -187,15 +195,17 @@ def test_a_mistake_is_one_line_before_anything_starts(model_folder, tmp_path, fl
     assert not (tmp_path / "out").exists()
 
 
-def test_cores_and_gpus_are_shared_out():
-    def shares(key, cores, gpus, ranks, **infer):
-        trainer, samplers = run.share_out(Config(model={"name": "x"}, train={"ranks": ranks}, infer=infer), cores, gpus)
+def test_cores_and_gpus_are_divided():
+    def parts(key, cores, gpus, ranks, **infer):
+        trainer, samplers = run.divide_hardware(
+            Config(model={"name": "x"}, train={"ranks": ranks}, infer=infer), cores, gpus
+        )
         return [environment[key] for environment in (trainer, *samplers)]
 
-    assert shares("OMP_NUM_THREADS", 8, [], 2) == ["2", "4"]
-    assert shares("OMP_NUM_THREADS", 8, [], 2, max_staleness=0) == ["4", "8"]
-    assert shares("OMP_NUM_THREADS", 1, [], 2, workers=2) == ["1", "1", "1"]
-    assert shares("CUDA_VISIBLE_DEVICES", 8, ["4", "5", "6", "7"], 2, workers=2) == ["4,5", "6", "7"]
-    assert shares("CUDA_VISIBLE_DEVICES", 8, ["0"], 1) == ["0", "0"]
+    assert parts("OMP_NUM_THREADS", 8, [], 2) == ["2", "4"]
+    assert parts("OMP_NUM_THREADS", 8, [], 2, max_staleness=0) == ["4", "8"]
+    assert parts("OMP_NUM_THREADS", 1, [], 2, workers=2) == ["1", "1", "1"]
+    assert parts("CUDA_VISIBLE_DEVICES", 8, ["4", "5", "6", "7"], 2, workers=2) == ["4,5", "6", "7"]
+    assert parts("CUDA_VISIBLE_DEVICES", 8, ["0"], 1) == ["0", "0"]
     with pytest.raises(UserError, match="Lower it to 1"):
-        shares("CUDA_VISIBLE_DEVICES", 8, ["0"], 2)
+        parts("CUDA_VISIBLE_DEVICES", 8, ["0"], 2)

@@ -7,7 +7,11 @@ import tomllib
 import zipfile
 from pathlib import Path
 
+import pyarrow.parquet as pq
 import pytest
+import torch
+
+from tools.wheel_hook import qualified
 
 import tiny
 
@@ -19,7 +23,13 @@ def site(tmp_path_factory):
     tiny.python("-m", "hatchling", "build", "--target", "wheel", "--directory", folder)
     with zipfile.ZipFile(next(folder.glob("*.whl"))) as wheel:
         wheel.extractall(folder / "site packages")
+    tiny.bare_python(folder / "venv")
     return folder / "site packages"
+
+
+def python(site, cwd, *arguments, check=True):
+    executable = site.parent / "venv" / "bin" / "python"
+    return tiny.python(*arguments, cwd=cwd, check=check, executable=executable, PYTHONPATH=str(site))
 
 
 def flatgrpo(site, cwd, *words, check=True):
@@ -28,30 +38,53 @@ def flatgrpo(site, cwd, *words, check=True):
     entry_points.read(next(site.glob("*.dist-info")) / "entry_points.txt")
     module, function = entry_points["console_scripts"]["flatgrpo"].split(":")
     code = f"import sys, {module} as m; sys.exit(m.{function}())"
-    return tiny.python("-P", "-c", code, *words, cwd=cwd, check=check, PYTHONPATH=str(site))
+    return python(site, cwd, "-P", "-c", code, *words, check=check)
 
 
 def test_the_wheel_is_one_package_with_no_bare_import_of_its_own_files(site):
     assert [name for name in os.listdir(site) if not name.endswith(".dist-info")] == ["flatgrpo"]
     assert "License-Expression: MIT" in next(site.glob("*.dist-info/METADATA")).read_text()
-    ours = {path.stem for path in tiny.ROOT.glob("*.py")}
-    for name in [f"{stem}.py" for stem in ours] + [f"examples/{p.name}" for p in tiny.ROOT.glob("examples/*.py")]:
-        nodes = list(ast.walk(ast.parse((site / "flatgrpo" / name).read_text())))
+    names = {path.name.removesuffix(".py") for path in (site / "flatgrpo").iterdir()}
+    for path in set(site.rglob("*.py")) - set(site.glob("flatgrpo/flat/**/*.py")):
+        nodes = list(ast.walk(ast.parse(path.read_text())))
         imported = {alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names}
-        assert not ours & (imported | {node.module for node in nodes if isinstance(node, ast.ImportFrom)}), name
+        imported |= {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
+        assert not names & {name.partition(".")[0] for name in imported}, path
 
 
-def test_the_quickstart_runs_from_any_folder_beside_a_users_own_utils(site, model_folder, tmp_path):
-    (tmp_path / "utils.py").write_text("LETTER = 'a'")
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        ("import os, loss as l  # é", "import os; import flatgrpo.loss as l  # é"),
+        ("x = 'é'; import trainer.ranks", "x = 'é'; import flatgrpo.trainer.ranks; from flatgrpo import trainer"),
+        ("if x: from trainer.a import (\n    b,\n)", "if x: from flatgrpo.trainer.a import (\n    b,\n)"),
+        ("'''\nimport loss\n'''\nimport lossy\nfrom .loss import a", None),
+    ],
+)
+def test_imports_are_rewritten_and_text_that_looks_like_one_is_not(before, after):
+    assert qualified(before.encode(), {"loss", "trainer"}).decode() == (after or before)
+
+
+def test_every_released_name_imports_from_the_wheel(site, tmp_path):
+    assert python(site, tmp_path, tiny.ROOT / "tests" / "compat" / "walk.py", "flatgrpo.").stdout == "390 names\n"
+
+
+def test_the_quickstart_runs_from_any_folder_beside_a_users_own_modules(site, model_folder, tmp_path):
+    for name, letter in (("utils", "a"), ("models", "b"), ("config", "c")):
+        (tmp_path / f"{name}.py").write_text(f"LETTER = '{letter}'")
     (tmp_path / "rewards.py").write_text(
-        "from utils import LETTER\nfrom flatgrpo import loss\n"
+        "import config, models, utils\nfrom flatgrpo import loss\nfrom flatgrpo.rewards import math_match\n"
         "assert loss.group_advantages([1, 0], [0, 0], scale='none').tolist() == [0.5, -0.5]\n"
-        "def mine(completions, **_):\n    return [text.count(LETTER) for text in completions]\n"
+        "def mine(completions, **_):\n"
+        "    return [sum(text.count(m.LETTER) for m in (utils, models, config)) for text in completions]\n"
     )
     flags = ["--model.name", model_folder(), "--rewards", '[{"name": "rewards.py:mine"}]', "--steps", 2]
     flatgrpo(site, tmp_path, "run", *flags, "--infer.prompts_per_step", 2, "--eval.max_prompts", 4)
     run = tmp_path / "outputs" / "quickstart"
-    assert [record["reward_mine"] >= 0 for record in tiny.read_metrics(run)] == [True, True]
+    texts = [pq.read_table(step)["completion"].to_pylist() for step in sorted((run / "rollouts").iterdir())]
+    expected = [len(re.findall("[abc]", "".join(step))) / 32 for step in texts]
+    assert [record["reward_mine"] for record in tiny.read_metrics(run)] == expected and len(expected) == 2
+    assert min(expected) > 0 and not torch.equal(tiny.flat(run / "final"), tiny.flat(model_folder()))
     assert (
         json.loads((run / "config.json").read_text())["data"]["path"] == f"{site}/flatgrpo/examples/facts.py:training"
     )
@@ -69,7 +102,7 @@ def test_built_in_configs_find_their_examples_and_a_users_paths_stay_relative(si
     names = sorted(f"configs/{path.name}" for path in tiny.ROOT.glob("configs/*.toml"))
     (tmp_path / "configs").mkdir()
     (tmp_path / "configs/gsm8k.toml").write_text('model.name = "mine"\ndata.path = "examples/facts.py:training"')
-    lines = tiny.python("-c", code, *names, cwd=tmp_path, PYTHONPATH=str(site)).stdout.splitlines()
+    lines = python(site, tmp_path, "-c", code, *names).stdout.splitlines()
     loaded = dict(zip(names, map(json.loads, lines), strict=True))
     assert loaded.pop("configs/gsm8k.toml")["data"]["path"] == "examples/facts.py:training"
     for name, config in loaded.items():
@@ -83,15 +116,16 @@ def test_built_in_configs_find_their_examples_and_a_users_paths_stay_relative(si
 
 def test_init_copies_the_checkouts_own_files_and_overwrites_nothing(site, tmp_path):
     flatgrpo(site, tmp_path, "init", "mine")
-    for pattern in ("*.py", "*.html", "configs/*.toml", "examples/[!._]*.*"):
+    for pattern in ("*.py", "trainer/*.py", "compat/*.py", "viewer/*.html", "configs/*.toml", "examples/[!._]*.*"):
         for path in tiny.ROOT.glob(pattern):
             assert (tmp_path / "mine" / path.relative_to(tiny.ROOT)).read_bytes() == path.read_bytes()
+    assert python(site, tmp_path / "mine", "run.py", "--help").stdout.startswith("usage: run.py")
     assert "To run this folder's" in flatgrpo(site, tmp_path / "mine", "repetition", "--help").stdout
 
-    (tmp_path / "rewards.py").write_text("mine")
+    (tmp_path / "loss.py").write_text("mine")
     refused = flatgrpo(site, tmp_path, "init", ".", check=False)
-    assert refused.returncode == 1 and "already has rewards.py. Nothing was copied" in refused.stdout
-    assert sorted(os.listdir(tmp_path)) == ["mine", "rewards.py"] and (tmp_path / "rewards.py").read_text() == "mine"
+    assert refused.returncode == 1 and "already has loss.py. Nothing was copied" in refused.stdout
+    assert sorted(os.listdir(tmp_path)) == ["loss.py", "mine"] and (tmp_path / "loss.py").read_text() == "mine"
 
 
 @pytest.mark.parametrize(

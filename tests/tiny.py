@@ -2,9 +2,12 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
+import sysconfig
 import time
+import venv
 from pathlib import Path
 
 import pyarrow as pa
@@ -112,9 +115,24 @@ def write_config(folder, model, prompts=("a cat", "the dog: ", "b", "why? so."),
     return str(folder / "run.toml")
 
 
-def python(*arguments, check=True, cwd=ROOT, **environment):
+def copy_checkout(folder):
+    """The product's files."""
+    for path in [*ROOT.glob("*.py"), ROOT / "Makefile", *(path.parent for path in ROOT.glob("*/__init__.py"))]:
+        folder.mkdir(exist_ok=True)
+        (shutil.copytree if path.is_dir() else shutil.copy)(path, folder / path.name)
+    return folder
+
+
+def bare_python(folder):
+    """A Python with our libraries that knows nothing of this checkout."""
+    venv.create(folder, symlinks=True)
+    (next(folder.glob("lib/*/site-packages")) / "libraries.pth").write_text(sysconfig.get_path("purelib"))
+    return folder / "bin" / "python"
+
+
+def python(*arguments, check=True, cwd=ROOT, executable=sys.executable, **environment):
     result = subprocess.run(
-        [sys.executable, *map(str, arguments)],
+        [executable, *map(str, arguments)],
         cwd=cwd,
         env=os.environ | {"CUDA_VISIBLE_DEVICES": ""} | environment,
         stdout=subprocess.PIPE,

@@ -32,7 +32,7 @@ def main() -> None:
     elif command == "init":
         init(words)
     elif command in (*TAKE_A_CONFIG, "report", "repetition"):
-        if Path(f"{command}.py").exists() and Path("rollouts.py").exists():
+        if Path(f"{command}.py").exists() and Path("loss.py").exists():
             print(f"This is the installed {command}.py. To run this folder's: python {command}.py", file=sys.stderr)
         sys.argv[1:] = with_built_in_config(words) if command in TAKE_A_CONFIG else words
         runpy.run_module(f"flatgrpo.{command}", run_name="__main__", alter_sys=True)
@@ -41,7 +41,7 @@ def main() -> None:
 
 
 def with_built_in_config(words: list[str]) -> list[str]:
-    """If `words` name a built-in config or none, point at it and at its examples. The user's own flags come last."""
+    """If `words` name a built-in config or none, point at it and at its examples. The user's flags come last."""
     name, *flags = words if words and not words[0].startswith("-") else ["configs/quickstart.toml", *words]
     if Path(name).exists():
         return [name, *flags]
@@ -71,9 +71,8 @@ def init(words: list[str]) -> None:
         listed = ", ".join(taken[:3]) + (f" and {len(taken) - 3} more" if len(taken) > 3 else "")
         sys.exit(f"{target} already has {listed}. Nothing was copied. Name another folder.")
     try:
-        for folder in {name.parent for name in files}:
-            (target / folder).mkdir(parents=True, exist_ok=True)
         for name in files:
+            (target / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(source / name, target / name)
     except OSError as error:
         sys.exit(f"Cannot copy into {target} ({error}). Name a folder that you can write to.")

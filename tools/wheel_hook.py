@@ -1,10 +1,10 @@
-"""Build the flat scripts into a `flatgrpo` package, so that no `utils` or `data` lands at the top of site-packages.
+"""Build the checkout into a `flatgrpo` package, so that no `config` or `data` lands at the top of site-packages.
 
 The checkout's files import each other by bare name. The wheel's copies get `flatgrpo.` in front of those names, and
 are otherwise the same, line for line. The originals ride along in flatgrpo/flat/, for `flatgrpo init`.
 """
 
-import re
+import ast
 import shutil
 import tempfile
 from pathlib import Path
@@ -12,41 +12,42 @@ from typing import Any
 
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
-TOP_LEVEL = (".py", ".html", ".css", ".js", ".jinja")
-FOLDERS = ("configs", "examples")
-INIT = '''"""GRPO for Hugging Face language models. Each script is a module: `from flatgrpo import loss`."""
 
-import os
-import sys
-
-# run.py starts scripts by path, which puts this folder first. A user's `import utils` must not find ours.
-sys.path[:] = [entry for entry in sys.path if os.path.realpath(entry) != os.path.realpath(__path__[0])]
-'''
-
-
-def stage(root: Path, package: Path) -> None:
-    flat = package / "flat"
-    for folder in FOLDERS:
-        shutil.copytree(root / folder, flat / folder, ignore=shutil.ignore_patterns(".*", "__pycache__", "outputs"))
-    for path in root.iterdir():
-        if path.suffix in TOP_LEVEL:
-            shutil.copy(path, flat)
-    shutil.copytree(flat, package, dirs_exist_ok=True)
-
-    names = "|".join(script.stem for script in root.glob("*.py"))
-    for original in flat.rglob("*.py"):
-        source = original.read_text(encoding="utf-8")
-        source = re.sub(rf"(?m)^( *)from ({names}) import ", r"\1from flatgrpo.\2 import ", source)
-        source = re.sub(rf"(?m)^( *)import ({names})\b", r"\1from flatgrpo import \2", source)
-        (package / original.relative_to(flat)).write_text(source, encoding="utf-8")
-    (package / "__init__.py").write_text(INIT, encoding="utf-8")
-    shutil.copy(root / "tools" / "command.py", package / "__main__.py")
+def qualified(source: bytes, names: set[str]) -> bytes:
+    """`source`, with each import of one of `names` taken from the package."""
+    lines = source.splitlines(keepends=True)
+    imports = [node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Import | ast.ImportFrom)]
+    for node in sorted(imports, key=lambda node: (node.lineno, node.col_offset), reverse=True):
+        first, last = node.lineno - 1, (node.end_lineno or 0) - 1
+        if isinstance(node, ast.Import) and names & {alias.name.partition(".")[0] for alias in node.names}:
+            statement = "; ".join(_import(alias, names) for alias in node.names)
+            rest = b"\n" * (last - first) + lines[last][node.end_col_offset :]
+            lines[first : last + 1] = [lines[first][: node.col_offset] + statement.encode() + rest]
+        elif isinstance(node, ast.ImportFrom) and not node.level and (node.module or "").partition(".")[0] in names:
+            start = node.col_offset + len("from")
+            lines[first] = lines[first][:start] + b" flatgrpo." + lines[first][start:].lstrip()
+    return b"".join(lines)
 
 
-class FlatFilesHook(BuildHookInterface):
+def _import(alias: ast.alias, names: set[str]) -> str:
+    if (top := alias.name.partition(".")[0]) not in names:
+        return f"import {ast.unparse(alias)}"
+    return f"import flatgrpo.{ast.unparse(alias)}" + ("" if alias.asname else f"; from flatgrpo import {top}")
+
+
+class PackageHook(BuildHookInterface):
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         self.staging = tempfile.TemporaryDirectory()
-        stage(Path(self.root), Path(self.staging.name))
+        root, package = Path(self.root), Path(self.staging.name)
+        scripts, folders = list(root.glob("*.py")), [path.parent.name for path in root.glob("*/__init__.py")]
+        left_out = shutil.ignore_patterns(".*", "__pycache__", "outputs")
+        for copy in (package, package / "flat"):
+            for folder in (*folders, "configs", "examples"):
+                shutil.copytree(root / folder, copy / folder, ignore=left_out)
+            for script in scripts:
+                shutil.copy(script, copy)
+        for path in set(package.rglob("*.py")) - set(package.glob("flat/**/*.py")):
+            path.write_bytes(qualified(path.read_bytes(), {script.stem for script in scripts} | {*folders}))
         build_data["force_include"][self.staging.name] = "flatgrpo"
 
     def finalize(self, version: str, build_data: dict[str, Any], artifact_path: str) -> None:

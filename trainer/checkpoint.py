@@ -35,10 +35,7 @@ def save(model: nn.Module, optimizer: Optimizer, progress: Progress, config: Con
     with ExitStack() as stack:
         temporary = ranks.from_zero(world, lambda: stack.enter_context(atomic(folder)))
         with writing(folder):
-            try:
-                dcp.save(_tensors(model, optimizer), checkpoint_id=temporary, process_group=world.control)
-            except dcp.CheckpointException as error:
-                raise _first_failure(error) from None
+            _move(dcp.save, model, optimizer, temporary, world)
         if world.rank == 0:
             flush(config.output_dir / "metrics.jsonl")
             write_json(temporary / resume.PROGRESS_FILE, {"format_version": resume.FORMAT_VERSION} | asdict(progress))
@@ -51,17 +48,14 @@ def save(model: nn.Module, optimizer: Optimizer, progress: Progress, config: Con
 def load(model: nn.Module, optimizer: Optimizer, progress: Progress, config: Config, world: World) -> None:
     folder = config.output_dir / "checkpoints" / step_name(progress.step)
     try:
-        try:
-            # Make the optimizer's state from the stored shapes. Stepping it to create the state would count a step.
-            for key, stored in dcp.FileSystemReader(folder).read_metadata().state_dict_metadata.items():
-                if key.startswith("optimizer.") and isinstance(stored, TensorStorageMetadata):
-                    name, _, entry = key.removeprefix("optimizer.").rpartition(".")
-                    parameter = model.get_parameter(name)
-                    alone = torch.zeros((), dtype=stored.properties.dtype, device=parameter.device)  # a counter
-                    optimizer.state[parameter][entry] = torch.zeros_like(parameter) if stored.size else alone
-            dcp.load(_tensors(model, optimizer), checkpoint_id=os.fspath(folder), process_group=world.control)
-        except dcp.CheckpointException as error:
-            raise _first_failure(error) from None
+        # Make the optimizer's state from the stored shapes. Stepping it to create the state would count a step.
+        for key, stored in dcp.FileSystemReader(folder).read_metadata().state_dict_metadata.items():
+            if key.startswith("optimizer.") and isinstance(stored, TensorStorageMetadata):
+                name, _, entry = key.removeprefix("optimizer.").rpartition(".")
+                parameter = model.get_parameter(name)
+                alone = torch.zeros((), dtype=stored.properties.dtype, device=parameter.device)  # a counter
+                optimizer.state[parameter][entry] = torch.zeros_like(parameter) if stored.size else alone
+        _move(dcp.load, model, optimizer, folder, world)
     except (torch.OutOfMemoryError, torch.distributed.DistError):
         raise
     except Exception as error:
@@ -69,14 +63,13 @@ def load(model: nn.Module, optimizer: Optimizer, progress: Progress, config: Con
         raise UserError(f"Cannot load {folder} ({brief(error)}). {way_out}") from None
 
 
-def _tensors(model: nn.Module, optimizer: Optimizer) -> dict[str, Any]:
+def _move(save_or_load: Any, model: nn.Module, optimizer: Optimizer, folder: os.PathLike[str], world: World) -> None:
     trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
-    return {
+    tensors = {
         "model": {name: parameter.detach() for name, parameter in trained.items()},
         "optimizer": {name: state for name, p in trained.items() if (state := optimizer.state.get(p))},
     }
-
-
-def _first_failure(error: dcp.CheckpointException) -> BaseException:
-    """Torch wraps each rank's error in one that `except Exception` does not catch."""
-    return next(iter(error.failures.values()))[0]
+    try:
+        save_or_load(tensors, checkpoint_id=os.fspath(folder), process_group=world.control)
+    except dcp.CheckpointException as error:  # it wraps each rank's error, and `except Exception` does not catch it
+        raise next(iter(error.failures.values()))[0] from None

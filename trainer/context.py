@@ -50,8 +50,8 @@ def release_expired(past: list[Past], piece: Piece) -> None:
     """Free the earlier segments of this piece's own row that are wholly evicted. No later piece can see them."""
     current = piece.segments[0]
     for ancestor in past:
-        own_row = current.expires is not None and ancestor.segment.expires is current.expires
-        if own_row and ancestor.keys_values and _expiry(current, _span(ancestor.segment)).max() <= current.start:
+        same_row = current.expires is not None and ancestor.segment.expires is current.expires
+        if same_row and ancestor.keys_values and _expiry(current, _span(ancestor.segment)).max() <= current.start:
             ancestor.keys_values = {}
 
 

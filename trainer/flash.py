@@ -36,11 +36,10 @@ def lay_out(piece: Piece, earlier: int, device: torch.device) -> Layout:
     ends = np.cumsum([0] + [len(segment.tokens) for segment in piece.segments])
     own = {segment: earlier + np.arange(ends[i], ends[i + 1]) for i, segment in enumerate(piece.segments)}
     keys = [np.concatenate([np.arange(earlier), *([own[s.prompt]] if s.prompt else []), own[s]]) for s in own]
-    query_ends, key_ends = (torch.tensor(x, dtype=torch.int32) for x in (ends, np.cumsum([0, *map(len, keys)])))
+    key_ends = np.cumsum([0, *map(len, keys)])
+    bounds = [torch.tensor(x, dtype=torch.int32, device=device) for x in (ends, key_ends)]
     longest = int(np.diff(ends).max()), max(map(len, keys))
-    return Layout(
-        torch.from_numpy(np.concatenate(keys)).to(device), query_ends.to(device), key_ends.to(device), longest
-    )
+    return Layout(torch.from_numpy(np.concatenate(keys)).to(device), bounds[0], bounds[1], longest)
 
 
 def attend(kernel: Kernel, layout: Layout, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
@@ -49,9 +48,8 @@ def attend(kernel: Kernel, layout: Layout, layer: Layer, query: Tensor, key: Ten
     options = dict(softmax_scale=layer.scale, causal=True, softcap=layer.softcap or 0.0)
     window = (layer.window - 1, 0) if layer.window else (-1, -1)
     sizes = (layout.query_ends, layout.key_ends, *layout.longest)
-    return kernel(query, key[layout.keys], value[layout.keys], *sizes, window_size=window, **options).transpose(0, 1)[
-        None
-    ]
+    output = kernel(query, key[layout.keys], value[layout.keys], *sizes, window_size=window, **options)
+    return output.transpose(0, 1)[None]
 
 
 def kernel_for(query: Tensor, value: Tensor) -> Kernel | None:
@@ -77,4 +75,4 @@ def check(kernel: Kernel, device: torch.device, dtype: torch.dtype) -> None:
     bias = attention.as_bias(attention.visible(layer, positions[5:], positions), dtype)
     expected = attention.attention(layer, query, key, value, bias)
     if not (attend(kernel, lay_out(piece, 5, device), layer, query, key, value) - expected).abs().max() < 0.1:
-        raise UserError("The installed flash-attn gives other results than plain attention. Upgrade or uninstall it.")
+        raise UserError("The installed flash-attn gives other results than torch's attention. Upgrade or uninstall it.")

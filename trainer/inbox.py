@@ -5,11 +5,11 @@ from pathlib import Path
 
 import numpy as np
 
+import processes
 from config import Config
 from runfolder import compaction, rollouts
 from runfolder.versions import Version
-from support import lifetime
-from support.utils import POLL_SECONDS, UserError, wait_for
+from support.utils import POLL_SECONDS, wait_for
 from trainer import ranks
 from trainer.ranks import World
 
@@ -27,26 +27,16 @@ def wait(config: Config, version: Version, vocab_size: int, world: World) -> lis
             return [_write_fake(config, step, vocab_size)]
         for _ in range(round(1 / POLL_SECONDS)):
             # A sampler that outlived an earlier trainer may have added a file. It replaces that file itself.
-            if (parts := rollouts.complete_parts(folder)) and all(is_live(part, version) for part in parts):
+            if (parts := rollouts.complete_parts(folder)) and all(rollouts.is_live(p, version) for p in parts):
                 return parts
             time.sleep(POLL_SECONDS)
         return None
 
     def meet() -> list[Path] | None:
-        return ranks.from_zero(world, look) if ranks.lowest(world, int(not lifetime.asked_to_stop())) else []
+        return ranks.from_zero(world, look) if ranks.lowest(world, int(not processes.asked_to_stop())) else []
 
     quiet = float("inf") if world.rank else 60 if step else 1
     return wait_for(meet, f"trainer: waiting for {folder}/part-*-of-*.parquet", quiet)
-
-
-def is_live(part: Path, version: Version) -> bool:
-    """Whether the file is there, and does not come from weights that a resume has abandoned."""
-    try:
-        return part.exists() and version.descends_from(rollouts.metadata(part, "weights_id"))
-    except UserError:
-        if part.exists():
-            raise
-        return False
 
 
 def _write_fake(config: Config, step: int, vocab_size: int) -> Path:

@@ -1,6 +1,7 @@
 """From each rank's gradient to new weights: the optimizer, its learning rate, and the update."""
 
 import math
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -10,7 +11,6 @@ from config import Config, TrainConfig
 from runfolder.metrics import Metrics
 from runfolder.resume import Progress
 from support.utils import UserError
-from trainer import sharding
 from trainer.segments import Policy
 
 
@@ -43,8 +43,9 @@ def set_lr(optimizer: Optimizer, config: Config, step: int) -> float:
 def update(policy: Policy, optimizer: Optimizer, settings: TrainConfig, progress: Progress) -> Metrics:
     """Sum the gradient over ranks, clip it and step. Every rank sees the same norm, so all skip a bad one together."""
     # A sum, not a mean: the loss is already divided by the whole step's tokens.
-    gradients = [sharding.local(p.grad) for p in policy.parameters() if p.grad is not None]
+    gradients: list[Any] = [parameter.grad for parameter in policy.parameters() if parameter.grad is not None]
     if policy.sharded_over:
+        gradients = [gradient.to_local() for gradient in gradients]
         torch._foreach_mul_(gradients, policy.sharded_over.size)  # FSDP2 has averaged
     elif dist.is_initialized():
         for work in [dist.all_reduce(gradient, async_op=True) for gradient in gradients]:

@@ -126,11 +126,9 @@ def _chain(segment: Segment, length: int) -> list[Piece]:
     chain: list[Piece] = []
     for offset in range(0, len(segment.tokens), length):
         start = segment.start + offset
-        own = slice(*np.searchsorted(segment.scoring, [start, start + length]))
-        tokens = segment.tokens[offset : offset + length]
-        piece = Piece(
-            [replace(segment, tokens=tokens, start=start, scoring=segment.scoring[own], slots=segment.slots[own])]
-        )
+        inside = slice(*np.searchsorted(segment.scoring, [start, start + length]))
+        scoring, slots, tokens = segment.scoring[inside], segment.slots[inside], segment.tokens[offset:][:length]
+        piece = Piece([replace(segment, tokens=tokens, start=start, scoring=scoring, slots=slots)])
         if chain:
             chain[-1].children.append(piece)
         chain.append(piece)

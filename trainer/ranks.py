@@ -12,6 +12,7 @@ from accelerate import PartialState
 from support.utils import UserError
 
 T = TypeVar("T")
+Tally = dict[str, list[tuple[Any, Any]]]  # for each metric its parts: (sum, count) of a mean, (sum, None) of a total
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,7 @@ class World:
 
 
 def join() -> World:
-    """Gloo on CPU and NCCL on CUDA, under torchrun, `accelerate launch` or plain python."""
+    """Gloo on CPU and NCCL on CUDA, under torchrun, `accelerate launch` or python."""
     state = PartialState(cpu=not torch.cuda.is_available(), timeout=timedelta(hours=2))
     control = dist.new_group(backend="gloo", timeout=timedelta(days=30)) if state.num_processes > 1 else None
     return World(state.process_index, state.num_processes, state.device, control)
@@ -59,3 +60,15 @@ def lowest(world: World, value: int) -> int:
     if world.control is not None:
         dist.all_reduce(values, dist.ReduceOp.MIN, group=world.control)
     return int(values)
+
+
+def add_up(tally: Tally) -> dict[str, float | None]:
+    """Each metric's total or mean over all ranks. A rank may lack some."""
+    by_rank = [{name: [(float(x), n if n is None else float(n)) for x, n in pairs] for name, pairs in tally.items()}]
+    if dist.is_initialized():
+        dist.all_gather_object(by_rank := by_rank * dist.get_world_size(), by_rank[0])
+    found: dict[str, float | None] = {}
+    for name in sorted(set().union(*by_rank)):
+        sums, counts = zip(*(pair for part in by_rank for pair in part.get(name, ())), strict=True)
+        found[name] = sum(sums) if None in counts else sum(sums) / sum(counts) if any(counts) else None
+    return found

@@ -17,10 +17,10 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from data import Batch
 from modeling import attention, head, lora
 from modeling.attention import Attend, KeysValues
 from trainer import context, packing, ranks
+from trainer.batches import Batch
 from trainer.context import Past
 from trainer.packing import Piece, Segment
 from trainer.ranks import World
@@ -43,11 +43,9 @@ class Policy(nn.Module):
         """The piece's loss. With no `chunk_loss`, only run the layers, for `attend` to see their keys and values."""
         device, segments = self.model.device, piece.segments
         tokens = context.join([s.tokens for s in segments], device)[None]  # [1, T]
-        offsets = np.cumsum([0] + [len(s.tokens) for s in segments])
-        scoring = context.join(
-            [s.scoring - s.start + offset for s, offset in zip(segments, offsets, strict=False)], device
-        )
-        if not attention.uses_ours(self.model):
+        offsets = np.cumsum([0] + [len(s.tokens) for s in segments[:-1]])
+        scoring = context.join([s.scoring - s.start + at for s, at in zip(segments, offsets, strict=True)], device)
+        if not attention.on_fast_path(self.model):
             assert chunk_loss is not None
             return chunk_loss(self.model(input_ids=tokens, use_cache=False).logits[0, scoring], slice(None))
         hidden = attention.hidden_states(self.model, tokens, context.positions(segments, device)[None], attend)[0]
@@ -63,53 +61,36 @@ class Scores:
 def forward(policy: Policy, batch: Batch, segment_len: int) -> Scores:
     """Score the batch's tokens without gradients."""
     with torch.no_grad(), lora.switched_off(policy.model) if policy.adapters_off else nullcontext():
-        return _one_pass(policy, batch, segment_len, None)
+        return forward_backward(policy, batch, segment_len, None, detached=True)
 
 
 def forward_backward(
-    policy: Policy,
-    batch: Batch,
-    segment_len: int,
-    token_loss: TokenLoss,
-    detached: bool = False,
-    entropy_grad: bool = False,
+    policy: Policy, batch: Batch, segment_len: int, token_loss: TokenLoss | None, detached: bool = False
 ) -> Scores:
-    """Add the gradient of the summed `token_loss` to the parameters' `.grad`.
+    """Add the gradient of the summed `token_loss`, which gets each token once, to the parameters' `.grad`.
 
     `detached` runs each piece once and lets no gradient into the pieces before it. The loss is the same, but the
-    gradient is not exact. The entropies that `token_loss` gets have a gradient only with `entropy_grad`.
+    gradient is not exact.
     """
-    if detached:
-        return _one_pass(policy, batch, segment_len, token_loss, entropy_grad)
-    scores = _empty_scores(batch)
+    scores = Scores(torch.full_like(batch.advantages, torch.nan), torch.full_like(batch.advantages, torch.nan))
     past: list[Past] = []
-    for piece, down in packing.walk(_plan(policy, batch, segment_len)):
-        if down and piece.children:
-            with torch.no_grad():
-                past.append(context.keep(piece, _run(policy, piece, past, None)[1], requires_grad=True))
-        elif not down:
-            leaves = past.pop().keys_values if piece.children else {}
-            _backward(*_run(policy, piece, past, _scorer(piece, batch, scores, token_loss, entropy_grad)), leaves)
-    _keep_pace(policy, DONE)
-    return scores
-
-
-def _one_pass(
-    policy: Policy, batch: Batch, segment_len: int, token_loss: TokenLoss | None, entropy_grad: bool = False
-) -> Scores:
-    scores = _empty_scores(batch)
-    past: list[Past] = []
-    # Here the cuts decide the gradient, which must not depend on the rows that happen to share a rank.
-    for piece, down in packing.walk(_plan(policy, batch, segment_len, always_cut=token_loss is not None)):
-        if down:
+    # Cuts decide a detached gradient, which must not depend on the rows that happen to be on one rank.
+    for piece, down in packing.walk(_plan(policy, batch, segment_len, always_cut=detached and token_loss is not None)):
+        if detached and down:
             context.release_expired(past, piece)
-            loss, own = _run(policy, piece, past, _scorer(piece, batch, scores, token_loss, entropy_grad))
+            loss, own = _run(policy, piece, past, _scorer(piece, batch, scores, token_loss))
             if token_loss is not None:
                 _backward(loss, own, {})
             past.append(context.keep(piece, own, requires_grad=False))
             del loss, own
-        else:
+        elif detached:
             past.pop()
+        elif down and piece.children:
+            with torch.no_grad():
+                past.append(context.keep(piece, _run(policy, piece, past, None)[1], requires_grad=True))
+        elif not down:
+            leaves = past.pop().keys_values if piece.children else {}
+            _backward(*_run(policy, piece, past, _scorer(piece, batch, scores, token_loss)), leaves)
     _keep_pace(policy, DONE)
     return scores
 
@@ -146,27 +127,21 @@ def _backward(loss: Tensor | None, own: KeysValues, leaves: KeysValues) -> None:
     torch.autograd.backward(outputs, gradients)
 
 
-def _plan(policy: Policy, batch: Batch, segment_len: int, always_cut: bool = False) -> list[Piece]:
+def _plan(policy: Policy, batch: Batch, segment_len: int, always_cut: bool) -> list[Piece]:
     if any(row.expires is not None for row in batch.rows):
-        attention.require_ours(policy.model, "The rollouts have evictions")
-    if attention.uses_ours(policy.model):
+        attention.require_fast_path(policy.model, "The rollouts have evictions")
+    if attention.on_fast_path(policy.model):
         return packing.plan(batch.rows, segment_len, always_cut)
     return packing.plan_plain(batch.rows)
 
 
-def _empty_scores(batch: Batch) -> Scores:
-    return Scores(torch.full_like(batch.advantages, torch.nan), torch.full_like(batch.advantages, torch.nan))
-
-
-def _scorer(
-    piece: Piece, batch: Batch, scores: Scores, token_loss: TokenLoss | None, entropy_grad: bool
-) -> head.ChunkLoss:
+def _scorer(piece: Piece, batch: Batch, scores: Scores, token_loss: TokenLoss | None) -> head.ChunkLoss:
     """What to do with a chunk of the piece's logits: record their scores, and return their loss."""
     piece_slots = context.join([segment.slots for segment in piece.segments], batch.targets.device)
 
     def chunk_loss(logits: Tensor, rows: slice) -> Tensor:  # [n, V]
         slots = piece_slots[rows]
-        logprobs, entropy = head.token_scores(logits, batch.targets[slots], batch.temperature[slots], entropy_grad)
+        logprobs, entropy = head.token_scores(logits, batch.targets[slots], batch.temperature[slots])
         scores.logprobs[slots], scores.entropy[slots] = logprobs.detach(), entropy.detach()
         return logprobs.new_zeros(()) if token_loss is None else token_loss(logprobs, entropy, slots)
 

@@ -1,11 +1,13 @@
 """FSDP2: each rank keeps a slice of every weight, gradient and optimizer state, and gathers one layer at a time."""
 
 import torch
-from torch import Tensor
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
+from transformers import PreTrainedModel
 
+from modeling import lora
+from runfolder.weights import Values
 from trainer.ranks import World
 from trainer.segments import Policy
 
@@ -22,11 +24,12 @@ def shard(policy: Policy, world: World) -> None:
     policy.sharded_over = world
 
 
-def local(tensor: Tensor) -> Tensor:
-    """This rank's slice."""
-    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
-
-
-def whole(tensor: Tensor) -> Tensor:
-    """All slices joined. Every rank must call it."""
-    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+def gather(model: PreTrainedModel, dtype: torch.dtype, rank: int) -> Values:
+    """The weights or adapters, whole and on rank zero's CPU. Other ranks help with one at a time, and keep none."""
+    values = {}
+    for parameter in lora.trained(model) if lora.has_adapters(model) else model.parameters():
+        value = parameter.detach().to(dtype)
+        value = value.full_tensor() if isinstance(value, DTensor) else value
+        if rank == 0:
+            values[parameter] = value.cpu()
+    return values

@@ -1,41 +1,28 @@
-"""The terms of the loss: their names, the user's functions, and which tokens each term takes at what weight.
+"""The terms of the loss: the user's functions, and which tokens each term takes at what weight.
 
 Masks and weights are resolved here, once a step and before any forward pass. objective.py computes the terms.
 """
 
 import inspect
-import re
 import traceback
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
 import numpy as np
-import torch.distributed as dist
 from numpy.typing import NDArray
 
-from config import Config, LossConfig, TermConfig
-from support.utils import UserError, brief, load_function, wanted
-from trainer.ranks import World, from_zero
+from config import TERM_CHOICES, Config, LossConfig, TermConfig
+from modeling import models
+from runfolder.metrics import Metrics
+from runfolder.summaries import EpisodeKey, Sample
+from support.userfiles import load_function, wanted
+from support.utils import UserError, brief
 
-BUILT_IN = {
-    "function": ("rl", "sft", "opd"),
-    "mask": ("completion", "prompt", "all"),
-    "weight": ("auto", "advantage"),
-}
 # What a term of the user's may ask for by name, each [n] over the term's tokens in one row.
 INPUTS = "logprobs entropy weight advantages token_ids old_logprobs start_logprobs ref_logprobs teacher_logprobs"
-
-Episode = tuple[Hashable, Hashable]  # its group, and its name in the group
-
-
-@dataclass(slots=True)
-class Sample:
-    where: str  # its file and row
-    episode: Episode
-    columns: dict[str, Any]  # loss_mask, advantages if it is valid, and the rest if a function of the user's reads it
 
 
 @dataclass(slots=True)
@@ -47,48 +34,39 @@ class Choice:
     share: float = 0.0  # the factor of each token's loss in the term's average; 0 if the term skips the row
 
 
-def named(settings: LossConfig) -> dict[str, TermConfig]:
-    """The terms by their names in the metrics, the primary first."""
-    return {_name(term): term for term in (settings.primary, *settings.overlays)}
-
-
-def _name(term: TermConfig) -> str:
-    return term.name or term.function.rpartition(":")[2]
-
-
-def is_own(term: TermConfig, field: str = "function") -> bool:
-    """Whether the field names a function of the user's."""
-    return isinstance(getattr(term, field), str) and getattr(term, field) not in BUILT_IN[field]
+Choices = dict[int, list[Choice]]  # by row, one for each term
 
 
 def reads_samples(settings: LossConfig) -> bool:
-    return any(is_own(term, field) for term in named(settings).values() for field in ("mask", "weight"))
+    return any(term.from_user(field) for term in settings.terms().values() for field in ("mask", "weight"))
 
 
-def _uses_advantage(term: TermConfig) -> bool:
-    return term.weight == "advantage" or (term.weight == "auto" and term.function not in ("sft", "opd"))
-
-
-def check(settings: LossConfig) -> None:
-    taken = set()
-    for index, term in enumerate((settings.primary, *settings.overlays)):
-        key, name = f"loss.overlays[{index - 1}]" if index else "loss.primary", _name(term)
+def check_sources(config: Config) -> None:
+    """Load what the terms name, the user's functions and the teacher's tokenizer, and refuse what does not fit."""
+    for key, term in config.loss.terms().items():
         _check_functions(term, key)
-        if not re.fullmatch(r"[\w.-]+", name):
-            raise UserError(f'{key}.name is "{name}". Use only letters, digits, "_", "-" and ".".')
-        if (name in ("sft", "opd") and name != term.function) or (name == "rl" and index):
-            owner = "the primary term" if name == "rl" else f"the built-in {name} term"
-            raise UserError(f'{key} is named "{name}", which is kept for {owner}. Set {key}.name to another name.')
-        if name in taken:
-            raise UserError(f'Two loss terms are named "{name}". Set {key}.name to another name.')
-        taken.add(name)
-        if term.tau != 1 and not _uses_advantage(term):
-            raise UserError(f'{key}.tau scales the advantage, which is not its weight. Set {key}.weight = "advantage".')
-        if term.function in ("rl", "opd") and term.mask in ("prompt", "all"):
-            raise UserError(
-                f'{key}.mask is "{term.mask}", but {term.function} holds only for tokens that the policy sampled. '
-                'Use "completion", or an sft term.'
-            )
+    if config.loss.teacher:
+        _check_vocabulary(config.model.name, config.loss.teacher)
+
+
+def _check_vocabulary(student: str, teacher: str) -> None:
+    def vocabulary(name: str) -> tuple[set[tuple[str, int]], int]:
+        entries = models.load_model_config(name).get_text_config().vocab_size
+        return set(models.load_tokenizer(name).get_vocab().items()), entries
+
+    tokens, size = vocabulary(student)
+    try:
+        teacher_tokens, teacher_size = vocabulary(teacher)
+    except UserError as error:
+        raise UserError(f"loss.teacher: {str(error).replace('model.name', 'it')}") from None
+    if tokens != teacher_tokens or teacher_size < size:  # more is fine: output layers are padded to round sizes
+        cause = f"it scores {teacher_size} ids, not {size}"
+        if tokens != teacher_tokens:
+            cause = "only one of them has {!r} as token {}".format(*min(tokens ^ teacher_tokens, key=lambda x: x[::-1]))
+        raise UserError(
+            f'loss.teacher "{teacher}" has another vocabulary than "{student}": {cause}. '
+            "Choose a teacher with the same tokenizer."
+        )
 
 
 def _check_functions(term: TermConfig, key: str) -> None:
@@ -96,14 +74,9 @@ def _check_functions(term: TermConfig, key: str) -> None:
     if clash := term.kwargs.keys() & set(INPUTS.split()):
         raise UserError(f'{key}.kwargs has "{min(clash)}", which is one of the inputs of a term. Rename it.')
     unused = set(term.kwargs)
-    for field, built_in in BUILT_IN.items():
-        if not is_own(term, field):
-            continue
-        if ":" not in (spec := getattr(term, field)):
-            choices = "a number, " * (field == "weight") + ", ".join(f'"{choice}"' for choice in built_in)
-            raise UserError(f'{key}.{field} is "{spec}". Use {choices} or "file.py:function".')
+    for field in filter(term.from_user, TERM_CHOICES):
         try:
-            function = load_function(spec, f"{key}.{field}")
+            function = load_function(spec := getattr(term, field), f"{key}.{field}")
         except UserError:
             raise
         except Exception as error:
@@ -132,38 +105,27 @@ def call(term: TermConfig, field: str, where: str, *arguments: Any, **inputs: An
         raise UserError(f"{spec} failed at its line {line}, on {where}: {brief(error)}") from None
 
 
-def choose(
-    samples: dict[int, Sample], left_out: set[Episode], config: Config, rank: int, ranks: int
-) -> tuple[dict[int, list[Choice]], dict[str, float | None]]:
+def choose(samples: dict[int, Sample], left_out: set[EpisodeKey], config: Config) -> tuple[Choices, Metrics]:
     """For each valid sample that is not left out, what each term takes of it. And the terms' metrics."""
-    if not (reads_samples(config.loss) and ranks > 1 and dist.is_initialized()):
-        return _choose(samples, left_out, config)
-    # The user's functions may be random, and the ranks must agree on the rows and the denominators.
-    return from_zero(World(rank, ranks, control=dist.group.WORLD), lambda: _choose(samples, left_out, config))
-
-
-def _choose(
-    samples: dict[int, Sample], left_out: set[Episode], config: Config
-) -> tuple[dict[int, list[Choice]], dict[str, float | None]]:
     settings, groups = config.loss, defaultdict(list)
     for sample in samples.values():
         groups[sample.episode[0]].append(sample.columns)
     samples = {index: sample for index, sample in samples.items() if sample.episode not in left_out}
-    choices: dict[int, list[Choice]] = {index: [] for index in samples}
-    metrics: dict[str, float | None] = {}
+    choices: Choices = {index: [] for index in samples}
+    metrics: Metrics = {}
     penalised = settings.kl_coef or settings.entropy_coef or settings.log_ratio_coef
-    for name, term in named(settings).items():
+    for term in settings.terms().values():
         chosen = [_resolve(term, sample, groups[sample.episode[0]]) for sample in samples.values()]
         shares = _shares(samples.values(), chosen, config)
         # A row of zero weights has no gradient, so it is skipped, but it has counted. The primary term keeps it for
-        # the penalties, and if it is the user's, which need not be proportional to the weight.
-        keeps_all = term is settings.primary and (penalised or is_own(term))
+        # the penalties, and for a function that the user wrote or edited, which need not be proportional to the weight.
+        keeps_all = term is settings.primary and (penalised or term.from_user() or settings.whole_rows)
         for index, choice, share in zip(samples, chosen, shares, strict=True):
             choice.share = share if keeps_all or choice.weight[choice.mask].any() else 0.0
             choices[index].append(choice)
-        tokens = metrics[f"{name}/tokens"] = sum(int(choice.mask.sum()) for choice in chosen)
+        tokens = metrics[f"{term.label()}/tokens"] = sum(int(choice.mask.sum()) for choice in chosen)
         total = sum(float(choice.weight[choice.mask].sum()) for choice in chosen)
-        metrics[f"{name}/weight"] = total / tokens if tokens else None
+        metrics[f"{term.label()}/weight"] = total / tokens if tokens else None
     return choices, metrics
 
 
@@ -188,7 +150,7 @@ def _resolve(term: TermConfig, sample: Sample, group: list[dict[str, Any]]) -> C
             )
         return values.astype(np.float32)
 
-    if is_own(term, "mask"):
+    if term.from_user("mask"):
         values = ask("mask").astype(bool)
         mask = values if values.ndim else sampled & values
     elif term.mask != "completion":
@@ -201,17 +163,17 @@ def _resolve(term: TermConfig, sample: Sample, group: list[dict[str, Any]]) -> C
             'that the policy sampled. Combine the mask with sample["loss_mask"].'
         )
 
-    if is_own(term, "weight"):
+    if term.from_user("weight"):
         weight = ask("weight")
-    elif _uses_advantage(term):
+    elif term.uses_advantage():
         weight = np.asarray(sample.columns["advantages"], np.float32) * np.float32(term.tau)
     else:
         weight = np.asarray(1 if term.weight == "auto" else term.weight, np.float32)
     weight = np.broadcast_to(weight, mask.shape)
     if not np.isfinite(weight[mask]).all():
         raise UserError(
-            f'{sample.where}: the weight of the loss term "{_name(term)}" is not finite at a token of its mask. '
-            f"Fix {term.weight if is_own(term, 'weight') else 'the advantages'}, or the mask."
+            f'{sample.where}: the weight of the loss term "{term.label()}" is not finite at a token of its mask. '
+            f"Fix {term.weight if term.from_user('weight') else 'the advantages'}, or the mask."
         )
     return Choice(mask, weight)
 
@@ -219,12 +181,12 @@ def _resolve(term: TermConfig, sample: Sample, group: list[dict[str, Any]]) -> C
 def _shares(samples: Iterable[Sample], chosen: list[Choice], config: Config) -> list[float]:
     """For each row, 1 over what its tokens' losses are divided by. The rows of an episode are one sequence."""
     rows = [(sample.episode, int(choice.mask.sum())) for sample, choice in zip(samples, chosen, strict=True)]
-    lengths: Counter[Episode] = Counter()
+    lengths: Counter[EpisodeKey] = Counter()
     for episode, tokens in rows:
         lengths[episode] += tokens
     step_tokens, sequences = lengths.total(), len(+lengths)
 
-    def denominator(episode: Episode) -> int:
+    def denominator(episode: EpisodeKey) -> int:
         if config.loss.normalize == "token":
             return step_tokens
         return sequences * (lengths[episode] if config.loss.normalize == "sequence" else config.infer.max_new_tokens)

@@ -6,9 +6,8 @@ import pyarrow.parquet as pq
 from torch import Tensor
 
 from config import Config
-from data import Batch
 from support.utils import atomic, step_name
-from trainer import terms
+from trainer.batches import Batch
 
 
 def write(config: Config, step: int, rank: int, ranks: int, batch: Batch) -> None:
@@ -36,8 +35,8 @@ def write(config: Config, step: int, rank: int, ranks: int, batch: Batch) -> Non
     }
     masks = batch.shares > 0
     chosen = {"overlay_mask": masks[1:].any(0), "overlay_weight": batch.weights[1:].sum(0)}
-    for name, mask, weight in zip(terms.named(config.loss), masks, batch.weights, strict=True):
-        chosen |= {f"mask_{name}": mask, f"weight_{name}": weight}
+    for term, mask, weight in zip(config.loss.terms().values(), masks, batch.weights, strict=True):
+        chosen |= {f"mask_{term.label()}": mask, f"weight_{term.label()}": weight}
     columns = {
         "source": pa.array([row.where for row in batch.rows], pa.string()),
         "input_ids": lists(np.concatenate([nothing, *(row.input_ids for row in batch.rows)])),

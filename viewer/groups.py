@@ -15,12 +15,10 @@ import numpy as np
 from huggingface_hub import try_to_load_from_cache
 from tokenizers import Tokenizer
 
-import data
 from config import Config
-from data import Summary
-from repetition import analyze_repetition
-from runfolder import compaction, rollouts
-from support.utils import UserError
+from runfolder import compaction
+from runfolder.summaries import Summary
+from support.repeats import analyze_repetition
 
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 FEWEST_CHARACTERS = 80  # of a text, however little room there is
@@ -44,16 +42,8 @@ def find_tokenizer(run: Path, model_name: str) -> Tokenizer | None:
     return None
 
 
-def read_step(run: Path, step: int, config: Config, tokenizer: Tokenizer | None, room: int) -> dict[str, Any]:
-    """As many whole groups as fit in `room` bytes, and at least one. What goes wrong is the step's `problem`."""
-    folder = rollouts.step_folder(run, step)
-    try:
-        if (files := rollouts.complete_parts(folder)) is None:
-            raise UserError("Not all of this step's parts were written yet. Write the report again once they are.")
-        rows = _read_rows(files, step, config)
-    except (UserError, OSError) as error:
-        return {"problem": str(error) if folder.exists() else "This step's rollouts were pruned while being read."}
-
+def arrange(rows: list[Summary], config: Config, tokenizer: Tokenizer | None, room: int) -> dict[str, Any]:
+    """As many whole groups as fit in `room` bytes, and at least one."""
     groups: dict[Hashable, dict[Hashable, list[Summary]]] = defaultdict(lambda: defaultdict(list))
     for row in rows:  # rows with no group_id are shown by prompt
         groups[row.sample.columns.get("group_id", row.prompt)][row.sample.episode].append(row)
@@ -72,22 +62,10 @@ def read_step(run: Path, step: int, config: Config, tokenizer: Tokenizer | None,
     return {"groups": shown, "total": len(groups)}
 
 
-def _read_rows(files: list[Path], step: int, config: Config) -> list[Summary]:
-    """Every row with all its columns, checked and given its advantage by the trainer's own code."""
-    limits = rollouts.Limits(step, step, vocab_size=2**32, context=None, temperature=config.infer.temperature)
-    rows = [
-        data.summarise(record, limits, config, where, rank=1, whole=True)  # rank 0 would scan every text for loops
-        for record, where in data.all_records(files, all_columns=True)
-    ]
-    data.add_advantages(rows, config)
-    return rows
-
-
 def _group(episodes: list[list[Summary]], config: Config, tokenizer: Tokenizer | None, limit: int) -> dict[str, Any]:
     first = episodes[0][0].sample.columns
-    prompt = (
-        first["prompt"] if "prompt" in first else _decode(first["input_ids"][: _completion_start(first)], tokenizer)
-    )
+    prompt = first.get("prompt")
+    prompt = _decode(first["input_ids"][: _completion_start(first)], tokenizer) if prompt is None else prompt
     alike = Counter(json.dumps(_episode(rows, config, tokenizer, limit)) for rows in episodes)
     return {
         "id": str(first["group_id"]) if "group_id" in first else None,
@@ -199,7 +177,6 @@ def _pieces(text: str, spans: list[Span], limit: int) -> list[list[str]]:
     pieces = []
     for start, end in pairwise(sorted({0, len(text), *cut, *edges})):
         marks = " ".join(sorted({mark for low, high, mark in spans if low <= start < high}))
-        pieces.append(
-            [f"{end - start:,} characters left out", "cut"] if (start, end) == cut else [text[start:end], marks]
-        )
+        left_out = [f"{end - start:,} characters left out", "cut"]
+        pieces.append(left_out if (start, end) == cut else [text[start:end], marks])
     return pieces

@@ -13,6 +13,7 @@ from modeling import lora, models
 from runfolder import versions, weights
 from support.utils import UserError
 
+import stepping
 import textbook
 import tiny
 
@@ -63,20 +64,31 @@ def test_a_lora_run_learns_on_policy_and_its_adapters_can_be_evaluated(model_fol
         assert alone["reward"] == json.loads((out / "evals" / "step_000015.json").read_text())["reward"]
 
 
-def test_hand_overs_leave_the_samplers_base_unchanged(model_folder, tmp_path):
-    config = Config(model={"name": model_folder()}, output_dir=tmp_path, lora={"rank": 2})
-    trainer, sampler = (models.load_model(model_folder(), torch.bfloat16, tiny.CPU) for _ in range(2))
+@pytest.mark.parametrize("architecture", ["llama", "qwen3_moe"])
+def test_hand_overs_leave_the_samplers_base_unchanged(model_folder, tmp_path, architecture):
+    config = Config(model={"name": model_folder(architecture)}, output_dir=tmp_path, lora={"rank": 2})
+    trainer, sampler = (models.load_model(config.model.name, torch.bfloat16, tiny.CPU) for _ in range(2))
     base = {parameter: parameter.clone() for parameter in sampler.parameters()}
     lora.add(trainer, config, torch.float32)
     lora.add(sampler, config, torch.bfloat16)
     version = versions.Version()
     for _ in range(100):
-        for parameter in lora.adapters(trainer).values():
+        for parameter in lora.trained(trainer):
             parameter.data.normal_()
-        weights.publish(trainer, version := version.next(), torch.bfloat16, {}, config, 0)
+        stepping.publish(trainer, version := version.next(), torch.bfloat16, {}, config)
         assert weights.load(sampler, version, config)
     assert all(torch.equal(parameter, old) for parameter, old in base.items())
     assert all(torch.equal(p, trainer.get_parameter(name).bfloat16()) for name, p in sampler.named_parameters())
+
+
+@pytest.mark.parametrize("targets", [["q_proj"], ["k_proj", "v_proj"], []])
+def test_a_sampler_with_other_adapters_refuses_the_trainers(model_folder, tmp_path, targets):
+    trainer, sampler = textbook.load(model_folder()), textbook.load(model_folder())
+    for model, chosen in ((trainer, ["q_proj", "v_proj"]), (sampler, targets)):
+        lora.add(model, Config(model={"name": "x"}, lora={"rank": 2, "targets": chosen}), torch.float32)
+    lora.save(trainer, {parameter: parameter.detach() for parameter in lora.trained(trainer)}, tmp_path)
+    with pytest.raises(UserError, match="holds other adapters"):
+        lora.load(sampler, tmp_path)
 
 
 def test_a_target_that_is_no_inner_linear_layer_is_refused(model_folder):

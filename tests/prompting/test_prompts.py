@@ -6,7 +6,8 @@ import pytest
 from config import Config, RewardConfig, Source
 from prompting import prompts, tables
 from scoring import rewards
-from support.utils import UserError, load_function
+from support.userfiles import load_function
+from support.utils import UserError
 
 import tiny
 

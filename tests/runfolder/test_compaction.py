@@ -10,10 +10,9 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 from pytest import approx
 from test_sampling import PROMPTS
-from test_segments import check, ours, read, twins
+from test_segments import check, read, trained, twins
 from transformers import DynamicCache
 
-import data
 from config import CompactionConfig, Config, InferConfig
 from modeling import models
 from runfolder import compaction
@@ -22,6 +21,7 @@ from sampler import sampling
 from support.utils import UserError
 from trainer import segments
 
+import stepping
 import textbook
 import tiny
 
@@ -71,7 +71,7 @@ def test_sampler_and_trainer_equal_the_masked_forward(model_folder, tmp_path, ar
         assert record["logprobs"][record["prompt_len"] :] == approx(expected[record["prompt_len"] :].tolist(), abs=1e-4)
     assert trainer_gap(folder, records, 2048) < 1e-4 and trainer_gap(folder, records, 3) < 1e-4
     limits = Limits(0, 0, tiny.VOCAB, None, 1.0, window_size)
-    metrics = data.read_batch(
+    metrics = stepping.read_batch(
         tiny.write_rollouts(tmp_path, records), limits, Config(model={"name": "x"}), 0, 1, tiny.CPU
     )[1]
     assert metrics["evictions"] == sum(len(record["evictions"]) for record in records) / 15 > 0
@@ -108,7 +108,7 @@ def test_any_evictions_give_the_masked_forwards_gradient(model_folder, architect
         right = textbook.logprobs(twins(folder)[0], record["input_ids"], 0.7, record["evictions"])
         record["logprobs"] = [x + rng.gauss(0, 0.2) for x in right.tolist()]
     exact = check(folder, records, segment_len)
-    assert ours(folder, records, segment_len, mode="detached")[1] == approx(exact, abs=1e-5)
+    assert trained(folder, records, segment_len, mode="detached")[1] == approx(exact, abs=1e-5)
 
 
 def test_a_lost_eviction_is_an_error(tmp_path):
@@ -117,7 +117,7 @@ def test_a_lost_eviction_is_an_error(tmp_path):
 
     def load(limits=limits, **columns):
         files = tiny.write_rollouts(tmp_path, [{"input_ids": [1] * 12, "prompt_len": 3, "advantages": 1.0} | columns])
-        return data.read_batch(files, limits, config, 0, 1, tiny.CPU)[1]
+        return stepping.read_batch(files, limits, config, 0, 1, tiny.CPU)[1]
 
     assert load(evictions=evictions)["evictions"] == 2
     for columns, token in [({}, 7), ({"evictions": evictions[:1]}, 9), ({"evictions": evictions[:1] * 2}, 9)]:
@@ -149,13 +149,13 @@ def test_detached_segments_equal_hfs_cache_with_the_gradient_cut(model_folder, a
     expected = {name: parameter.grad for name, parameter in model.named_parameters()}
 
     records = [{"input_ids": ids, "prompt_len": 3, "advantages": 1.0}]
-    assert textbook.relative_error(ours(folder, records, 5, kl_coef=0, mode="detached")[0], expected) < 1e-4
-    assert textbook.relative_error(ours(folder, records, 5, kl_coef=0)[0], expected) > 0.1
+    assert textbook.relative_error(trained(folder, records, 5, kl_coef=0, mode="detached")[0], expected) < 1e-4
+    assert textbook.relative_error(trained(folder, records, 5, kl_coef=0)[0], expected) > 0.1
 
 
 def test_a_rows_detached_gradient_does_not_depend_on_the_rows_beside_it(model_folder):
     records = [{"input_ids": [5, 6, 7, *[token] * 4], "prompt_len": 3, "advantages": 1.0} for token in (8, 9, 10)]
-    together, *alone = (ours(model_folder(), r, 8, kl_coef=0, mode="detached")[0] for r in (records, *zip(records)))
+    together, *alone = (trained(model_folder(), r, 8, kl_coef=0, mode="detached")[0] for r in (records, *zip(records)))
     assert textbook.relative_error(together, {name: sum(g[name] for g in alone) / 3 for name in together}) < 1e-4
 
 

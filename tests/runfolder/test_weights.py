@@ -12,8 +12,10 @@ from modeling import models
 from runfolder import storage, versions, weights
 from runfolder.versions import Version
 from support.utils import UserError
+from trainer import sharding
 
 import forks
+import stepping
 import textbook
 import tiny
 
@@ -30,7 +32,7 @@ def test_a_version_opens_with_from_pretrained_and_loads_in_place(model_folder, t
     trainer.load_state_dict(textbook.nudged(folder).state_dict())
     addresses = [parameter.data_ptr() for parameter in sampler.parameters()]
     config = settings(folder, tmp_path)
-    weights.publish(trainer, Version().next(), dtype, weights.tokenizer_files(config), config, 0)
+    stepping.publish(trainer, Version().next(), dtype, weights.tokenizer_files(config), config)
 
     assert weights.load(sampler, versions.newest(tmp_path), config)
     assert addresses == [parameter.data_ptr() for parameter in sampler.parameters()]
@@ -47,16 +49,22 @@ def test_generation_defaults_that_hf_refuses_to_save_are_kept(model_folder, tmp_
     shutil.copytree(model_folder(), tmp_path / "in")
     (tmp_path / "in" / "generation_config.json").write_text('{"top_k": 1, "temperature": 0.1, "eos_token_id": [2, 9]}')
     model = models.load_model(str(tmp_path / "in"), torch.float32, tiny.CPU)
-    weights.write_final(model, Version(), {}, settings("m", tmp_path), 0)
+    weights.finish(model, sharding.gather(model, torch.float32, 0), Version(), {}, settings("m", tmp_path))
     saved = json.loads((tmp_path / "final" / "generation_config.json").read_text())
     assert (saved["top_k"], saved["eos_token_id"]) == (1, [2, 9])
 
 
 def test_a_failed_write_leaves_what_was_there(model_folder, tmp_path):
     model, config = models.load_model(model_folder(), torch.float32, tiny.CPU), settings("m", tmp_path)
-    weights.write_final(model, first := Version().next(), {}, config, 0)
+    weights.finish(model, sharding.gather(model, torch.float32, 0), first := Version().next(), {}, config)
     with pytest.raises(UserError, match=r"Cannot write .*final .*MB free"):
-        weights.write_final(model, first.next(), {Path("config.json/under-a-file"): b""}, config, 0)
+        weights.finish(
+            model,
+            sharding.gather(model, torch.float32, 0),
+            first.next(),
+            {Path("config.json/under-a-file"): b""},
+            config,
+        )
     assert os.listdir(tmp_path) == ["final"] and versions.read(tmp_path / "final") == first
 
 
@@ -73,12 +81,12 @@ def test_pruning_spares_the_last_and_every_kth_and_finishes_what_was_cut_short(t
 def test_a_sampler_sees_only_whole_versions_while_they_come_and_go(model_folder, tmp_path):
     config = settings(model_folder(), tmp_path, weights={"keep_last": 1})
     (tmp_path / "publish.py").write_text(
-        "import sys, torch, config, models, versions, weights\n"
+        "import sys, torch, config, stepping\nfrom modeling import models\nfrom runfolder import versions\n"
         "settings, version = config.Config.model_validate_json(sys.argv[1]), versions.Version()\n"
         "model = models.load_weights(settings.model.name, torch.float32)\n"
         "for number in range(1, 101):\n"
         "    for parameter in model.parameters(): parameter.data.fill_(number)\n"
-        "    weights.publish(model, version := version.next(), torch.float32, {}, settings, 0)\n"
+        "    stepping.publish(model, version := version.next(), torch.float32, {}, settings)\n"
     )
     publisher = forks.start(tmp_path / "publish.py", config.model_dump_json())
     sampler = models.load_model(model_folder(), torch.float32, tiny.CPU)

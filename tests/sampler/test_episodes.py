@@ -7,7 +7,7 @@ from statistics import fmean
 import pytest
 from pytest import approx
 
-from sampler import episodes
+import infer
 from support.utils import UserError
 
 import chatty
@@ -103,6 +103,13 @@ def test_bad_conversations_are_explained_before_the_run(tmp_path, second, flags,
         chatty.load(*warm_up(tmp_path, [SHORT, second]), *flags)
 
 
+def test_a_role_in_capitals_is_read_as_in_a_prompt(tmp_path):
+    (record,) = chatty.roll_out(
+        *warm_up(tmp_path, [[message | {"role": message["role"].title()} for message in SHORT]])
+    )
+    assert chatty.turns(record) == [("<s>[add]user:q</s>\nassistant:", "a</s>")]
+
+
 def test_bad_conversations_can_be_skipped(tmp_path, capsys):
     flags = [
         *warm_up(tmp_path, [CONVERSATION, SHORT, SHORT[:1]]),
@@ -144,5 +151,5 @@ def test_groups_of_equal_rewards_are_replaced_from_fresh_prompts(model_folder, t
         assert [r["input_ids"] for r in records] == [r["input_ids"] for group in expected for r in group]
         first = fmean(r["reward"] for group in attempts[:12] for r in group)
         assert fmean(r["reward_before_resampling"] for r in records) == approx(first)
-    episodes.roll_out(*chatty.load(*flags), 1, 0, timings := {})
+    infer.roll_out(*chatty.load(*flags), 1, 0, timings := {})
     assert timings["resample_rounds"] == 2

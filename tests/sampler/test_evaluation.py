@@ -5,7 +5,7 @@ from statistics import fmean
 import pytest
 from pytest import approx
 
-import eval as evaluation
+from sampler import heldout
 
 import chatty
 import tiny
@@ -14,9 +14,7 @@ import tiny
 @pytest.mark.parametrize("right", range(6))
 def test_pass_at_k_is_the_share_of_all_subsets_that_hold_a_right_sample(right):
     for k in range(1, 6):
-        assert evaluation.pass_at(k, 5, right) == approx(
-            fmean(map(any, combinations([i < right for i in range(5)], k)))
-        )
+        assert heldout.pass_at(k, 5, right) == approx(fmean(map(any, combinations([i < right for i in range(5)], k))))
 
 
 def test_means_and_standard_errors_are_over_prompts(model_folder, tmp_path):
@@ -25,7 +23,7 @@ def test_means_and_standard_errors_are_over_prompts(model_folder, tmp_path):
 
     def summary(*prompts):
         scores = [{"samples": [{"reward": x, "reward_count_a": x} for x in values]} for values in prompts]
-        return evaluation.summarise(scores, task, config)
+        return heldout.summarise(scores, task, config)
 
     result = summary([1, 0, 0, 0], [1, 1, 1, None], [None] * 4)
     assert (result["prompts"], result["scored"], result["samples"]) == (3, 2, 4)
@@ -44,10 +42,10 @@ def test_the_result_with_tools_does_not_depend_on_parts_or_ranks(tmp_path):
     model, task, config = chatty.load(*flags)
     results = []
     for parts in (1, 2, 7):
-        shares = [evaluation.score_share(model, task, config, part, parts) for part in range(parts)]
+        shares = [heldout.score_part(model, task, config, part, parts) for part in range(parts)]
         scores = json.loads(json.dumps([prompt for share in shares for prompt in share]))
         assert sorted(prompt["prompt_id"] for prompt in scores) == [0, 1, 2, 3, 4]
         assert max(map(len, shares)) == -(-5 // parts)
-        results.append(evaluation.summarise(scores, task, config))
+        results.append(heldout.summarise(scores, task, config))
     assert results[0] == results[1] == results[2] == json.loads(tiny.script("eval.py", *flags, ranks=2).stdout)
     assert results[0]["reward_sums"] > 0 and results[0]["stderr_reward"] > 0

@@ -1,13 +1,13 @@
 import re
 
+import run
 from config import load_config
-from sampler import preview
 
 import tiny
 
 
 def run_check(tmp_path, capsys, model, *flags, **files):
-    preview.main(load_config([tiny.write_config(tmp_path, model, **files), *flags], ""))
+    run.check_one_group(load_config([tiny.write_config(tmp_path, model, **files), *flags], ""))
     assert not (tmp_path / "out").exists()
     return capsys.readouterr().out
 

@@ -7,13 +7,13 @@ import pytest
 import torch
 from pytest import approx
 
-import data
 from config import InferConfig
 from modeling import layers, models
 from runfolder.rollouts import Row
 from sampler import kvcache, sampling
 from support.utils import UserError
 from trainer import segments
+from trainer.batches import make_batch
 
 import textbook
 import tiny
@@ -52,7 +52,7 @@ def test_sampler_trainer_and_plain_forward_agree_at_every_token(model_folder, ar
         )
         rows.append(Row(np.array(ids), np.arange(len(prompt), len(ids)), None, np.zeros(1), temperature))
     policy = segments.Policy(models.load_model(folder, torch.float32, tiny.CPU), torch.float32)
-    trainer = segments.forward(policy, data.make_batch(rows, 1, tiny.CPU), 2048).logprobs
+    trainer = segments.forward(policy, make_batch(rows, 1, tiny.CPU), 2048).logprobs
     assert trainer.tolist() == approx([x for completion in completions for x in completion.logprobs], abs=1e-4)
 
 
@@ -89,7 +89,7 @@ def test_the_fast_linear_layer_equals_torchs(rows, shape):
 def test_rows_sample_the_same_from_a_shared_prompt_and_from_a_copy(model_folder, monkeypatch, architecture):
     found = []
     for few_rows in (0, 2, 4):  # copy never, once half the rows are done, and at the start
-        monkeypatch.setattr(kvcache, "FEW_ROWS", few_rows)
+        monkeypatch.setattr(kvcache, "ROWS_TO_COPY", few_rows)
         found.append(sample(model_folder(architecture), stop=["e", "q", "3"]))
     for never, *others in zip(*found, strict=True):
         assert all(never.ids == x.ids and never.logprobs == approx(x.logprobs, abs=1e-4) for x in others)

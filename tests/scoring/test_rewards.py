@@ -253,7 +253,7 @@ def test_a_function_that_ends_its_process_is_named():
 @pytest.mark.skipif(sys.platform != "linux", reason="elsewhere SIGIO does not end a process")
 def test_a_helper_stuck_in_arithmetic_dies_with_its_parent_and_so_does_what_it_started():
     code = (
-        "import forked, subprocess\n"
+        "import subprocess\nfrom scoring import forked\n"
         "def stuck(n):\n    subprocess.Popen(['sleep', '60']); print(flush=True); return n ** n ** n\n"
         "forked.call_each(stuck, [9], 60, 1)"
     )

@@ -10,14 +10,15 @@ import pytest
 import torch
 from pytest import approx
 
-import data
-from config import Config
+from config import Config, check_training
+from loss import grpo_loss
 from modeling import models
 from runfolder.rollouts import Limits
 from support.utils import UserError
-from trainer import objective, token_export
+from trainer import backward, terms, token_export
 from trainer.segments import Policy
 
+import stepping
 import textbook
 import tiny
 
@@ -70,6 +71,11 @@ def own(tmp_path_factory):
     return path
 
 
+def check_loss(config):
+    check_training(config)
+    terms.check_sources(config)
+
+
 def with_paths(settings, own):
     return json.loads(json.dumps(settings).replace("OWN", str(own)).replace("EXAMPLES", str(EXAMPLES)))
 
@@ -105,16 +111,14 @@ def start(folder, tmp_path, records, loss, segment_len=2048):
     policy, base = loaded(folder, "policy"), loaded(folder, "base")
     policy.model.load_state_dict(twins(folder)[0].state_dict())
     files = tiny.write_rollouts(tmp_path, records, parts=2)
-    batch, metrics = data.read_batch(files, Limits(0, 0, tiny.VOCAB, None, 1.0), config, 0, 1, tiny.CPU)
-    objective.prepare(
-        policy, base if config.loss.kl_coef else None, base if loss.get("teacher") else None, batch, config
-    )
+    batch, metrics = stepping.read_batch(files, Limits(0, 0, tiny.VOCAB, None, 1.0), config, 0, 1, tiny.CPU)
+    backward.score_frozen(base if config.loss.kl_coef else None, base if loss.get("teacher") else None, batch, config)
     return policy, batch, config, metrics
 
 
 def update(policy, batch, config):
     policy.zero_grad()
-    metrics = objective.accumulate_gradient(policy, batch, config)
+    metrics = stepping.add_gradient(policy, batch, config)
     return {name: p.grad for name, p in policy.model.named_parameters()}, metrics
 
 
@@ -304,6 +308,25 @@ def test_only_losses_over_whole_rows_cost_a_second_pass(model_folder, tmp_path, 
     assert len(calls) == passes
 
 
+@pytest.mark.parametrize("whole_rows", [False, True])
+def test_grpo_loss_gets_each_token_once_with_the_steps_normaliser(model_folder, tmp_path, whole_rows):
+    records = textbook.make_records(twins(model_folder())[0], [(7, [12, 3]), (2, [11, 6]), (3, [17])])
+    policy, batch, config, _ = start(model_folder(), tmp_path, records, {"whole_rows": whole_rows}, segment_len=5)
+    lengths, normalizers = [], set()
+
+    def spy(logprobs, old_logprobs, advantages, mask, *rest, normalizer, **options):
+        lengths.extend(mask.sum(1).tolist())
+        normalizers.add(normalizer)
+        return grpo_loss(logprobs, old_logprobs, advantages, mask, *rest, normalizer=normalizer, **options)
+
+    backward.loss_and_backward(policy, batch, spy, config)
+    assert normalizers == {49}
+    if whole_rows:
+        assert sorted(lengths) == [3, 6, 11, 12, 17]
+    else:  # the lone row has no advantage
+        assert sum(lengths) == 49 - 17 and max(lengths) == 5
+
+
 def test_an_overlay_of_zero_weights_keeps_no_row_alive(model_folder, tmp_path, own):
     records = [record | {"reward": 1.0} for record in sampled(model_folder())]
     overlays = [{"function": "sft", "weight": "advantage"}, {"function": f"{own}:ignores_weight", "weight": 0}]
@@ -399,13 +422,13 @@ def test_a_faulty_function_is_named_with_its_row(model_folder, tmp_path, own, te
 )
 def test_settings_that_cannot_work_are_refused(own, loss, message):
     with pytest.raises(UserError, match=re.escape(message)):
-        objective.check(Config(model={"name": "x"}, loss=with_paths(loss, own)))
+        check_loss(Config(model={"name": "x"}, loss=with_paths(loss, own)))
 
 
 def test_a_teacher_needs_the_same_tokens_under_the_same_ids(model_folder, tmp_path):
     def check(teacher):
         loss = {"primary": {"function": "opd"}, "teacher": str(teacher)}
-        objective.check(Config(model={"name": model_folder()}, loss=loss))
+        check_loss(Config(model={"name": model_folder()}, loss=loss))
 
     check(model_folder("gpt2"))
     with pytest.raises(UserError, match=r"loss\.teacher: Cannot load"):

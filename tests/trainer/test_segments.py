@@ -8,14 +8,14 @@ import torch
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-import data
 from config import Config
 from modeling import attention, head, models
 from runfolder.rollouts import Limits
 from support.utils import UserError
-from trainer import context, flash, objective, optimize, packing, segments
+from trainer import backward, context, flash, optimize, packing, segments
 from trainer.segments import Policy
 
+import stepping
 import textbook
 import tiny
 
@@ -31,10 +31,10 @@ def twins(folder):
 def read(records, config, device=tiny.CPU):
     with tempfile.TemporaryDirectory() as folder:
         files = tiny.write_rollouts(folder, records, parts=2)
-        return data.read_batch(files, Limits(0, 0, tiny.VOCAB, None, 1.0), config, 0, 1, device)[0]
+        return stepping.read_batch(files, Limits(0, 0, tiny.VOCAB, None, 1.0), config, 0, 1, device)[0]
 
 
-def ours(folder, records, segment_len, kl_coef=0.04, dtype=torch.float32, device=tiny.CPU, mode="exact"):
+def trained(folder, records, segment_len, kl_coef=0.04, dtype=torch.float32, device=tiny.CPU, mode="exact"):
     config = Config(
         model={"name": folder}, train={"segment_len": segment_len, "segment_mode": mode}, loss={"kl_coef": kl_coef}
     )
@@ -43,13 +43,13 @@ def ours(folder, records, segment_len, kl_coef=0.04, dtype=torch.float32, device
     reference = Policy(models.load_model(folder, dtype, device), dtype) if kl_coef else None
     optimize.make_optimizer(policy, config.train)
     batch = read(records, config, device)
-    objective.prepare(policy, reference, None, batch, config)
-    metrics = objective.accumulate_gradient(policy, batch, config)
+    backward.score_frozen(reference, None, batch, config)
+    metrics = stepping.add_gradient(policy, batch, config)
     return {name: parameter.grad for name, parameter in policy.model.named_parameters()}, metrics
 
 
 def check(folder, records, segment_len, kl_coef=0.04, **options):
-    gradient, metrics = ours(folder, records, segment_len, kl_coef, **options)
+    gradient, metrics = trained(folder, records, segment_len, kl_coef, **options)
     assert textbook.relative_error(gradient, textbook.gradient(*twins(folder), records, kl_coef)) < 1e-4
     assert metrics["loss"] == pytest.approx(textbook.loss(*twins(folder), records, kl_coef).item(), abs=1e-5, rel=1e-4)
     return metrics
@@ -67,7 +67,7 @@ def test_gradient_equals_the_textbooks(model_folder, architecture, segment_len):
 def test_only_models_that_need_it_fall_back_and_say_so(model_folder, architecture, capsys):
     for dtype in (torch.float32, torch.bfloat16):
         model = models.load_model(model_folder(architecture), dtype, tiny.CPU)
-        assert attention.uses_ours(model) == (architecture in tiny.SHARED)
+        assert attention.on_fast_path(model) == (architecture in tiny.SHARED)
         assert ("plain forward" in capsys.readouterr().out) == (architecture in tiny.PLAIN)
 
 
@@ -76,7 +76,7 @@ def test_an_output_step_that_we_would_get_wrong_is_noticed(tmp_path, capsys):
     config = models.load_model_config(str(tmp_path))
     config.logit_scale = 0.9  # Llama ignores it
     config.save_pretrained(tmp_path)
-    assert not attention.uses_ours(models.load_model(str(tmp_path), torch.float32, tiny.CPU))
+    assert not attention.on_fast_path(models.load_model(str(tmp_path), torch.float32, tiny.CPU))
     assert "off by 10.00%" in capsys.readouterr().out
 
 
@@ -110,7 +110,7 @@ def test_a_position_that_is_off_by_one_would_be_caught(model_folder, monkeypatch
     folder = model_folder(architecture)
     records = textbook.make_records(twins(folder)[0], GROUPS)
     monkeypatch.setattr(attention, "hidden_states", lambda m, t, p, attend: right(m, t, p + (p > 8), attend))
-    gradient, _ = ours(folder, records, 2048)
+    gradient, _ = trained(folder, records, 2048)
     assert textbook.relative_error(gradient, textbook.gradient(*twins(folder), records)) > 1e-2
 
 
@@ -133,7 +133,7 @@ def test_entropy_covers_each_token_once_at_its_temperature(model_folder, segment
     records = textbook.make_records(model, GROUPS, holes=True)
     rows = [textbook.distributions(model, r["input_ids"], 0.7)[torch.tensor(r["loss_mask"][1:])] for r in records]
     expected = torch.distributions.Categorical(logits=torch.cat(rows)).entropy().mean().item()
-    assert ours(folder, records, segment_len)[1]["entropy"] == pytest.approx(expected, rel=1e-5)
+    assert trained(folder, records, segment_len)[1]["entropy"] == pytest.approx(expected, rel=1e-5)
 
 
 def test_the_entropy_has_autograds_gradient_even_beside_impossible_tokens():
@@ -142,10 +142,12 @@ def test_the_entropy_has_autograds_gradient_even_beside_impossible_tokens():
     logits.requires_grad_()
     targets, temperature, factors = torch.tensor([0, 4, 2]), torch.tensor([0.5, 1, 2]), torch.tensor([1.0, -2, 3])
     plain = torch.distributions.Categorical(logits=logits[:, :5] / temperature[:, None])
-    (expected,) = torch.autograd.grad(plain.log_prob(targets).sum() + plain.entropy() @ factors, logits)
-    logprobs, entropy = head.token_scores(logits, targets, temperature, entropy_grad=True)
-    torch.testing.assert_close(torch.autograd.grad(logprobs.sum() + entropy @ factors, logits)[0], expected)
-    assert not head.token_scores(logits, targets, temperature)[1].requires_grad
+    for mix in (lambda logprobs, entropy: logprobs + entropy, lambda logprobs, _: logprobs, lambda _, entropy: entropy):
+        expected = torch.autograd.grad(
+            mix(plain.log_prob(targets), plain.entropy()) @ factors, logits, retain_graph=True
+        )
+        found = torch.autograd.grad(mix(*head.token_scores(logits, targets, temperature)) @ factors, logits)
+        torch.testing.assert_close(found, expected)
 
 
 def test_mismatch_is_measured_only_where_the_sampler_gave_logprobs(model_folder):
@@ -153,8 +155,8 @@ def test_mismatch_is_measured_only_where_the_sampler_gave_logprobs(model_folder)
     second["logprobs"] = None
     gap = (textbook.logprobs(twins(model_folder())[0], first["input_ids"], 0.7) - torch.tensor(first["logprobs"]))[3:]
     expected = (gap.exp() - gap - 1).mean().item()
-    assert ours(model_folder(), [first, second], 2048)[1]["mismatch_kl"] == pytest.approx(expected, rel=1e-3)
-    assert ours(model_folder(), [second], 2048)[1]["mismatch_kl"] is None
+    assert trained(model_folder(), [first, second], 2048)[1]["mismatch_kl"] == pytest.approx(expected, rel=1e-3)
+    assert trained(model_folder(), [second], 2048)[1]["mismatch_kl"] is None
 
 
 def test_a_shared_prompt_is_planned_once_and_no_piece_exceeds_the_budget(model_folder):
@@ -174,7 +176,7 @@ def test_bfloat16_compute_gives_float32_gradients_close_to_the_textbooks(model_f
         record["logprobs"] = textbook.logprobs(twins(folder)[0], record["input_ids"], 0.7).tolist()
     expected = textbook.gradient(*twins(folder), records)
     records = [record | {"logprobs": None} for record in records]
-    gradient, _ = ours(folder, records, segment_len, dtype=torch.bfloat16, device=torch.device(device))
+    gradient, _ = trained(folder, records, segment_len, dtype=torch.bfloat16, device=torch.device(device))
     assert {g.dtype for g in gradient.values()} == {torch.float32}
     assert 1e-4 < textbook.relative_error(gradient, expected) < 0.1
 

@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from config import Config
-from viewer import groups
+from report import step_groups
 
 import browser
 import tiny
@@ -145,12 +145,12 @@ def test_advantages_include_the_overlong_penalty(tmp_path):
     tiny.write_rollouts(tmp_path, [row(1.0), row(1.0, input_ids=[1, 3])])
     loss = {"scale": "none", "overlong_buffer": 2, "overlong_penalty": 0.5}
     config = Config(model={"name": "m"}, infer={"max_new_tokens": 3}, loss=loss)
-    episodes = groups.read_step(tmp_path, 0, config, None, 10_000)["groups"][0]["episodes"]
+    episodes = step_groups(tmp_path, 0, config, None, 10_000)["groups"][0]["episodes"]
     assert [(e["reward"], e["advantage"]) for e in episodes] == [(1, -0.25), (1, 0.25)]
 
 
 def test_a_step_that_vanished_after_it_was_listed_is_called_pruned(tmp_path):
-    assert "pruned" in groups.read_step(tmp_path, 3, Config(model={"name": "m"}), None, 1000)["problem"]
+    assert "pruned" in step_groups(tmp_path, 3, Config(model={"name": "m"}), None, 1000)["problem"]
 
 
 @pytest.mark.parametrize(

@@ -38,7 +38,7 @@ _sigterm = threading.Event()
 class Child:
     name: str
     arguments: list[str]  # for Python
-    environment: dict[str, str]  # on top of ours
+    environment: dict[str, str]  # on top of the launcher's
 
 
 def supervise(children: list[Child]) -> int:

@@ -1,0 +1,89 @@
+"""Read `[CONFIG] [--section.key VALUE ...]` into a pydantic model, and name the key of any mistake.
+
+argparse would refuse a value such as -1e-3, and keys inside a free table.
+"""
+
+import argparse
+import difflib
+import json
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from support.utils import UserError
+
+Keys = dict[str, Any]  # every dotted key, with its type
+Model = TypeVar("Model", bound=BaseModel)
+
+
+def read(model: type[Model], keys: Keys, path: Path, words: list[str], description: str | None) -> Model:
+    """The TOML file at `path`, with the overrides in `words`."""
+    if "-h" in words or "--help" in words:
+        usage = "%(prog)s [CONFIG] [--section.key VALUE ...]"
+        listed = "Keys: " + ", ".join(key for key in keys if not key.startswith(("rewards.", "loss.overlays.")))
+        argparse.ArgumentParser(usage=usage, description=description, epilog=listed).parse_args(["--help"])
+    try:
+        settings = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except (OSError, ValueError) as error:
+        raise UserError(f"Cannot read {path} as a UTF-8 TOML config: {error}") from None
+
+    while words:
+        flag, equals, value = words.pop(0).partition("=")
+        if not flag.startswith("--"):
+            raise UserError(f'Unexpected "{flag}". Name the config first, then overrides as --section.key VALUE.')
+        if not equals and words and not words[0].startswith("--"):
+            value = words.pop(0)
+        elif not equals and keys.get(flag[2:]) is bool:
+            value = "true"
+        elif not equals:
+            raise UserError(f"{flag} needs a value." if flag[2:] in keys else _unknown(flag[2:], keys))
+        _override(settings, flag[2:], value, keys)
+
+    try:
+        return model.model_validate({"model": {}} | settings)  # so that the error asks for model.name
+    except ValidationError as error:
+        # A mistyped key also makes the right one go missing: the typo is the cause.
+        first = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
+        raise UserError(f"{path}: {_explain(first, keys)}") from None
+
+
+def _override(settings: dict[str, Any], key: str, text: str, keys: Keys) -> None:
+    """Set one key. Pydantic converts numbers and booleans; lists and tables are written as JSON."""
+    value: Any = text
+    kind = keys.get(key)
+    in_free_table = kind is None  # such as data.chat_template_kwargs.enable_thinking, where no type is declared
+    if in_free_table or (kind is not str and text.startswith(("[", "{"))):
+        try:
+            value = json.loads(text.lower() if text in ("True", "False") else text)
+        except ValueError:
+            if not in_free_table:
+                raise UserError(f"--{key}: write a list or table as JSON, such as '[\"a\"]'. Got {text}") from None
+    *sections, name = key.split(".")
+    for section in sections:
+        settings = settings.setdefault(section, {})
+        if not isinstance(settings, dict):
+            raise UserError(f"--{key}: {section} is not a section. Set it whole, as --{section} VALUE.")
+    settings[name] = value
+
+
+def _unknown(key: str, keys: Keys) -> str:
+    if key.endswith(("activation_checkpointing", "gradient_checkpointing")):
+        return (
+            f"{key} is not offered: it would run layers again that have already handed on their keys and values. "
+            "Segments save activation memory in its place: remove the key and lower train.segment_len."
+        )
+    same_name = [known for known in keys if known.rpartition(".")[2] == key.rpartition(".")[2].lower()]
+    close = difflib.get_close_matches(key.lower(), same_name or keys, n=1, cutoff=0 if same_name else 0.7)
+    return f"Unknown key {key}. " + (f"Did you mean {close[0]}?" if close else "--help lists the keys.")
+
+
+def _explain(problem: Mapping[str, Any], keys: Keys) -> str:
+    key = ".".join(part for part in problem["loc"] if isinstance(part, str))
+    if problem["type"] == "extra_forbidden":
+        return _unknown(key, keys)
+    if problem["type"] == "missing":
+        return f"{key} is required."
+    return f"{key} is {problem['input']!r}. {problem['msg']}."

@@ -1,0 +1,68 @@
+"""From a rank's batch to its part of the gradient.
+
+segments.py runs the model a piece at a time, and objective.py turns each piece's tokens into a loss on the spot. A
+loss that needs whole rows costs one more forward pass: it is differentiated first, and the pieces get its gradient.
+"""
+
+from collections import defaultdict
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from config import Config
+from loss import kl_divergence
+from modeling import models
+from runfolder.metrics import Metrics
+from support.utils import UserError
+from trainer import objective, ranks, segments
+from trainer.batches import Batch
+from trainer.segments import Policy, Scores, TokenLoss
+
+
+def score_frozen(reference: Policy | None, teacher: Policy | None, batch: Batch, config: Config) -> None:
+    """Add to the batch the log-probabilities that stay fixed over a step's updates."""
+    if reference is not None:
+        batch.ref_logprobs = segments.forward(reference, batch, config.train.segment_len).logprobs
+    if teacher is not None:
+        context = models.context_length(teacher.model.config)
+        for row in batch.rows:
+            if context and len(row.input_ids) > context:
+                raise UserError(
+                    f"{row.where}: {len(row.input_ids)} tokens exceed the teacher's context of {context}. "
+                    "Lower infer.max_new_tokens, or set another loss.teacher."
+                )
+        batch.teacher_logprobs = segments.forward(teacher, batch, config.train.segment_len).logprobs
+
+
+def loss_and_backward(policy: Policy, batch: Batch, grpo_loss: objective.GrpoLoss, config: Config) -> Metrics:
+    """Add this rank's part of the step's gradient to `.grad`. Returns the loss and token metrics over all ranks."""
+    tally: ranks.Tally = defaultdict(list, scored_tokens=[(len(batch.targets), None)])
+    settings, segment_len = config.loss, config.train.segment_len
+    token_loss: TokenLoss = partial(objective.token_loss, batch, settings, grpo_loss, tally)
+    whole_rows = settings.whole_rows or settings.ratio == "sequence"
+    if any(term.from_user() or (whole_rows and term.function != "sft") for term in settings.terms().values()):
+        token_loss = _same_gradient(token_loss, segments.forward(policy, batch, segment_len))
+    elif not batch.rows:  # so that the step has its metrics' names
+        token_loss(batch.advantages, batch.advantages, batch.row_index)
+    scores = segments.forward_backward(policy, batch, segment_len, token_loss, config.train.segment_mode == "detached")
+
+    if batch.start_logprobs is None:
+        batch.start_logprobs, batch.start_entropy = scores.logprobs, scores.entropy
+    mismatch, sampled = kl_divergence(batch.old_logprobs, batch.start_logprobs), ~batch.old_logprobs.isnan()
+    tally["mismatch_kl"].append(objective.masked(mismatch, sampled))
+    tally["mismatch_kl_no_lag"].append(objective.masked(mismatch, sampled & batch.no_lag))
+    found = ranks.add_up(tally)
+    return {"clip_frac": found.get(f"{settings.primary.label()}/clip_frac")} | found
+
+
+def _same_gradient(token_loss: TokenLoss, scores: Scores) -> TokenLoss:
+    """Apply `token_loss` to all tokens at once. Returns a loss for any few of them that has the same gradient."""
+    leaves = [x.clone().requires_grad_() for x in (scores.logprobs, scores.entropy)]
+    token_loss(leaves[0], leaves[1], torch.arange(len(leaves[0]), device=leaves[0].device)).backward()
+
+    def linear(logprobs: Tensor, entropy: Tensor, slots: Tensor) -> Tensor:
+        pairs = zip((logprobs, entropy), leaves, strict=True)
+        return torch.stack([x * leaf.grad[slots] for x, leaf in pairs if leaf.grad is not None]).sum()
+
+    return linear
