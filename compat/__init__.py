@@ -14,6 +14,7 @@ from typing import Any
 from compat import names
 
 PREFIX = __name__.removesuffix("compat")  # "flatgrpo." in the wheel
+_replaced: dict[tuple[ModuleType, str], list[Any]] = {}
 
 
 class Released(ModuleType):
@@ -36,10 +37,19 @@ class Released(ModuleType):
         return getattr(*place)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        setattr(*place, value) if (place := self._place(name)) else super().__setattr__(name, value)
+        if (place := self._place(name)) is None:
+            return super().__setattr__(name, value)
+        _replaced.setdefault(place, []).append(vars(place[0]).get(place[1]))
+        setattr(*place, value)
 
     def __delattr__(self, name: str) -> None:
-        delattr(*place) if (place := self._place(name)) else super().__delattr__(name)
+        """`mock.patch` undoes a patch by deleting it, if it did not find the name in this module's `__dict__`."""
+        if (place := self._place(name)) is None:
+            super().__delattr__(name)
+        elif _replaced.get(place):
+            setattr(*place, _replaced[place].pop())
+        else:
+            delattr(*place)
 
     def __dir__(self) -> list[str]:
         home, moved = names.RELEASED[self.__name__.removeprefix(PREFIX)]

@@ -3,6 +3,7 @@
 import importlib
 import json
 import subprocess
+from unittest import mock
 
 import peft
 import pytest
@@ -12,6 +13,7 @@ from safetensors.torch import load_file
 
 import compat  # noqa: F401 (`make` has done this already)
 from runfolder import storage as new_storage
+from sampler import kvcache
 
 import textbook
 import tiny
@@ -57,6 +59,13 @@ def test_a_reward_file_with_old_imports_and_a_patch_runs(model_folder, tmp_path)
         "def count_a(completion_ids):\n    return length(completion_ids)\n"
     )
     assert tiny.script("run.py", config, "--check").stdout.count("reward -1 (count_a -1); 1 tokens") == 4
+
+
+def test_a_patch_of_an_old_name_reaches_the_new_place_and_is_undone():
+    (before,), usual = old("kvcache"), kvcache.ROWS_TO_COPY
+    with mock.patch.object(before, "FEW_ROWS", usual + 1):
+        assert usual + 1 == kvcache.ROWS_TO_COPY
+    assert kvcache.ROWS_TO_COPY == before.FEW_ROWS == usual
 
 
 def test_the_old_training_loop_makes_the_textbooks_update(model_folder, tmp_path):
