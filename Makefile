@@ -27,9 +27,9 @@ $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 # Has this Python serve the released names that have moved (docs/api.md).
-.venv/startup.pth: compat/startup.pth | $(BIN)/python
-	cp $< "$$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("purelib"))')/flatgrpo-checkout.pth"
-	cp $< $@
+.venv/startup.pth: | $(BIN)/python
+	printf '%s\nimport compat\n' "$(CURDIR)" > $@
+	cp $@ "$$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("purelib"))')/flatgrpo-checkout.pth"
 
 # A copy of each requirements file records that it is installed.
 .venv/requirements-dev.txt: .venv/requirements.txt

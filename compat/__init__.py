@@ -1,13 +1,14 @@
 """Released names that have moved. Importing this package makes them importable again: names.py is the table.
 
-Nothing else in the project imports it. In a checkout, `make` has Python import it at start-up, with startup.pth. In
-the wheel, `import flatgrpo` does. It may import everything, and does so only when an old name is used.
+Nothing else in the project imports it. In a checkout, `make` has Python import it at start-up. In the
+wheel, `import flatgrpo` does. It may import everything, and does so only when an old name is used.
 """
 
 import importlib
 import os
 import sys
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -75,14 +76,22 @@ class Finder:
             file = found.origin if found else None  # a folder of data has none
             if os.path.isfile(table):
                 stayed = names.RELEASED[old := name.removeprefix(PREFIX)][0] == old
-                if file and not stayed:
-                    return None  # a file of the user's
+                if not stayed and (file or (not PREFIX and _is_neighbour(name))):
+                    return None  # the user's
                 spec = ModuleSpec(name, Loader(name, file or table), origin=file or table)
                 spec.has_location = True
                 return spec
             if file:
                 return None
         return None
+
+
+def _is_neighbour(name: str) -> bool:
+    """Whether there is code of that name beside a file that support/userfiles.py has loaded, other than such a file."""
+    modules = [module for key, module in list(sys.modules.items()) if key.startswith("user_") and "." not in key]
+    loaded = {Path(module.__file__) for module in modules if getattr(module, "__file__", None)}  # type: ignore[arg-type]
+    folders = {file.parent for file in loaded}
+    return any({*folder.glob(f"{name}.py"), *folder.glob(f"{name}/*.py")} - loaded for folder in folders)
 
 
 sys.meta_path.insert(sys.meta_path.index(PathFinder), Finder())

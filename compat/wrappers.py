@@ -102,7 +102,7 @@ def choose(
 
 
 def over_ranks(totals: dict[str, Tensor | int], means: dict[str, tuple[Tensor, int]], device: torch.device) -> Metrics:
-    pairs: Means = {name: (total, None) for name, total in totals.items()}
+    pairs: dict[str, tuple[Any, ...]] = {name: (total,) for name, total in totals.items()}
     found = add_up({name: [pair] for name, pair in (pairs | means).items()})
     return {name: found[name] for name in (*totals, *means)}
 

@@ -125,10 +125,8 @@ def _score_batch(rewards: list[Reward], arguments: Columns, timeout: float, stat
     """Synchronous functions run one after the other. Async ones all start together, and are then waited for in turn."""
 
     def call(reward: Reward, rows: slice = slice(None)) -> Any:
-        # TRL's loggers discard what they get: a function of weight 0 is the way to log a number here.
-        extras = dict.fromkeys(("log_extra", "log_metric"), lambda name, value: None)
-        columns = {name: values[rows] for name, values in arguments.items()}
-        return _call(reward, columns | extras | {"trainer_state": SimpleNamespace(**state)})
+        extras = {"trainer_state": SimpleNamespace(**state), "log_extra": _discard, "log_metric": _discard}
+        return _call(reward, {name: values[rows] for name, values in arguments.items()} | extras)
 
     def guarded(reward: Reward, work: Callable[[], Any]) -> Any:
         late = f"did not return in {timeout:g} s"
@@ -213,6 +211,10 @@ def _loop(pid: int) -> asyncio.AbstractEventLoop:
 
 def _finish(result: Any) -> Any:
     return _loop(os.getpid()).run_until_complete(result) if inspect.isawaitable(result) else result
+
+
+def _discard(name: str, value: Any) -> None:
+    """TRL's `log_metric` and `log_extra`. A function of weight 0 is the way to log a number here."""
 
 
 def _checked(reward: Reward, result: Any, arguments: Columns) -> Scores:

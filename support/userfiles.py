@@ -31,9 +31,9 @@ def load_function(spec: str, key: str) -> Callable[..., Any]:
     if module_name not in sys.modules:
         module_spec = importlib.util.spec_from_file_location(module_name, path)
         assert module_spec is not None and module_spec.loader is not None
-        _offer_neighbours(path.parent)
         sys.modules[module_name] = importlib.util.module_from_spec(module_spec)
         try:
+            _offer_neighbours(path.parent)
             module_spec.loader.exec_module(sys.modules[module_name])
         except BaseException:
             del sys.modules[module_name]

@@ -4,7 +4,7 @@
     flatgrpo train | infer | eval [CONFIG] [...]       one trainer rank, one sampler, or an evaluation
     flatgrpo report OUTPUT_DIR                         one HTML page of a run's curves and rollouts
     flatgrpo repetition INPUT --output REPORT.json     find responses that loop
-    flatgrpo init DIR                                  copy the scripts, configs and examples out for editing
+    flatgrpo init DIR                                  copy the code, configs and examples out for editing
 
 Several ranks without `run`: torchrun --nproc-per-node N -m flatgrpo train CONFIG
 

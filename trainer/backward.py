@@ -37,7 +37,7 @@ def score_frozen(reference: Policy | None, teacher: Policy | None, batch: Batch,
 
 def loss_and_backward(policy: Policy, batch: Batch, grpo_loss: objective.GrpoLoss, config: Config) -> Metrics:
     """Add this rank's part of the step's gradient to `.grad`. Returns the loss and token metrics over all ranks."""
-    tally: ranks.Tally = defaultdict(list, scored_tokens=[(len(batch.targets), None)])
+    tally: ranks.Tally = defaultdict(list, scored_tokens=[(len(batch.targets),)])
     settings, segment_len = config.loss, config.train.segment_len
     token_loss: TokenLoss = partial(objective.token_loss, batch, settings, grpo_loss, tally)
     whole_rows = settings.whole_rows or settings.ratio == "sequence"

@@ -61,8 +61,8 @@ def token_loss(
             losses = _user_term(term, inputs, rows, mask, batch, tally) if term.from_user() else -weight * logprobs
             value = (losses * share).sum() + (penalty if primary else 0)
         total = total + value
-        tally[f"{name}/loss"].append(((value - penalty if primary else value).detach(), None))
-    tally["loss"].append((total.detach(), None))
+        tally[f"{name}/loss"].append(((value - penalty if primary else value).detach(),))
+    tally["loss"].append((total.detach(),))
     return total
 
 

@@ -12,7 +12,7 @@ from accelerate import PartialState
 from support.utils import UserError
 
 T = TypeVar("T")
-Tally = dict[str, list[tuple[Any, Any]]]  # for each metric its parts: (sum, count) of a mean, (sum, None) of a total
+Tally = dict[str, list[tuple[Any, ...]]]  # for each metric its parts: (sum, count) of a mean, or (sum,) of a total
 
 
 @dataclass(frozen=True)
@@ -64,11 +64,11 @@ def lowest(world: World, value: int) -> int:
 
 def add_up(tally: Tally) -> dict[str, float | None]:
     """Each metric's total or mean over all ranks. A rank may lack some."""
-    by_rank = [{name: [(float(x), n if n is None else float(n)) for x, n in pairs] for name, pairs in tally.items()}]
+    by_rank = [{name: [float(sum(column)) for column in zip(*pairs, strict=True)] for name, pairs in tally.items()}]
     if dist.is_initialized():
         dist.all_gather_object(by_rank := by_rank * dist.get_world_size(), by_rank[0])
     found: dict[str, float | None] = {}
     for name in sorted(set().union(*by_rank)):
-        sums, counts = zip(*(pair for part in by_rank for pair in part.get(name, ())), strict=True)
-        found[name] = sum(sums) if None in counts else sum(sums) / sum(counts) if any(counts) else None
+        total, *count = map(sum, zip(*(part[name] for part in by_rank if name in part), strict=True))
+        found[name] = total if not count else total / count[0] if count[0] else None
     return found

@@ -38,6 +38,14 @@ def test_neighbours_and_their_packages_import_one_copy_of_each_other(tmp_path):
     assert run(tmp_path, files, "print(load('mine.py:f')())") == "(['helper', 'kit', 'judge'], 3, 'judge')\n"
 
 
+def test_a_neighbour_with_a_name_that_we_only_used_to_have_is_an_ordinary_module(tmp_path):
+    files = {
+        "models.py": "class Judge: pass",
+        "mine.py": "import importlib, pickle\ndef f(): return pickle.dumps(importlib.import_module('models').Judge, 0)",
+    }
+    assert run(tmp_path, files, "print(load('mine.py:f')().split()[:2])") == "[b'cmodels', b'Judge']\n"
+
+
 def test_each_folder_has_its_own_neighbours(tmp_path):
     files = {f"{folder}/common.py": f"name = '{folder}'" for folder in ("a", "a/b", "c")}
     files |= {
