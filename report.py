@@ -134,6 +134,8 @@ def read_metrics(run: Path, notes: list[str]) -> dict[int, dict[str, Any]]:
 def read_evals(run: Path, notes: list[str]) -> dict[int, dict[str, Any]]:
     records = {}
     for step, path in storage.numbered(run / "evals").items():
+        if path.suffix != ".json":
+            continue
         with suppress(FileNotFoundError):  # a resume has just moved it aside
             records[step] = _json_object(path.read_bytes())
             if not records[step]:

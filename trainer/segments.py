@@ -70,7 +70,7 @@ def forward_backward(
     """Add the gradient of the summed `token_loss`, which gets each token once, to the parameters' `.grad`.
 
     `detached` runs each piece once and lets no gradient into the pieces before it. The loss is the same, but the
-    gradient is not exact.
+    gradient is not exact. With no `token_loss` it only scores, which is how `forward` uses it.
     """
     scores = Scores(torch.full_like(batch.advantages, torch.nan), torch.full_like(batch.advantages, torch.nan))
     past: list[Past] = []

@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from config import Config
-from report import step_groups
+from report import read_evals, step_groups
 
 import browser
 import tiny
@@ -169,3 +169,10 @@ def test_bad_input_gets_one_clear_line(tmp_path, config, words, message):
         (tmp_path / "config.json").write_text(config)
     result = tiny.script("report.py", *words, cwd=tmp_path, check=False)
     assert result.returncode == 1 and message in result.stdout and result.stdout.count("\n") == 1
+
+
+def test_only_json_files_count_as_evaluations(tmp_path):
+    for name in ("step_000001", "step_000002"):  # as a user may keep results of their own
+        (tmp_path / "evals" / name).mkdir(parents=True)
+    (tmp_path / "evals" / "step_000002.json").write_text('{"reward": 1}')
+    assert read_evals(tmp_path, notes := []) == {2: {"reward": 1}} and not notes
