@@ -50,6 +50,7 @@ class DataConfig(Source):
     prompt_template: str = ""
     bad_prompts: Literal["refuse", "skip"] = "refuse"
     messages_column: str = ""
+    tools_column: str = "tools"
     chat_template_kwargs: dict[str, Any] = {}
     fake: bool = False
     fake_prompt_len: PositiveInt = 32
@@ -83,6 +84,9 @@ class InferConfig(Section):
     resample_rounds: Int0 = 0
     reward_timeout: PositiveFloat = 600.0
     reward_concurrency: PositiveInt = 16
+    reward_retries: Int0 = 2
+    reward_pause: Float0 = 1.0
+    on_reward_error: Literal["stop", "invalid"] = "stop"
 
 
 class TrainConfig(Section):

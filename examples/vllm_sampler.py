@@ -18,10 +18,11 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 import processes
 from config import Config, check_sampling, load_config
 from infer import next_job
-from prompting import prompts
+from prompting import prompts, templates, transcript
 from runfolder import rollouts, versions
 from sampler.task import Task, load_task
 from scoring import rewards
+from scoring.retries import OnError
 from support.utils import UserError, wait_for
 
 
@@ -82,16 +83,19 @@ def main() -> None:
 def roll_out(llm: LLM, task: Task, config: Config, step: int) -> list[dict[str, Any]]:
     infer = config.infer
     asked = prompts.draw(task.train, [step * infer.prompts_per_step + i for i in range(infer.prompts_per_step)])
-    settings = SamplingParams(
-        n=infer.group_size, temperature=infer.temperature, max_tokens=infer.max_new_tokens, stop=infer.stop, logprobs=0
-    )
+    ends = {task.tokenizer.eos_token_id} - {None}
+    ends |= templates.end_of_turn(task.tokenizer, ends)
+    unsaid = transcript.unsaid_tokens(task.tokenizer, ends)
+    limits = {"max_tokens": infer.max_new_tokens, "stop": infer.stop, "stop_token_ids": list(ends)}
+    settings = SamplingParams(n=infer.group_size, temperature=infer.temperature, logprobs=0, **limits)
     outputs = llm.generate([{"prompt_token_ids": prompt.ids} for prompt in asked], settings, use_tqdm=False)
 
     records, arguments = [], []
     for group_id, (prompt, output) in enumerate(zip(asked, outputs, strict=True)):
         for sample in output.outputs:
             ids = list(sample.token_ids)  # the stop token is among them, though vLLM's own text leaves it out
-            text = task.tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+            said = ids[:-1] if sample.finish_reason == "stop" and not isinstance(sample.stop_reason, str) else ids
+            text = transcript.decode_after(prompt.ids, [token for token in said if token not in unsaid], task.tokenizer)
             logprobs = [entry[token].logprob for token, entry in zip(ids, sample.logprobs, strict=True)]
             records.append(
                 {
@@ -108,7 +112,8 @@ def roll_out(llm: LLM, task: Task, config: Config, step: int) -> list[dict[str, 
             reply = text if isinstance(prompt.content, str) else [{"role": "assistant", "content": text}]
             arguments.append(prompt.columns | {"prompts": prompt.content, "completions": reply, "completion_ids": ids})
     columns = {name: [row[name] for row in arguments] for name in arguments[0]}
-    scores = rewards.score(task.rewards, columns, infer.reward_timeout, infer.reward_concurrency)
+    on_error = OnError(infer.reward_retries, infer.reward_pause, infer.on_reward_error == "invalid")
+    scores = rewards.score(task.rewards, columns, infer.reward_timeout, infer.reward_concurrency, on_error)
     return [record | score for record, score in zip(records, scores, strict=True)]
 
 

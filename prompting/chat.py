@@ -4,7 +4,6 @@ Templates such as Qwen3's strip the reasoning from earlier turns. To keep a turn
 place of its content, and put the content back afterwards.
 """
 
-import json
 import re
 import uuid
 from collections.abc import Iterable
@@ -14,29 +13,32 @@ import jinja2
 from transformers import PreTrainedTokenizerBase as Tokenizer
 
 from config import Config
-from prompting import toolcalls
+from prompting import templates, toolcalls
+from prompting.messages import Schema, name_of
 from prompting.toolcalls import Message
 from support.utils import UserError, brief
 
 MARK = uuid.uuid4().hex  # no model or dataset writes this
 EMPTY_REASONING = r"(?:<think>\s*)?(?:</think>\s*)?"
-ROLES = ("system", "developer", "user", "assistant", "tool")
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 
 
-def checked(value: Any, tokenizer: Tokenizer, where: str, complaint: str) -> list[Message]:
-    """A cell's messages. `complaint` says what the cell must be, with {} for "a list of messages, not this"."""
-    messages = []
-    for message in value if isinstance(value, list) else [None]:
-        if not (isinstance(message, dict) and "role" in message and message.keys() & {"content", "tool_calls"}):
-            found = f'a list of {{"role", "content"}} messages, not {json.dumps(value, default=str)[:80]}'
-            raise UserError(f"{where}: {complaint.format(found)}")
-        role = str(message["role"]).strip().lower()  # templates pass over one such as "User" without a word
-        if role not in ROLES and not re.search(f"['\"]{re.escape(role)}['\"]", str(tokenizer.chat_template)):
-            raise UserError(f'{where} has the role "{role}". Use one of {", ".join(ROLES)}.')
-        # Arrow gives every message the keys of all the others, as None, and templates test whether a key is there.
-        messages.append({key: item for key, item in message.items() if item is not None} | {"role": role})
-    return messages
+def with_tools(config: Config, schemas: list[Schema]) -> Config:
+    """The settings for one row's conversation: the template gets its tools, and then those that every row has."""
+    if not schemas:
+        return config
+    names = set(map(name_of, schemas))
+    tools = schemas + [schema for schema in _options(config).get("tools") or () if name_of(schema) not in names]
+    data = config.data.model_copy(update={"chat_template_kwargs": config.data.chat_template_kwargs | {"tools": tools}})
+    return config.model_copy(update={"data": data})
+
+
+def check_described(schemas: list[Schema], text: str, where: str) -> None:
+    if unseen := [name for name in map(name_of, schemas) if name not in text]:
+        raise UserError(
+            f'{where}: the chat template does not tell the model about the tool "{unseen[0]}". '
+            'Set chat.template to one that lists `tools`, or data.tools_column to "" to go without them.'
+        )
 
 
 def render(messages: list[Message], tokenizer: Tokenizer, config: Config, where: str) -> str:
@@ -114,11 +116,14 @@ def _render(
     return re.sub(rf"{EMPTY_REASONING}{MARK}(\d+){MARK}(\s*)", restore, text) if contents else text
 
 
+def _options(config: Config) -> dict[str, Any]:
+    tools = [tool.schema for tool in toolcalls.load(config.chat.tools).values()]
+    return ({"tools": tools} if tools else {}) | config.data.chat_template_kwargs
+
+
 def _apply(messages: list[Message], tokenizer: Tokenizer, config: Config, where: str, **options: Any) -> str:
-    if config.chat.tools:
-        options["tools"] = [tool.schema for tool in toolcalls.load(config.chat.tools).values()]
-    options |= config.data.chat_template_kwargs
+    shown = [templates.adapted(message, tokenizer) for message in messages]
     try:
-        return str(tokenizer.apply_chat_template(messages, tokenize=False, **options))
+        return str(tokenizer.apply_chat_template(shown, tokenize=False, **options | _options(config)))
     except (jinja2.TemplateError, TypeError, ValueError) as error:
         raise UserError(f"{where}: the chat template refuses these messages ({brief(error)}).") from None

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
 
@@ -11,7 +11,8 @@ from datasets import Dataset
 from transformers import PreTrainedTokenizerBase as Tokenizer
 
 from config import Config
-from prompting import chat, tables
+from prompting import chat, messages, tables
+from prompting.messages import Schema, is_blank
 from support.utils import UserError, log
 
 CHECK_ROWS, CHECK_BYTES = 10_000, 10_000_000  # the most that is tokenised before a run
@@ -19,6 +20,8 @@ STAND_INS = 10_000  # rows to try in place of a skipped one
 NOT_A_PROMPT = "the prompt must be text or {}. Check data.prompt_column, and give each prompt its own row."
 VERL_ANSWER = "reward_model.ground_truth"
 FIELD = re.compile(r"\{(\{[^{}]*\})\}|(?<!\\boxed)\{([^\W\d][\w .-]*)\}")  # {{text}} or {column}
+HALF_A_CHARACTER = re.compile(r"[\ud800-\udfff]")  # JSON can spell these, and no tokenizer takes them
+UNREADABLE = 2**31 - 1  # as the size of a prompt, so that it is among those that are checked
 Content = str | list[dict[str, Any]]
 
 
@@ -29,6 +32,8 @@ class Prompt:
     text: str  # as the model gets it
     ids: list[int]
     columns: dict[str, Any]  # the rest of its row, and its text as `rendered_prompt`
+    tools: list[Schema] = field(default_factory=list)  # those of data.tools_column
+    fault: str = ""  # why the model cannot read it, if it cannot
 
 
 @dataclass
@@ -40,15 +45,18 @@ class Prompts:
     config: Config
     tokenizer: Tokenizer
     context: int | None
+    vocab_size: int | None = None  # the model's, which may be less than the tokenizer's
 
 
-def load(config: Config, section: str, tokenizer: Tokenizer, context: int | None) -> Prompts:
+def load(
+    config: Config, section: str, tokenizer: Tokenizer, context: int | None, vocab_size: int | None = None
+) -> Prompts:
     """The prompts of the "data" or the "eval" section."""
     source = config.data if section == "data" else config.eval
     dataset = tables.load(source, section, _fields(config))
     if section == "eval" and 0 < config.eval.max_prompts < len(dataset):
         dataset = dataset.select(range(config.eval.max_prompts))
-    prompts = Prompts(source.path, dataset, config, tokenizer, context)
+    prompts = Prompts(source.path, dataset, config, tokenizer, context, vocab_size)
     for name in _fields(config):
         if not _find(prompts, name):
             template = f"Fix data.prompt_template, where {{{{{name}}}}} gives the text {{{name}}}."
@@ -72,11 +80,10 @@ def reward_columns(prompts: Prompts) -> dict[str, str]:
 def take(prompts: Prompts, indices: Sequence[int]) -> list[Prompt]:
     """Render and tokenise some rows. Those that cannot be sampled from are refused, or left out."""
     taken = _tokenise(prompts, indices)
-    empty = [prompt.id for prompt in taken if not prompt.ids]
-    long = [prompt for prompt in taken if _too_long(prompts, prompt)]
-    if (empty or long) and prompts.config.data.bad_prompts == "refuse":
-        raise _refusal(prompts, empty, long)
-    return [prompt for prompt in taken if prompt.ids and not _too_long(prompts, prompt)]
+    bad = {prompt.id: prompt for prompt in taken if _is_bad(prompts, prompt)}
+    if bad and prompts.config.data.bad_prompts == "refuse":
+        raise _refusal(prompts, [], list(bad.values()))
+    return [prompt for prompt in taken if prompt.id not in bad]
 
 
 def check_all(prompts: Prompts) -> None:
@@ -84,30 +91,59 @@ def check_all(prompts: Prompts) -> None:
     sizes = np.zeros(len(prompts.dataset), np.int32)
     answer, unanswered = reward_columns(prompts).get("answer"), np.zeros(len(sizes), bool)
     for first in range(0, len(sizes), 1000):
-        table = prompts.dataset[first : first + 1000]
-        sizes[first : first + 1000] = list(map(_size, _contents(prompts, table, range(first, first + 1000))))
-        unanswered[first : first + 1000] = list(map(_blank, _column(table, answer))) if answer else False
+        table, rows = prompts.dataset[first : first + 1000], range(first, first + 1000)
+        sizes[first : first + 1000] = list(map(_size, _contents(prompts, table, rows), tools_of(prompts, table, rows)))
+        unanswered[first : first + 1000] = list(map(is_blank, _column(table, answer))) if answer else False
     if unanswered.any():
         log(f"{prompts.name} has rows with no answer: {unanswered.sum():,}; first at row {unanswered.argmax() + 1}.")
-    empty, long = np.flatnonzero(sizes == 0).tolist(), []
+    empty, bad = np.flatnonzero(sizes == 0).tolist(), []
     longest = np.argsort(-sizes, kind="stable")[: min(CHECK_ROWS, len(sizes) - len(empty))]
-    longest = longest[np.cumsum(sizes[longest]) - sizes[longest] < CHECK_BYTES].tolist()
+    counted = np.where(sizes[longest] == UNREADABLE, 0, sizes[longest])
+    longest = longest[np.cumsum(counted) - counted < CHECK_BYTES].tolist()
     whole = len(longest) + len(empty) == len(sizes)
     for first in range(0, len(longest), 100):
         taken = _tokenise(prompts, longest[first : first + 100])
-        empty += [prompt.id for prompt in taken if not prompt.ids]
-        long += [prompt for prompt in taken if _too_long(prompts, prompt)]
-        if len(taken[-1].text.encode()) < _room(prompts):  # a token is at least a byte, so the rest fit too
-            whole = True
+        bad += [prompt for prompt in taken if _is_bad(prompts, prompt)]
+        if not taken[-1].fault and len(taken[-1].text.encode()) < _room(prompts):
+            whole = True  # a token is at least a byte, so the rest fit too
             break
     if not whole:
         log(f"{prompts.name}: only the {len(longest):,} longest prompts were checked for length. More may be too long.")
-    if len(empty) + len(long) == len(sizes):
-        raise UserError(f"{_tally(prompts, empty, long)} No prompt is left. Fix them, or lower infer.max_new_tokens.")
-    if (empty or long) and prompts.config.data.bad_prompts == "refuse":
-        raise _refusal(prompts, empty, long)
-    if empty or long:
-        log(f"{_tally(prompts, empty, long)} They are skipped.")
+    if len(empty) + len(bad) == len(sizes):
+        lower = ", or lower infer.max_new_tokens" if any(prompt.ids for prompt in bad) else ""
+        raise UserError(f"{_tally(prompts, empty, bad)} No prompt is left. Fix them{lower}.")
+    if (empty or bad) and prompts.config.data.bad_prompts == "refuse":
+        raise _refusal(prompts, empty, bad)
+    if empty or bad:
+        log(f"{_tally(prompts, empty, bad)} They are skipped.")
+
+
+def tools_of(prompts: Prompts, table: dict[str, list[Any]], indices: Sequence[int]) -> list[list[Schema]]:
+    """The tools of each row. Where there is no chat, or the prompt is made of them, a column `tools` is just data."""
+    settings, count = prompts.config.data, len(next(iter(table.values())))
+    name = _find(prompts, settings.tools_column) if settings.tools_column else None
+    if name is None and settings.tools_column not in ("", "tools"):
+        raise _no_column(prompts, settings.tools_column, "Set data.tools_column.")
+    if name is None or not prompts.tokenizer.chat_template or settings.tools_column in _fields(prompts.config):
+        return [[] for _ in range(count)]
+    cells = zip(indices, _column(table, name), strict=False)
+    return [messages.schemas(cell, where(prompts, index)) for index, cell in cells]
+
+
+def fault(prompts: Prompts, text: str = "", ids: Sequence[int] = ()) -> str:
+    """Why the tokenizer cannot read this text or the model these tokens, or nothing."""
+    if half := HALF_A_CHARACTER.search(text):
+        return f"holds half of a character ({half[0]!a}), as when an emoji is cut in two"
+    if prompts.vocab_size and (token := max(ids, default=0)) >= prompts.vocab_size:
+        return f"holds the token {prompts.tokenizer.convert_ids_to_tokens(token)}, for which the model has no embedding"
+    return ""
+
+
+def with_system_prompt(prompts: Prompts, conversation: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    if (text := prompts.config.data.system_prompt) and conversation and conversation[0]["role"] != "system":
+        system = messages.checked([{"role": "system", "content": text}], prompts.tokenizer, "data.system_prompt", "{}")
+        return system + conversation
+    return conversation
 
 
 def draw(prompts: Prompts, places: Sequence[int]) -> list[Prompt]:
@@ -156,9 +192,19 @@ def _too_long(prompts: Prompts, prompt: Prompt) -> bool:
     return len(prompt.ids) > max(0, _room(prompts))
 
 
-def _tally(prompts: Prompts, empty: list[int], long: list[Prompt]) -> str:
-    first = min(empty + [prompt.id for prompt in long]) + 1
-    tally = f"{prompts.name} has bad prompts: {len(empty):,} empty, {len(long):,} too long; first at row {first}."
+def _is_bad(prompts: Prompts, prompt: Prompt) -> bool:
+    return not prompt.ids or _too_long(prompts, prompt)
+
+
+def _tally(prompts: Prompts, empty: list[int], bad: list[Prompt]) -> str:
+    """`empty` are rows that have no Prompt among the `bad` ones."""
+    long, faulty = [prompt for prompt in bad if prompt.ids], [prompt for prompt in bad if prompt.fault]
+    counts = f"{len(empty) + len(bad) - len(long) - len(faulty):,} empty, {len(long):,} too long"
+    counts += f", {len(faulty):,} unreadable" if faulty else ""
+    tally = f"{prompts.name} has bad prompts: {counts}; first at row {min(empty + [p.id for p in bad]) + 1}."
+    if faulty:
+        first = min(faulty, key=lambda prompt: prompt.id)
+        tally += f" The prompt of row {first.id + 1} {first.fault}."
     if not long:
         return tally
     limit = "chat.max_tokens" if prompts.context == prompts.config.chat.max_tokens else "the model's context"
@@ -169,9 +215,9 @@ def _tally(prompts: Prompts, empty: list[int], long: list[Prompt]) -> str:
     )
 
 
-def _refusal(prompts: Prompts, empty: list[int], long: list[Prompt]) -> UserError:
-    lower = " lower infer.max_new_tokens," if long else ""
-    return UserError(f'{_tally(prompts, empty, long)} Fix them,{lower} or set data.bad_prompts = "skip".')
+def _refusal(prompts: Prompts, empty: list[int], bad: list[Prompt]) -> UserError:
+    lower = " lower infer.max_new_tokens," if any(prompt.ids for prompt in bad) else ""
+    return UserError(f'{_tally(prompts, empty, bad)} Fix them,{lower} or set data.bad_prompts = "skip".')
 
 
 def _fields(config: Config) -> list[str]:
@@ -211,10 +257,11 @@ def _contents(prompts: Prompts, table: dict[str, list[Any]], indices: Sequence[i
     for index, *values in zip(indices, *columns.values(), strict=False):
         row = dict(zip(columns, values, strict=True))
         cell = row.get(settings.prompt_column)
-        if isinstance(cell, list) or not (isinstance(cell, str | None) or settings.prompt_template):
-            cell = chat.checked(cell, prompts.tokenizer, where(prompts, index), NOT_A_PROMPT)
+        is_text = not messages.is_spelled_out(cell) if isinstance(cell, str) else is_blank(cell)
+        if isinstance(cell, list) or not (is_text or (settings.prompt_template and not isinstance(cell, str))):
+            cell = messages.checked(cell, prompts.tokenizer, where(prompts, index), NOT_A_PROMPT)
             row[settings.prompt_column] = cell
-        if _says_nothing(cell) if settings.prompt_column in row else all(map(_blank, values)):
+        if _says_nothing(cell) if settings.prompt_column in row else all(map(is_blank, values)):
             contents.append("")
         else:
             contents.append(_fill(settings.prompt_template, row, settings.prompt_column))
@@ -227,60 +274,60 @@ def _fill(template: str, row: dict[str, Any], prompt_column: str) -> Any:
     if not template:
         return cell
     if not isinstance(cell, list):
-        return FIELD.sub(lambda field: field[1] or ("" if row[field[2]] is None else str(row[field[2]])), template)
+        return FIELD.sub(lambda field: field[1] or _cell_text(row[field[2]]), template)
     last = max((place for place, message in enumerate(cell) if message["role"] == "user"), default=0)
-    text = _fill(template, row | {prompt_column: _words(cell[last])}, prompt_column)
+    text = _fill(template, row | {prompt_column: cell[last]["content"]}, prompt_column)
     return [*cell[:last], cell[last] | {"content": text}, *cell[last + 1 :]]
 
 
-def _words(message: dict[str, Any]) -> str:
-    content = message.get("content")
-    if isinstance(content, list):
-        return "".join(str(part.get("text") or "") if isinstance(part, dict) else str(part) for part in content)
-    return "" if content is None else str(content)
-
-
-def _blank(value: Any) -> bool:
-    return not value.strip() if isinstance(value, str) else value is None
+def _cell_text(cell: Any) -> str:
+    return "" if is_blank(cell) and not isinstance(cell, str) else str(cell)
 
 
 def _says_nothing(content: Any) -> bool:
     if not isinstance(content, list):
-        return _blank(content)
+        return is_blank(content)
     asked = [message for message in content if message["role"] == "user"] or content
-    return all(_blank(_words(message)) for message in asked)
+    return all(is_blank(message["content"]) for message in asked)
 
 
-def _size(content: Content) -> int:
+def _size(content: Content, tools: list[Schema]) -> int:
     """In bytes, which follow tokens more closely than characters do. A message's frame takes about 16."""
-    text = content if isinstance(content, str) else "".join(" " * 16 + _words(message) for message in content)
-    return len(text.encode(errors="replace"))
+    text = content if isinstance(content, str) else "".join(" " * 16 + message["content"] for message in content)
+    calls = [] if isinstance(content, str) else [m["tool_calls"] for m in content if "tool_calls" in m]
+    try:
+        return len(text.encode()) + (len(str([tools, calls])) if text and (tools or calls) else 0)
+    except UnicodeEncodeError:
+        return UNREADABLE
 
 
 def _tokenise(prompts: Prompts, indices: Sequence[int]) -> list[Prompt]:
-    """A prompt for each row. An empty one has no ids."""
+    """A prompt for each row. An empty or unreadable one has no ids."""
     if not indices:
         return []
-    table = prompts.dataset[list(indices)]
+    table, taken = prompts.dataset[list(indices)], []
     columns = {key: _column(table, name) for key, name in reward_columns(prompts).items()}
-    taken = [
-        Prompt(index, *_render(prompts, content, index), [], {key: values[place] for key, values in columns.items()})
-        for place, (index, content) in enumerate(zip(indices, _contents(prompts, table, indices), strict=True))
-    ]
-    start = _start_tokens(prompts.tokenizer)
-    encoded = prompts.tokenizer([prompt.text for prompt in taken], add_special_tokens=False, verbose=False)
+    rows = zip(indices, _contents(prompts, table, indices), tools_of(prompts, table, indices), strict=True)
+    for place, (index, content, tools) in enumerate(rows):
+        content, text = _render(prompts, content, tools, index)
+        own = {key: values[place] for key, values in columns.items()} | {"rendered_prompt": text}
+        taken.append(Prompt(index, content, text, [], own, tools, fault(prompts, text)))
+    start, texts = _start_tokens(prompts.tokenizer), ["" if prompt.fault else prompt.text for prompt in taken]
+    encoded = prompts.tokenizer(texts, add_special_tokens=False, verbose=False)
     for prompt, ids in zip(taken, encoded["input_ids"], strict=True):
         # A chat template writes its own start token, and so may the author of a text prompt.
-        prompt.ids = start + ids if ids and isinstance(prompt.content, str) and ids[: len(start)] != start else ids
-        prompt.columns["rendered_prompt"] = prompt.text
+        ids = start + ids if ids and isinstance(prompt.content, str) and ids[: len(start)] != start else ids
+        prompt.fault = prompt.fault or fault(prompts, ids=ids)
+        prompt.ids = [] if prompt.fault else ids
     return taken
 
 
-def _render(prompts: Prompts, content: Content, index: int) -> tuple[Content, str]:
+def _render(prompts: Prompts, content: Content, tools: list[Schema], index: int) -> tuple[Content, str]:
     """A row's prompt as reward functions get it, and as the model gets it."""
-    config, settings = prompts.config, prompts.config.data
+    config, settings = chat.with_tools(prompts.config, tools), prompts.config.data
     if isinstance(content, str):
-        if not (content and (settings.chat or settings.system_prompt or config.chat.tools or config.chat.environment)):
+        is_chat = settings.chat or settings.system_prompt or tools or config.chat.tools or config.chat.environment
+        if not (content and is_chat):
             return content, content
         content = [{"role": "user", "content": content}]
     if not prompts.tokenizer.chat_template:
@@ -288,6 +335,7 @@ def _render(prompts: Prompts, content: Content, index: int) -> tuple[Content, st
             f"{where(prompts, index)} is a chat prompt, but the tokenizer has no chat template. "
             "Use an instruct model, or text without data.chat and data.system_prompt."
         )
-    if settings.system_prompt and content[0]["role"] != "system":
-        content = [{"role": "system", "content": settings.system_prompt}, *content]
-    return content, chat.render(content, prompts.tokenizer, config, where(prompts, index))
+    content = with_system_prompt(prompts, content)
+    text = chat.render(content, prompts.tokenizer, config, where(prompts, index))
+    chat.check_described(tools, text, where(prompts, index))
+    return content, text

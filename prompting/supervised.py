@@ -6,26 +6,29 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase as Tokenizer
 
 from config import Config
-from prompting import chat, prompts, tables, transcript
+from prompting import chat, messages, prompts, tables, transcript
 from prompting.prompts import Prompts
-from prompting.toolcalls import Message
 from prompting.transcript import Transcript
 from support.utils import UserError, log
 
+NOT_A_CONVERSATION = "a conversation must be {}. Check data.messages_column."
 
-def load(config: Config, tokenizer: Tokenizer, max_tokens: int | None, check: bool) -> Prompts:
-    dataset, column = tables.load(config.data, "data"), config.data.messages_column
+
+def load(
+    config: Config, tokenizer: Tokenizer, max_tokens: int | None, check: bool, vocab_size: int | None = None
+) -> Prompts:
+    dataset, column = tables.load(config.data, "data", [config.data.messages_column]), config.data.messages_column
     if column not in dataset.column_names:
         raise UserError(
             f'{config.data.path} has no column "{column}". '
             f"Its columns: {', '.join(dataset.column_names)}. Set data.messages_column."
         )
-    source = Prompts(config.data.path, dataset, config, tokenizer, max_tokens)
+    source = Prompts(config.data.path, dataset, config, tokenizer, max_tokens, vocab_size)
     skipped = [index + 1 for index in range(len(dataset)) if check and not take(source, index)]  # now, not hours in
     if len(skipped) == len(dataset):
         raise UserError(f'{source.name} has no usable conversation. Set data.bad_prompts to "refuse" to see why.')
     if skipped:
-        log(f"{source.name}: skipping {len(skipped)} empty or over-long conversations, the first in row {skipped[0]}.")
+        log(f"{source.name}: skipping {len(skipped)} conversations that are bad, the first in row {skipped[0]}.")
     return source
 
 
@@ -37,52 +40,39 @@ def records(source: Prompts, step: int, group_ids: list[int]) -> list[dict[str, 
 
 
 def take(source: Prompts, index: int) -> list[dict[str, Any]]:
-    """One conversation's rows: none if it is empty or too long and `data.bad_prompts` skips it."""
-    config, tokenizer, where = source.config, source.tokenizer, prompts.where(source, index)
-    messages = _messages(source.dataset[index][config.data.messages_column], tokenizer, config, where)
-    turns = [i for i, message in enumerate(messages) if i > 0 and message["role"] == "assistant"]
+    """One conversation's rows: none if it is empty, too long or unreadable and `data.bad_prompts` skips it."""
+    tokenizer, where, table = source.tokenizer, prompts.where(source, index), source.dataset[index : index + 1]
+    (cell,), (tools,) = table[source.config.data.messages_column], prompts.tools_of(source, table, [index])
+    given = [] if messages.is_blank(cell) else messages.checked(cell, tokenizer, where, NOT_A_CONVERSATION)
+    conversation, config = prompts.with_system_prompt(source, given), chat.with_tools(source.config, tools)
+    turns = [i for i, message in enumerate(conversation) if i > 0 and message["role"] == "assistant"]
     rows: list[Transcript] = []
     for turn in turns:
-        if messages[turn - 1]["role"] == "assistant":
+        if conversation[turn - 1]["role"] == "assistant":
             raise UserError(f"{where}: messages {turn} and {turn + 1} are both the assistant's. Join them.")
-        context, text = chat.render_turn(messages[: turn + 1], tokenizer, config, where)
-        if messages[turn].get("tool_calls") and "tool_calls" not in str(tokenizer.chat_template):
-            raise UserError(f"{where}: the chat template leaves out tool_calls. Set chat.template to another.")
+        context, text = chat.render_turn(conversation[: turn + 1], tokenizer, config, where)
+        chat.check_described(tools, context, where)
+        if fault := prompts.fault(source, context + text):
+            return _bad(source, f"{where}: it {fault}")
         text = _ended(text, tokenizer, config.infer.stop)
         transcript.move_on(rows, context, tokenizer, limit=None)
         transcript.append(rows[-1], text, transcript.encode_after(context, text, tokenizer), trained=True)
         rows[-1].turns.append(text)
 
-    longest = max((len(row.ids) for row in rows), default=0)
-    if not rows or longest > (source.context or longest):
-        if config.data.bad_prompts == "skip":
-            return []
-        problem = f"{longest} tokens exceed the limit of {source.context}" if rows else "the assistant never replies"
-        raise UserError(f'{where}: {problem}. Fix or remove the row, or set data.bad_prompts to "skip".')
-    common = {"prompt_id": index, "messages": json.dumps(messages[turns[0] :], default=str)}
+    if not rows:
+        return _bad(source, f"{where}: the assistant never replies")
+    if (longest := max(len(row.ids) for row in rows)) > (source.context or longest):
+        return _bad(source, f"{where}: {longest} tokens exceed the limit of {source.context}")
+    if fault := prompts.fault(source, ids=[max(row.ids) for row in rows]):
+        return _bad(source, f"{where}: it {fault}")
+    common = {"prompt_id": index, "messages": json.dumps(conversation[turns[0] :], default=str)}
     return [transcript.columns(row) | common for row in rows]
 
 
-def _messages(value: Any, tokenizer: Tokenizer, config: Config, where: str) -> list[Message]:
-    if isinstance(value, str):  # as a CSV file holds it
-        try:
-            value = json.loads(value or "[]")
-        except ValueError:
-            value = value[:80]
-    else:
-        value = _without_nulls(value or [])
-    given = chat.checked(value, tokenizer, where, "a conversation must be {}. Check data.messages_column.")
-    messages = [message | {"content": message.get("content") or ""} for message in given]
-    if config.data.system_prompt and messages and messages[0]["role"] != "system":
-        messages.insert(0, {"role": "system", "content": config.data.system_prompt})
-    return messages
-
-
-def _without_nulls(value: Any) -> Any:
-    """Arrow gives every message the keys of all the others as None, and every call the arguments of all the others."""
-    if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
+def _bad(source: Prompts, problem: str) -> list[dict[str, Any]]:
+    if source.config.data.bad_prompts == "refuse":
+        raise UserError(f'{problem}. Fix or remove the row, or set data.bad_prompts to "skip".')
+    return []
 
 
 def _ended(text: str, tokenizer: Tokenizer, stop: list[str]) -> str:

@@ -3,9 +3,7 @@
 What the model wrote is only ever data: a name to look up, and arguments for the function of that name.
 """
 
-import asyncio
 import copy
-import inspect
 import json
 import re
 from collections.abc import Callable, Sequence
@@ -16,7 +14,7 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase as Tokenizer
 from transformers.utils import chat_template_utils
 
-from support.userfiles import load_function
+from support.userfiles import awaited, load_function
 from support.utils import UserError, brief
 
 Message = dict[str, Any]
@@ -115,8 +113,7 @@ def answer(call: dict[str, Any] | None, tools: dict[str, Tool], tokenizer: Token
     try:
         if call["name"] not in tools:
             raise LookupError(f"there is no such tool. The tools: {', '.join(tools)}.")
-        result = tools[call["name"]].function(**copy.deepcopy(call["arguments"]))
-        result = asyncio.run(result) if inspect.iscoroutine(result) else result
+        result = awaited(tools[call["name"]].function(**copy.deepcopy(call["arguments"])))
         text = result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
     except (Exception, SystemExit) as error:
         text = f"Error: {type(error).__name__}: {error}"

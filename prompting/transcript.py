@@ -63,6 +63,11 @@ def decode_after(before: list[int], ids: list[int], tokenizer: Tokenizer) -> str
     return whole[len(head) :] if whole.startswith(head) else alone
 
 
+def unsaid_tokens(tokenizer: Tokenizer, end_tokens: set[int]) -> set[int]:
+    """What a completion's text leaves out: ends and padding. One that is an ordinary piece of text stays."""
+    return (end_tokens | {tokenizer.pad_token_id}) & tokenizer.added_tokens_decoder.keys()
+
+
 def columns(row: Transcript) -> dict[str, Any]:
     """What sampled and given rows have in common in the rollout format."""
     return {

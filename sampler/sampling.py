@@ -19,6 +19,7 @@ from transformers import PreTrainedTokenizerBase as Tokenizer
 
 from config import CompactionConfig, InferConfig
 from modeling import attention
+from prompting import templates, transcript
 from runfolder import compaction
 from sampler import kvcache
 from support.utils import UserError
@@ -32,7 +33,7 @@ class Completion:
     ids: list[int] = field(default_factory=list)  # as sampled, the stop token included
     logprobs: list[float] = field(default_factory=list)
     finish_reason: str = ""  # "stop" or "length"; empty until then
-    text: str = ""
+    text: str = ""  # all but end and padding tokens, as it follows the prompt
     evictions: list[dict[str, int]] = field(default_factory=list)
 
 
@@ -61,7 +62,8 @@ def sample(
     if window.window_size:
         attention.require_fast_path(model, "compaction.window_size is set")
     per_call = max(1, settings.batch_size // settings.group_size) if fast else 1
-    stops = _stop_rule(model, tokenizer, settings.stop)
+    end_ids = end_tokens(model, tokenizer)
+    stops, unsaid = _stop_rule(end_ids, tokenizer, settings.stop), transcript.unsaid_tokens(tokenizer, end_ids)
     completions: list[Completion] = []
     # `generate` fills whatever we leave unset from the model's own defaults, so those go away while we sample.
     defaults, model.generation_config = model.generation_config, GenerationConfig()
@@ -80,9 +82,9 @@ def sample(
     finally:
         model.generation_config = defaults
     for index, completion in enumerate(completions):
-        prompt_len = len(prompts[index // settings.group_size])
-        completion.evictions = compaction.schedule(prompt_len, len(completion.ids), window.window_size, window.stride)
-        completion.text = tokenizer.decode(completion.ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)  # type: ignore[assignment]
+        prompt = prompts[index // settings.group_size]
+        completion.evictions = compaction.schedule(len(prompt), len(completion.ids), window.window_size, window.stride)
+        completion.text = transcript.decode_after(prompt, [i for i in completion.ids if i not in unsaid], tokenizer)
     return completions
 
 
@@ -103,14 +105,14 @@ def draw(logits: Tensor, noise: Tensor, temperature: float) -> tuple[Tensor, Ten
 
 
 def end_tokens(model: PreTrainedModel, tokenizer: Tokenizer) -> set[int]:
-    """Every end token that the tokenizer or the model names."""
+    """Every end token that the tokenizer or the model names, and the one with which the chat template ends a turn."""
     named = (tokenizer, model.generation_config, model.config.get_text_config())
-    return {int(i) for x in named if getattr(x, "eos_token_id", None) is not None for i in np.ravel(x.eos_token_id)}
+    ends = {int(i) for x in named if getattr(x, "eos_token_id", None) is not None for i in np.ravel(x.eos_token_id)}
+    return ends | templates.end_of_turn(tokenizer, ends)
 
 
-def _stop_rule(model: PreTrainedModel, tokenizer: Tokenizer, strings: list[str]) -> Stops:
+def _stop_rule(end_ids: set[int], tokenizer: Tokenizer, strings: list[str]) -> Stops:
     """A row stops at an end token, or once its text holds a stop string."""
-    end_ids = end_tokens(model, tokenizer)
     # A token is a byte or more, and decoding may drop the leading space of the first one it is given.
     tail = max((len(string.encode()) for string in strings), default=0) + 1
 
@@ -136,7 +138,10 @@ def _extender(
             completion = completions[row]
             if not completion.finish_reason:
                 if not logprob > -torch.inf:
-                    raise UserError("The model's logits are not finite. If training diverged, lower train.lr.")
+                    raise UserError(
+                        "The model's logits are not finite. If training diverged, move the newest checkpoint away, "
+                        "to go back to the one before, and lower train.lr."
+                    )
                 completion.ids.append(token)
                 completion.logprobs.append(logprob)
                 if stops(completion.ids):

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from transformers import PreTrainedTokenizerBase as Tokenizer
@@ -27,6 +28,7 @@ class Task:
     tools: dict[str, Tool]
     environment: Callable[..., Any] | None
     max_tokens: int | None  # in a row
+    stuck_notes: Path | None = None  # see scoring/retries.py
 
     @property
     def multi_turn(self) -> bool:
@@ -39,7 +41,8 @@ def load_task(config: Config, check_prompts: bool) -> Task:
     functions = rewards.load(config.rewards) if config.rewards or config.eval.path or not imitates else []
     tools = toolcalls.load(config.chat.tools)
     environment = load_function(config.chat.environment, "chat.environment") if config.chat.environment else None
-    context = models.context_length(models.load_model_config(config.model.name))
+    model_config = models.load_model_config(config.model.name)
+    context, vocab_size = models.context_length(model_config), model_config.get_text_config().vocab_size
     max_tokens = min(filter(None, (context, config.chat.max_tokens)), default=None)
     tokenizer = models.load_chat_tokenizer(config)
     if tools:
@@ -47,8 +50,8 @@ def load_task(config: Config, check_prompts: bool) -> Task:
 
     def load(section: str) -> Prompts:
         if section == "data" and config.data.messages_column:
-            return supervised.load(config, tokenizer, max_tokens, check_prompts)
-        loaded = prompts.load(config, section, tokenizer, max_tokens)
+            return supervised.load(config, tokenizer, max_tokens, check_prompts, vocab_size)
+        loaded = prompts.load(config, section, tokenizer, max_tokens, vocab_size)
         columns = list(prompts.reward_columns(loaded))
         rewards.check_columns(functions, columns, loaded.name)
         if environment:

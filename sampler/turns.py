@@ -16,7 +16,7 @@ from sampler import sampling
 from sampler.episodes import Episode
 from sampler.sampling import Completion
 from sampler.task import Task
-from support.userfiles import wanted
+from support.userfiles import awaited, wanted
 from support.utils import UserError
 
 
@@ -64,12 +64,14 @@ def _record(episode: Episode, completion: Completion, end_tokens: set[int], task
         episode.messages.append({"role": "assistant", "content": completion.text})
         return []
 
-    # Special tokens stay in this text: the tags of reasoning and of calls may be among them.
+    # The template gets the text with any padding token in it, so that the next context extends this one.
     context, whole = row.text, transcript.decode_after(row.ids, ids, tokenizer)
     text = transcript.decode_after(row.ids, ids[:-1], tokenizer) if ids[-1] in end_tokens else whole
     transcript.append(row, whole, ids, True, completion.logprobs)
     reply = toolcalls.parse(text, whole[len(text) :], context, task.tools, tokenizer)
-    episode.messages.append(reply.message)
+    padded = text != completion.text and tokenizer.pad_token_id in ids[:-1]
+    clean = toolcalls.parse(completion.text, whole[len(text) :], context, task.tools, tokenizer) if padded else reply
+    episode.messages.append(clean.message)
     if episode.history[-1]["role"] == "assistant":  # the prompt had begun this turn
         begun = episode.history.pop()["content"]
         reply = toolcalls.parse(begun + text, whole[len(text) :], context.removesuffix(begun), task.tools, tokenizer)
@@ -90,6 +92,7 @@ def _respond(episode: Episode, calls: list[dict[str, Any] | None], task: Task, c
         return "stop"
     if last:
         return "turns"
+    config = chat.with_tools(config, episode.prompt.tools)
     context = chat.render(episode.history + answers, task.tokenizer, config, episode.where)
     if not transcript.move_on(episode.rows, context, task.tokenizer, task.max_tokens):
         return "length"
@@ -104,9 +107,9 @@ def _ask(environment: Callable[..., Any], episode: Episode, config: Config) -> s
     arguments["messages"] = [*episode.prompt.content, *episode.messages]
     name = f"chat.environment, {config.chat.environment},"
     try:
-        text = environment(**copy.deepcopy(arguments))
+        text = awaited(environment(**copy.deepcopy(arguments)))
     except (Exception, SystemExit) as error:
         raise RuntimeError(f"{name} raised {type(error).__name__} on {episode.where}: {error}") from error
     if not isinstance(text, str | None):
         raise UserError(f"{name} returned {text!r:.80}. Return the user's next message as text, or None to end.")
-    return text
+    return text and text.encode(errors="replace").decode()  # no tokenizer takes half of a surrogate pair

@@ -1,0 +1,143 @@
+"""Bring conversations and tool schemas into one form, as they come in from a dataset.
+
+In that form a role is in lower case, content is text, a call is {"type", "function": {"name", "arguments"}} with its
+arguments as an object, and no key is null. `where` names the row for an error.
+"""
+
+import ast
+import json
+import re
+from typing import Any
+
+from transformers import PreTrainedTokenizerBase as Tokenizer
+
+from prompting import templates
+from prompting.toolcalls import Message
+from support.utils import UserError
+
+ROLES = ("system", "developer", "user", "assistant", "tool")
+TEXT_PARTS = ("text", "input_text", "output_text")
+LIST_OF_OBJECTS = re.compile(r"\s*\[\s*\{")
+Schema = dict[str, Any]
+
+
+def is_spelled_out(text: str) -> bool:
+    """Whether a text is messages, as a CSV cell holds them. A question that goes on after quoting some is not."""
+    if not LIST_OF_OBJECTS.match(text):
+        return False
+    keys = set(re.findall(r"""['"](role|content|from|value)['"]\s*:""", text))
+    goes_on = not text.rstrip().endswith("]") and re.search(r"\}\s*\]", text)
+    return (keys >= {"role", "content"} or keys >= {"from", "value"}) and not goes_on
+
+
+def checked(cell: Any, tokenizer: Tokenizer, where: str, complaint: str) -> list[Message]:
+    """A cell's messages. `complaint` says what the cell must be, with {} for "a list of messages, not this"."""
+    value = _data(cell, where, "messages")
+    if not (isinstance(value, list) and all(map(_is_message, cell if isinstance(cell, list) else value))):
+        found = f'a list of {{"role", "content"}} messages, not {json.dumps(value, default=str)[:80]}'
+        raise UserError(f"{where}: {complaint.format(found)}")
+    return [_message(message, tokenizer, where) for message in value]
+
+
+def schemas(cell: Any, where: str) -> list[Schema]:
+    """The tools that a row describes."""
+    items = cell if isinstance(cell, list) else [cell]
+    if not any(isinstance(x, dict) or (isinstance(x, str) and re.match(r"[\s\['\"]*\{", x)) for x in items):
+        return []  # nothing, or words such as "hammer" that are for a reward
+    value = _data(cell, where, "tools")
+    if isinstance(value, list):  # parquet files often hold each as JSON text
+        value = [_data(schema, where, "tools") if isinstance(schema, str) else schema for schema in value]
+    if not (isinstance(value, list) and all(isinstance(x, dict) and isinstance(name_of(x), str) for x in value)):
+        raise UserError(
+            f"{where}: the tools are {json.dumps(value, default=str)[:80]}, not a list of JSON schemas with a name. "
+            'If that column is not for the chat template, set data.tools_column to "".'
+        )
+    return value
+
+
+def name_of(schema: Schema) -> Any:
+    return (schema["function"] if isinstance(schema.get("function"), dict) else schema).get("name")
+
+
+def is_blank(cell: Any) -> bool:
+    """pandas writes NaN for an empty cell."""
+    return not cell.strip() if isinstance(cell, str) else cell is None or (isinstance(cell, float) and cell != cell)
+
+
+def _is_message(value: Any) -> bool:
+    return isinstance(value, dict) and "role" in value and bool({"content", "tool_calls", "function_call"} & {*value})
+
+
+def _message(given: Message, tokenizer: Tokenizer, where: str) -> Message:
+    role, drops = str(given.get("role")).strip().lower(), templates.habits(tokenizer).drops
+    if role not in ROLES and not re.search(f"['\"]{re.escape(role)}['\"]", str(tokenizer.chat_template)):
+        if role != "function":  # OpenAI's older name
+            raise UserError(f'{where} has the role "{role}". Use one of {", ".join(ROLES)}.')
+        role = "tool"
+    role = "system" if role == "developer" and role in drops else role
+    message = {key: value for key, value in given.items() if value is not None} | {"role": role}
+    message["content"] = _text(message.get("content", ""), role, where)
+    calls = _data(message.pop("tool_calls", None) or message.pop("function_call", None) or [], where, "tool_calls")
+    if calls:
+        message["tool_calls"] = [_call(call, where) for call in (calls if isinstance(calls, list) else [calls])]
+    for name, what in (("tool_calls" if calls else "", "tool_calls"), (role, f'messages of the role "{role}"')):
+        if name in drops:
+            raise UserError(f"{where}: the chat template leaves out {what}. Set chat.template to another.")
+    return message
+
+
+def _text(content: Any, role: str, where: str) -> str:
+    if isinstance(content, str):
+        return content
+    parts = content if isinstance(content, list) else [content]
+    texts = [p.get("text") if isinstance(p, dict) and p.get("type", "text") in TEXT_PARTS else p for p in parts]
+    typed = [part for part in parts if isinstance(part, dict) and "type" in part]
+    if all(isinstance(text, str) for text in texts) and (typed or role != "tool"):
+        return "".join(map(str, texts))
+    has_parts = any(re.search("text|image|audio|video", str(part["type"])) for part in typed)
+    if isinstance(content, int | float) or (role == "tool" and not has_parts):  # as a tool's own result is written
+        return "" if is_blank(content) else json.dumps(content, ensure_ascii=False, default=str)
+    other = next(text for text in texts if not isinstance(text, str))
+    raise UserError(f"{where} has content that is not text: {other!r:.80}. Remove that part, or the row.")
+
+
+def _call(call: Any, where: str) -> dict[str, Any]:
+    function = call.get("function", call) if isinstance(call, dict) else None
+    if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
+        raise UserError(f'{where} has the tool call {call!r:.80}. Give it a "name" and "arguments".')
+    arguments = function.get("arguments", function.get("parameters", function.get("args")))
+    if not isinstance(arguments, dict):
+        arguments = {} if is_blank(arguments) else _data(arguments, where, f"arguments of {function['name']}")
+    if not isinstance(arguments, dict):
+        raise UserError(f"{where}: the arguments of {function['name']} are {arguments!r:.80}. Give them by name.")
+    named = {"id": call["id"]} if call.get("id") else {}
+    return named | {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
+
+
+def _data(cell: Any, where: str, what: str) -> Any:
+    """What a cell holds. Text that spells a list or an object, in JSON or as pandas writes it, is read exactly."""
+    if not isinstance(cell, str):
+        return _as_from_any_file(cell)
+    if not cell.lstrip().startswith(("[", "{")):
+        return cell
+    try:
+        return json.loads(cell, strict=False)
+    except (ValueError, RecursionError) as error:
+        try:
+            return ast.literal_eval(cell.strip())  # literals only: nothing is run
+        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            raise UserError(
+                f"{where}: the {what} are written as text that cannot be read ({error}): {cell!r:.80}. "
+                "Save them with json.dumps, or as JSONL or parquet."
+            ) from None
+
+
+def _as_from_any_file(value: Any) -> Any:
+    """Arrow gives every object in a column the keys of all the others, as null, and turns 5 into 5.0 beside a 2.5."""
+    if isinstance(value, dict):
+        return {key: _as_from_any_file(item) for key, item in value.items() if item is not None}
+    if isinstance(value, list):
+        return [_as_from_any_file(item) for item in value]
+    if isinstance(value, float):
+        return int(value) if value.is_integer() and abs(value) < 2**53 else float(value)
+    return value
