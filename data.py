@@ -61,6 +61,9 @@ def rank_batch(
     deciding = world if terms.reads_samples(config.loss) else World()
     choices, term_metrics = from_zero(deciding, lambda: terms.choose(valid, cut, config))
 
+    for i, row_choices in choices.items():
+        valid[i].terms = terms.describe(row_choices, config.loss)
+
     needed = [i for i, row_choices in choices.items() if any(choice.share for choice in row_choices)]
     shapes = [(summaries[i].prompt, summaries[i].prompt_len, summaries[i].length) for i in needed]
     mine = {needed[place] for place in partition(shapes, world.size)[world.rank]}

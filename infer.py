@@ -16,13 +16,13 @@ import processes
 from config import Config, check_sampling, load_config
 from modeling import lora, models
 from prompting import prompts, supervised, tables
-from runfolder import resume, rollouts, storage, versions, weights
+from runfolder import borrowed, history, resume, rollouts, storage, versions, weights
 from runfolder.metrics import Metrics, timed
 from runfolder.versions import Version
 from sampler import episodes, heldout, sampling, turns
 from sampler.episodes import Group
 from sampler.task import Task, load_task
-from support.utils import UserError, wait_for
+from support.utils import UserError, remove, wait_for
 
 Job = int | Literal["evaluate", "exit"]  # a number is the step to sample
 
@@ -72,9 +72,12 @@ def main() -> None:
     out = config.output_dir
     if not 0 <= worker < config.infer.workers:
         raise UserError(f"--worker is {worker}, outside 0 to {config.infer.workers - 1}. Raise infer.workers.")
+    borrowed.keep(given := config)
+    config = borrowed.resolved(given)
     task = load_task(config, check_prompts=not processes.launched())  # run.py has checked them
-    with wait_for(lambda: storage.try_lock(out, "sampler-settings"), "sampler: waiting for another to start", 60):
-        resume.check_sampler(config, tables.digest(task.train.dataset))
+    task.stuck_notes = out / "stuck" / f"sampler-{worker}"
+    with history.lock(out):
+        resume.check_sampler(given, tables.digest(task.train.dataset))
 
     busy = f"sampler: another sampler {worker} is running in {out}; this one takes over when it ends"
     with wait_for(lambda: storage.try_lock(out, f"sampler-{worker}"), busy, quiet_seconds=0):
@@ -82,7 +85,7 @@ def main() -> None:
         if config.lora.rank:
             lora.add(model, config, model.dtype)
         loaded: Version | None = Version()
-        check_settings = resume.watch_settings(config)
+        check_settings = resume.watch_settings(given)
 
         while True:
             version, job = wait_for(lambda: next_job(config, worker), f"sampler: waiting for {out / 'weights'}", 60)
@@ -96,12 +99,13 @@ def main() -> None:
                 continue  # pruned while we read it, so there is a newer one
             if job == "evaluate":
                 heldout.evaluate(model, task, config, version, worker)
-                continue
-            records = roll_out(model, task, config, job, worker, timings)
-            check_settings()
-            rows = [record | {"policy_version": version.number} for record in records]
-            path = rollouts.part_path(out, job, worker, config.infer.workers)
-            rollouts.write(path, rows, {"weights_id": version.id, "timings": timings})
+            else:
+                records = roll_out(model, task, config, job, worker, timings)
+                check_settings()
+                rows = [record | {"policy_version": version.number} for record in records]
+                path = rollouts.part_path(out, job, worker, config.infer.workers)
+                rollouts.write(path, rows, {"weights_id": version.id, "timings": timings})
+            remove(task.stuck_notes)
 
 
 def next_job(config: Config, worker: int) -> tuple[Version, Job] | None:

@@ -1,8 +1,8 @@
 """Processes that live and die together: the launcher's side, and each script's side.
 
 The launcher gives its children a mark in the environment, which holds its process id and the name of a file. A
-script appends to that file that it is done, or why it failed, and exits if its launcher is gone. At the end the
-launcher kills whatever carries its mark, which also reaches the ranks that torchrun starts in sessions of their own.
+script appends to that file that it is done, or why it failed. At the end the launcher kills whatever carries its mark,
+which also reaches torchrun's ranks and what a reward has started. If it is killed itself, support/reaper.py does that.
 
 Run as a script, this file is torchrun, except that after SIGTERM it waits for the ranks' checkpoint however long
 that takes, after a crash it does not wait at all, and its failure report is one line.
@@ -20,18 +20,23 @@ import tempfile
 import threading
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import psutil
 
-from support.utils import UserError, printable
+from support import reaper
+from support.reaper import alive
+from support.utils import UserError, log, printable
 
 MARK = "FLATGRPO_LAUNCHER"  # "<process id>:<file for reports>"
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 TERMINATED = 128 + signal.SIGTERM  # the exit status after SIGTERM, as shells report it
-_sigterm = threading.Event()
+RESTARTS, RESTART_SECONDS = 3, 3600  # a sampler that is killed more often than so many times in so long stays dead
+_stop_signals: list[int] = []
+Process = subprocess.Popen[bytes]
+Report = dict[str, Any]
 
 
 @dataclass
@@ -44,80 +49,104 @@ class Child:
 def supervise(children: list[Child]) -> int:
     """Run the children until all succeed, one fails or we get a signal. Returns our exit status.
 
-    The first child is the trainer. After a SIGTERM to any process, it alone stays, until it has saved a checkpoint.
+    The first child is the trainer. However the run stops, it alone stays, until it has saved a checkpoint.
     """
     received: list[int] = []
-    for number in STOP_SIGNALS:
-        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as nohup leaves it
-            signal.signal(number, lambda number, _: received.append(number))
+    _on_stop_signals(lambda number, _: received.append(number))
+    with _family() as (start, reports):
+        running, kills = {child.name: start(child) for child in children}, {c.name: list[float]() for c in children}
+        trainer = running[children[0].name]
+        while True:
+            ended = {name: code for name, process in running.items() if (code := process.poll()) is not None}
+            if {TERMINATED, -signal.SIGTERM} & {*ended.values()}:  # SIGTERM to any process stops the run
+                received.append(signal.SIGTERM)
+            # Status 0 is not enough: a user's code may call exit(), and the other side would wait for ever.
+            done = {report["pid"] for report in reports() if report["cause"] is None}
+            failed = {name: code for name, code in ended.items() if code or running[name].pid not in done}
+            for child in [] if received or children[0].name in failed else children[1:]:
+                if failed.get(child.name, 0) < 0 and _may_restart(running[child.name], kills[child.name], reports()):
+                    log(f"{_ended(child.name, failed.pop(child.name), hint=False)} Starting it again.")
+                    running[child.name] = start(child)
+                    del ended[child.name]
+            if received or failed or len(ended) == len(running):
+                break
+            time.sleep(0.05)
 
-    with tempfile.NamedTemporaryFile("r", prefix="flatgrpo-reports-") as file:
-        mark = f"{os.getpid()}:{file.name}"
-        reports: list[dict[str, Any]] = []
-        running: dict[str, subprocess.Popen[bytes]] = {}
-        try:
-            for child in children:
-                running[child.name] = subprocess.Popen(
-                    [sys.executable, *child.arguments],
-                    env=os.environ | child.environment | {MARK: mark},
-                    stdin=subprocess.DEVNULL,
-                    start_new_session=True,  # Ctrl-C reaches only us, so no child prints a traceback for it
-                )
-            trainer, *samplers = running.values()
-            stopping = False
-            while True:
-                ended = {name: code for name, process in running.items() if (code := process.poll()) is not None}
-                reports += map(json.loads, file.readlines())
-                # Status 0 is not enough: a user's code may call exit(), and the other side would wait for ever.
-                done = {report["pid"] for report in reports if report["cause"] is None}
-                failed = {name: code for name, code in ended.items() if code or running[name].pid not in done}
-                if not stopping and (signal.SIGTERM in received or {TERMINATED, -signal.SIGTERM} & {*ended.values()}):
-                    stopping = True
-                    trainer.terminate()
-                    for sampler in samplers:
-                        sampler.kill()
-                if stopping:
-                    code = ended.get(children[0].name, 0)
-                    failed = {} if code in (0, TERMINATED, -signal.SIGTERM) else {children[0].name: code}
-                if {*received} - {signal.SIGTERM} or failed or len(ended) == len(running):
-                    break
-                time.sleep(0.05)
-        finally:
-            for process in running.values():
-                process.kill()
-                process.wait()
-            _kill_marked(mark)
+        if received:
+            failed = {}
+        if signal.SIGINT in received:
+            _print_error("Saving a checkpoint. Press Ctrl-C again to leave at once.")
+        trainer.terminate()
+        for child in children[1:]:
+            running[child.name].kill()
+        while trainer.poll() is None and received.count(signal.SIGINT) < 2:
+            time.sleep(0.05)
+        if trainer.returncode not in (None, 0, TERMINATED, -signal.SIGTERM):
+            failed[children[0].name] = trainer.returncode
+        # A killed rank cannot speak, and its peers report only a lost connection. So a kill outranks their word.
+        causes = [report["cause"] for report in sorted(reports(), key=lambda r: not r["killed"]) if report["cause"]]
 
-    if {*received} - {signal.SIGTERM} or (stopping and not failed):
-        cause = min({*received} - {signal.SIGTERM}, default=signal.SIGTERM)
-        _print_error(f"Stopped by {signal.Signals(cause).name}.")
-        return 128 + cause
     if failed:
         name, code = min(failed.items(), key=lambda item: item[1])
-        # A killed rank cannot speak, and its peers report only a lost connection. So a kill outranks their word.
-        causes = [report["cause"] for report in sorted(reports, key=lambda r: not r["killed"]) if report["cause"]]
+        for other in {*causes[1:]} - {causes[0]} if len(failed) > 1 and causes else ():  # such as a failed save
+            _print_error(other)
         _print_error(causes[0] if causes and code > 0 else _ended(name, code))
-    return 1 if failed else 0
+        return 1
+    if received:
+        _print_error(f"Stopped by {signal.Signals(received[0]).name}.")
+    return 128 + received[0] if received else 0
 
 
-def _kill_marked(mark: str) -> None:
-    deadline = time.monotonic() + 10
-    while time.monotonic() < deadline:
-        marked = [p for p in psutil.process_iter(["environ"]) if (p.info["environ"] or {}).get(MARK) == mark]
-        if not marked:
-            return
-        for process in marked:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                process.kill()
-        while any(map(alive, marked)) and time.monotonic() < deadline:
-            time.sleep(0.02)
+@contextlib.contextmanager
+def _family() -> Iterator[tuple[Callable[[Child], Process], Callable[[], list[Report]]]]:
+    """A way to start children that do not outlive this block, and one to get all that they have reported."""
+    started: list[Process] = []
+    reports: list[Report] = []
+    with tempfile.NamedTemporaryFile("r", prefix="flatgrpo-reports-") as file:
+        mark = f"{os.getpid()}:{file.name}"
+
+        def start(child: Child) -> Process:
+            # In sessions of their own, Ctrl-C reaches only us, so no child prints a traceback for it.
+            command, environment = [sys.executable, *child.arguments], os.environ | child.environment | {MARK: mark}
+            started.append(subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL, start_new_session=True))
+            return started[-1]
+
+        def read() -> list[Report]:
+            reports.extend(map(json.loads, file.readlines()))
+            return reports
+
+        command = [sys.executable, "-P", reaper.__file__, MARK, mark, file.name]
+        with subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True) as guard:
+            try:
+                yield start, read
+            finally:
+                for process in started:
+                    process.kill()
+                    process.wait()
+                reaper.kill_marked(MARK, mark)
+                guard.kill()
 
 
-def _ended(name: str, code: int) -> str:
+def _may_restart(sampler: Process, kills: list[float], reports: list[Report]) -> bool:
+    """Count a kill, unless it was the watchdog's: those count against `infer.reward_retries`."""
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(sampler.pid, signal.SIGKILL)  # what it has forked may hold its lock
+    if not any(report["pid"] == sampler.pid and report.get("restart") for report in reports):
+        kills.append(time.monotonic())
+    return sum(moment > time.monotonic() - RESTART_SECONDS for moment in kills) <= RESTARTS
+
+
+def restart_request() -> list[tuple[str, str]]:
+    """A file, and the line to append to it before killing this process, so that the launcher starts it again."""
+    line = json.dumps({"pid": os.getpid(), "cause": "", "killed": True, "restart": True})
+    return [(os.environ[MARK].partition(":")[2], line)] if launched() else []
+
+
+def _ended(name: str, code: int, hint: bool = True) -> str:
     if code >= 0:
         return f"The {name} exited with status {code} before it was done."
-    hint = " If nobody sent it, the machine may have run out of memory." if code == -signal.SIGKILL else ""
-    return f"The {name} was killed by {signal.Signals(-code).name}.{hint}"
+    memory = " If nobody sent it, the machine may have run out of memory." * (hint and code == -signal.SIGKILL)
+    return f"The {name} was killed by {signal.Signals(-code).name}.{memory}"
 
 
 def launched() -> bool:
@@ -126,12 +155,29 @@ def launched() -> bool:
 
 
 def defer_sigterm() -> None:
-    """From now on SIGTERM does not end this process, but makes `asked_to_stop` true."""
-    signal.signal(signal.SIGTERM, lambda *_: _sigterm.set())
+    """From now on SIGTERM and Ctrl-C do not end this process, but make `asked_to_stop` true. A second Ctrl-C does."""
+
+    def note(number: int, _: Any) -> None:
+        if number == signal.SIGINT and number in _stop_signals:
+            os._exit(128 + number)
+        _stop_signals.append(number)
+
+    _on_stop_signals(note)
+
+
+def _on_stop_signals(handler: Callable[[int, Any], None]) -> None:
+    for number in STOP_SIGNALS:
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as nohup leaves it
+            signal.signal(number, handler)
 
 
 def asked_to_stop() -> bool:
-    return _sigterm.is_set()
+    return bool(_stop_signals)
+
+
+def stop_status() -> int:
+    """The exit status of a process that stops as asked. It may be another rank that got the signal."""
+    return 128 + _stop_signals[0] if _stop_signals and not launched() else TERMINATED
 
 
 def run_script(main: Callable[[], int | None], name: str) -> None:
@@ -157,13 +203,6 @@ def run_script(main: Callable[[], int | None], name: str) -> None:
         _report(f"The {name} failed: {type(error).__name__}: {error}")
     sys.stdout.flush()
     os._exit(1)  # an orderly exit can wait for ever on a collective, or on a thread of the user's
-
-
-def alive(process: psutil.Process) -> bool:
-    try:
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
 
 
 def _exit_after(pids: list[int]) -> None:

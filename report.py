@@ -19,7 +19,7 @@ from tokenizers import Tokenizer
 
 import processes
 from config import Config
-from runfolder import rollouts, storage, summaries
+from runfolder import history, rollouts, storage, summaries, trained
 from support.utils import UserError, atomic, brief, log
 from viewer import groups
 
@@ -45,6 +45,7 @@ def main() -> None:
 
     notes: list[str] = []
     config = read_config(run, notes)
+    notes += read_changes(run)
     on_disk = list(storage.numbered(run / "rollouts"))
     chosen = choose_steps(on_disk, flags.steps, run)
     page = {
@@ -73,9 +74,7 @@ def main() -> None:
 
 
 def step_groups(run: Path, step: int, config: Config, tokenizer: Tokenizer | None, room: int) -> dict[str, Any]:
-    """A step's groups, checked and given their advantages by the trainer's code. What goes wrong is its `problem`."""
-    import data  # only now, since it brings torch
-
+    """A step's groups, with the advantages that it was trained on. What goes wrong is its `problem`."""
     folder = rollouts.step_folder(run, step)
     limits = rollouts.Limits(step, step, vocab_size=2**32, context=None, temperature=config.infer.temperature)
     try:
@@ -83,10 +82,13 @@ def step_groups(run: Path, step: int, config: Config, tokenizer: Tokenizer | Non
             raise UserError("Not all of this step's parts were written yet. Write the report again once they are.")
         records = summaries.all_records(files, all_columns=True)
         rows = [summaries.summarise(record, limits, config, where, rank=1, whole=True) for record, where in records]
-        data.add_advantages(rows, config)
+        if not (recorded := trained.restore(run, step, rows)):
+            import data  # only now, since it brings torch
+
+            data.add_advantages(rows, config)
     except (UserError, OSError) as error:
         return {"problem": str(error) if folder.exists() else "This step's rollouts were pruned while being read."}
-    return groups.arrange(rows, config, tokenizer, room)
+    return groups.arrange(rows, config, tokenizer, room) | {"recorded": recorded}
 
 
 def read_config(run: Path, notes: list[str]) -> Config:
@@ -141,6 +143,16 @@ def read_evals(run: Path, notes: list[str]) -> dict[int, dict[str, Any]]:
             if not records[step]:
                 notes.append(f"evals/{path.name} holds no results and is left out.")
     return records
+
+
+def read_changes(run: Path) -> list[str]:
+    notes = []
+    for change in history.notes(run):
+        settings = change.get("settings", {}).items()
+        what = [f"{key} from {json.dumps(old)} to {json.dumps(new)}" for key, (old, new) in settings]
+        what += change.get("files", []) + ["the data's rows"] * ("data_digest" in change)
+        notes += [f"Changed after {change['step']} steps: {'; '.join(what)}."] if what else []
+    return notes
 
 
 def _json_object(raw: bytes) -> dict[str, Any]:

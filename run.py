@@ -14,11 +14,11 @@ from pathlib import Path
 import processes
 from config import Config, check_sampling, check_training, load_config
 from processes import Child
-from runfolder import resume, storage
+from runfolder import borrowed, resume, storage
 from support.utils import UserError
 
 HERE = Path(__file__).parent
-CHECKED = "FLATGRPO_CHECKED"
+CHECKED, ROWS = "FLATGRPO_CHECKED", "FLATGRPO_ROWS"  # in the environment: what the checks found
 
 
 def divide_hardware(config: Config, cores: int, gpus: list[str]) -> tuple[dict[str, str], list[dict[str, str]]]:
@@ -47,12 +47,14 @@ def preflight(config: Config) -> tuple[int, list[str]]:
         check_sampling(config)
     import torch  # only now, so that a mistyped key is reported at once
 
+    from prompting import tables
     from sampler.task import load_task
     from trainer import terms
 
-    terms.check_sources(config)
+    borrowed.keep(config)
+    terms.check_sources(config := borrowed.resolved(config))
     if not config.data.fake:
-        load_task(config, check_prompts=True)
+        os.environ[ROWS] = tables.digest(load_task(config, check_prompts=True).train.dataset)
     count, visible = torch.cuda.device_count(), os.environ.get("CUDA_VISIBLE_DEVICES")
     return torch.get_num_threads(), visible.split(",")[:count] if visible else [str(index) for index in range(count)]
 
@@ -64,7 +66,7 @@ def check_one_group(config: Config) -> None:
     from sampler import preview, task
 
     one_group = {"prompts_per_step": 1, "workers": 1, "resample_rounds": 0}
-    config = config.model_copy(update={"infer": config.infer.model_copy(update=one_group)})
+    config = borrowed.resolved(config).model_copy(update={"infer": config.infer.model_copy(update=one_group)})
     loaded = task.load_task(config, check_prompts=True)
     preview.show(infer.roll_out(models.load_for_sampling(config.model), loaded, config, 0, 0, {}), loaded, config)
 
@@ -94,7 +96,7 @@ def main() -> int:
     with storage.claim(config.output_dir, "launcher"):
         # The trainer does this too, but by then the samplers could have taken up weights that it abandons.
         with storage.claim(config.output_dir, "trainer"):
-            if resume.begin(config) is None:
+            if resume.begin(config, os.environ.pop(ROWS, None)) is None:
                 return 0
         return processes.supervise(children)
 

@@ -15,7 +15,7 @@ import loss
 import processes
 from config import Config, check_training, load_config
 from modeling import attention, lora, models
-from runfolder import metrics, resume, rollouts, storage, weights
+from runfolder import borrowed, metrics, resume, rollouts, storage, trained, weights
 from runfolder.metrics import Metrics, timed
 from runfolder.resume import Progress
 from support.utils import log
@@ -27,18 +27,19 @@ from trainer.segments import Policy
 def main() -> int:
     config = load_config(description=__doc__)
     check_training(config)
-    terms.check_sources(config)
+    borrowed.keep(config)
+    terms.check_sources(borrowed.resolved(config))
     world = ranks.join()
     with ExitStack() as lock:
         ranks.from_zero(world, lambda: bool(lock.enter_context(storage.claim(config.output_dir, "trainer"))))
         progress = ranks.from_zero(world, lambda: resume.begin(config))
-        finished = progress is None or train(config, progress, world)
+        finished = progress is None or train(borrowed.resolved(config), progress, world)
         ranks.leave(world)
-    return 0 if finished else processes.TERMINATED
+    return 0 if finished else processes.stop_status()
 
 
 def train(config: Config, progress: Progress, world: World) -> bool:
-    """Go on from `progress`. False if SIGTERM came before the last step."""
+    """Go on from `progress`. False if SIGTERM or Ctrl-C came before the last step."""
     rank, device, name = world.rank, world.device, config.model.name
     all_have_bfloat16 = ranks.lowest(world, int(models.compute_dtype(config.model.dtype, device) == torch.bfloat16))
     dtype = torch.bfloat16 if all_have_bfloat16 else torch.float32
@@ -54,6 +55,9 @@ def train(config: Config, progress: Progress, world: World) -> bool:
         if values := sharding.gather(model, dtype, rank):  # on rank zero
             weights.publish(model, values, progress.version, tokenizer_files, config)
 
+    def save() -> None:
+        checkpoint.save(model, optimizer, progress, config, world)
+
     if progress.step:
         checkpoint.load(model, optimizer, progress, config, world)
         publish()
@@ -62,24 +66,28 @@ def train(config: Config, progress: Progress, world: World) -> bool:
         doing = f"resuming after step {progress.step} in" if progress.step else "writing to"
         log(f"trainer: {name} in {dtype} on {world.size} x {device.type}, {doing} {config.output_dir}")
 
+    check_rewards = inbox.watch_rewards()
     processes.defer_sigterm()
     for step in range(progress.step, config.steps):
         stats: Metrics = {"lr": optimize.set_lr(optimizer, config, step)}
         limits = rollouts.Limits(step, config.infer.max_staleness, vocab_size, context, temperature, window)
         with timed(stats, "time_step"):
-            with timed(stats, "time_wait"):
+            with timed(stats, "time_wait"), checkpoint.on_error(save, world):
                 files = inbox.wait(config, progress.version, vocab_size, world)
-            if not files:  # SIGTERM
+            if not files:  # asked to stop
                 break
-            with timed(stats, "time_read"):
+            with timed(stats, "time_read"), checkpoint.on_error(save, world):
                 rows = data.read_step(files, limits, config, rank)
                 data.add_advantages(rows, config)  # loss.group_advantages
                 batch, seen = data.rank_batch(rows, files, limits, config, world)
+                check_rewards(seen, files)
+                used = trained.table(rows, [term.label() for term in config.loss.terms().values()])
                 del rows  # with a mask or weight function of the user's, they hold the whole step
             with timed(stats, "time_train"):
                 backward.score_frozen(reference, teacher, batch, config)
-                for _ in range(config.train.updates_per_batch):
-                    stats |= backward.loss_and_backward(policy, batch, loss.grpo_loss, config)
+                for updates in range(config.train.updates_per_batch):
+                    with checkpoint.on_error(save, world, unless=updates > 0 or world.size > 1):
+                        stats |= backward.loss_and_backward(policy, batch, loss.grpo_loss, config)
                     stats |= optimize.update(policy, optimizer, config.train, progress)
             with timed(stats, "time_publish"):
                 progress.version = progress.version.next()
@@ -87,12 +95,13 @@ def train(config: Config, progress: Progress, world: World) -> bool:
         if config.train.export_tokens:
             token_export.write(config, step, rank, world.size, batch)
         if rank == 0:
+            trained.write(config.output_dir, step, used)
             record(step, seen | stats | rollouts.timings(files), files)
             resume.prune_rollouts(config, progress.step)
         if config.checkpoint.every and progress.step % config.checkpoint.every == 0:
-            checkpoint.save(model, optimizer, progress, config, world)
+            save()
 
-    checkpoint.save(model, optimizer, progress, config, world)
+    save()
     if (finished := progress.step >= config.steps) and (values := sharding.gather(model, torch.float32, rank)):
         weights.finish(model, values, progress.version, tokenizer_files, config)
     if rank == 0:
@@ -106,11 +115,11 @@ def load_policies(config: Config, dtype: torch.dtype, world: World) -> tuple[Pol
     shard = config.train.shard and world.size > 1
     device = torch.device("cpu") if shard else world.device
 
-    def load(name: str, trained: bool) -> Policy:
-        master = trained and (shard or not config.lora.rank)  # FSDP2 wants one type in a layer
+    def load(name: str, learns: bool) -> Policy:
+        master = learns and (shard or not config.lora.rank)  # FSDP2 wants one type in a layer
         policy = Policy(models.load_model(name, torch.float32 if master else dtype, device), dtype)
-        policy.requires_grad_(trained)
-        if trained and config.lora.rank:
+        policy.requires_grad_(learns)
+        if learns and config.lora.rank:
             lora.add(policy.model, config, torch.float32)
         if config.compaction.window_size:
             attention.require_fast_path(policy.model, "compaction.window_size is set")
@@ -118,12 +127,12 @@ def load_policies(config: Config, dtype: torch.dtype, world: World) -> tuple[Pol
             sharding.shard(policy, world)
         return policy
 
-    policy, reference = load(config.model.name, trained=True), None
+    policy, reference = load(config.model.name, learns=True), None
     if config.loss.kl_coef and config.lora.rank and not shard:  # a sharded layer can have only one root
         reference = Policy(policy.model, dtype, adapters_off=True)
     elif config.loss.kl_coef:
-        reference = load(config.model.name, trained=False)
-    return policy, reference, load(config.loss.teacher, trained=False) if config.loss.teacher else None
+        reference = load(config.model.name, learns=False)
+    return policy, reference, load(config.loss.teacher, learns=False) if config.loss.teacher else None
 
 
 if __name__ == "__main__":

@@ -53,7 +53,7 @@ def wait_for_moment(moment, launcher, out, rng):
             time.sleep(0.02)
 
     if moment == "start-up":
-        running_until(lambda: psutil.Process(launcher.pid).children())
+        running_until(lambda: any(map(role, psutil.Process(launcher.pid).children())))
         end = time.monotonic() + rng.uniform(0, 15)
         running_until(lambda: time.monotonic() > end or "trainer: " in launcher.output())
         return
@@ -94,8 +94,13 @@ def survive(folder, kills, seed):
             if moment in WRITES:  # last, since a write is over in milliseconds
                 tiny.until(lambda: glob.glob(moment, root_dir=out), pause=0.0002)
             victim.kill()
+            if name == "sampler":  # the run goes on, so it is stopped once the new sampler has done its part
+                tiny.until(lambda: "Starting it again" in launcher.output())  # noqa: B023
+                enough = launcher.output().count(" left") + 2
+                tiny.until(lambda: launcher.output().count(" left") >= enough)  # noqa: B023
+                launcher.terminate()
             launcher.join(25)
-            assert launcher.exitcode in (1, -9), launcher.output()
+            assert launcher.exitcode in ((143,) if name == "sampler" else (1, -9)), launcher.output()
             tiny.until(lambda: not any(map(alive, [*family, *left_over(out)])), seconds=60)  # noqa: B023
         finally:
             launcher.kill()

@@ -12,18 +12,27 @@ from pathlib import Path
 from typing import Any
 
 from config import Config
-from runfolder import rollouts, versions
+from runfolder import history, rollouts, versions
 from runfolder.storage import numbered, prune
 from runfolder.versions import Version
-from support.utils import UserError, atomic, log, remove, write_json
+from support.utils import UserError, atomic, log, remove, write_json, writing
 
 FORMAT_VERSION = 1
 PROGRESS_FILE = "progress.json"
 LIBRARIES = ["torch", "transformers", "datasets", "pyarrow", "accelerate"]
-# These decide what the stored weights mean, or which prompts a step gets.
-FIXED = ("model.", "lora.", "train.optimizer", "data.", "rewards", "seed", "infer.prompts_per_step", "infer.resample_")
+# These say which model the checkpoint is of, and which experiment: how prompts are built, and in what order.
+FIXED = (
+    *("model.", "lora.rank", "lora.alpha", "lora.targets", "train.optimizer"),
+    *("data.prompt_", "data.chat", "data.system_prompt", "data.messages_column", "data.fake"),
+    *("seed", "infer.prompts_per_step", "infer.resample_"),
+)
 # When one of these changes, rollouts that have not been trained on are sampled again.
-SAMPLING = (*FIXED, "infer.", "chat.", "compaction.")
+SAMPLING = (*FIXED, "data.", "rewards", "infer.", "chat.", "compaction.")
+# These change how a run is carried out and what it keeps, but not what it learns.
+INCIDENTAL = (
+    *("steps", "train.ranks", "train.shard", "train.export_tokens", "train.max_bad_gradients"),
+    *("infer.workers", "infer.batch_size", "infer.reward_", "repetition.", "weights.", "checkpoint.", "rollouts."),
+)
 
 
 @dataclass
@@ -54,7 +63,7 @@ def read_progress(output_dir: Path) -> Progress:
     return Progress(Version(**stored.pop("version")), **stored)
 
 
-def begin(config: Config) -> Progress | None:
+def begin(config: Config, data_digest: str | None = None) -> Progress | None:
     """Where the run goes on, or None if it is finished. Call it while holding the trainer's lock."""
     out, record = config.output_dir, config.output_dir / "config.json"
     used = [name for name in ("metrics.jsonl", "checkpoints", "final") if (out / name).exists()]
@@ -64,22 +73,53 @@ def begin(config: Config) -> Progress | None:
     changed = changes(stored, config) if stored else {}
     if used:
         refuse_changes(out, {key: values for key, values in changed.items() if key.startswith(FIXED)})
-
-    progress, final = read_progress(out), versions.read(out / "final")
-    if final and final.number >= config.steps and (not config.eval.path or final.number in numbered(out / "evals")):
-        log(f"{out} is finished after {final.number} steps; the model is in {out / 'final'}. Raise steps to go on.")
+    sampler = _read_json(out / "sampler.json") if (out / "sampler.json").exists() else {}
+    other_rows = data_digest is not None and sampler.get("data_digest", data_digest) != data_digest
+    progress = read_progress(out)
+    if _is_finished(config, progress, changed, other_rows):
         return None
+
+    for key, (old, new) in changed.items():
+        log(f"{key} changes from {old} to {new}")
+    if "steps" in changed and progress.step and config.train.schedule != "constant":
+        log(
+            f"The {config.train.schedule} schedule now spans {config.steps} steps, counted from the start of the run. "
+            f"At step {progress.step} the learning rate jumps to that curve."
+        )
+    with history.lock(out):
+        history.keep_code(config, progress.step)
+        sample_again = other_rows or history.task_changed_since(out, progress.step)
+        _roll_back(out, progress.version, sample_again or any(key.startswith(SAMPLING) for key in changed))
+        if changed:
+            history.note(out, progress.step, settings={key: [*map(json.loads, both)] for key, both in changed.items()})
+    write_json(record, stored | settings)
+    return progress
+
+
+def _is_finished(config: Config, progress: Progress, changed: dict[str, tuple[str, str]], other_rows: bool) -> bool:
+    """A finished run that is asked for with other settings is refused: it is not the result of those."""
+    out, final = config.output_dir, versions.read(config.output_dir / "final")
+    if final and final.number >= config.steps:
+        evaluated = not config.eval.path or final.number in numbered(out / "evals")
+        open_to = INCIDENTAL if evaluated else (*INCIDENTAL, "eval.", "rewards", "data.bad_prompts", "infer.on_reward")
+        listed = _listed({key: values for key, values in changed.items() if not key.startswith(open_to)})
+        if listed := listed or f"the rows of {config.data.path} have changed" * other_rows:
+            raise UserError(
+                f"{out} holds a finished run with other settings: {listed}. "
+                f"Set another output_dir, or raise steps above {final.number} to go on from that run's end."
+            )
+        if evaluated:
+            if edited := history.edited(config):
+                log(f"warning: this run was made before the changes to {', '.join(edited):.500}.")
+            log(f"{out} is finished after {final.number} steps; the model is in {out / 'final'}. Raise steps to go on.")
+            return True
     if (out / "final").exists() and (final is None or final.number > progress.step):
         raise UserError(
             f"{out} holds a finished run without its last checkpoint, so it cannot go on. "
             f"Set another output_dir, with {out / 'final'} as model.name. "
             f"Or move that away, to go back to step {progress.step}."
         )
-    for key, (old, new) in changed.items():
-        log(f"{key} changes from {old} to {new}")
-    _roll_back(out, progress.version, sample_again=any(key.startswith(SAMPLING) for key in changed))
-    write_json(record, stored | settings)
-    return progress
+    return False
 
 
 def changes(stored: dict[str, Any], config: Config) -> dict[str, tuple[str, str]]:
@@ -91,8 +131,13 @@ def changes(stored: dict[str, Any], config: Config) -> dict[str, tuple[str, str]
 
 def refuse_changes(output_dir: Path, changed: dict[str, tuple[str, str]]) -> None:
     if changed:
-        listed = "; ".join(f"{key} was {old} and is now {new}" for key, (old, new) in changed.items())
-        raise UserError(f"{output_dir} holds another run: {listed}. Change it back, or set another output_dir.")
+        raise UserError(
+            f"{output_dir} holds another run: {_listed(changed)}. Change it back, or set another output_dir."
+        )
+
+
+def _listed(changed: dict[str, tuple[str, str]]) -> str:
+    return "; ".join(f"{key} was {old} and is now {new}" for key, (old, new) in changed.items())
 
 
 def record_facts(config: Config, progress: Progress, **facts: Any) -> None:
@@ -108,17 +153,21 @@ def record_facts(config: Config, progress: Progress, **facts: Any) -> None:
 
 
 def check_sampler(config: Config, data_digest: str) -> None:
-    """The sampler's own record: it may be started apart from the trainer, and only it sees the data."""
+    """The sampler's own record: it may be started apart from the trainer, and only it sees the data.
+
+    Call it while holding `history.lock`.
+    """
     out, path = config.output_dir, config.output_dir / "sampler.json"
-    sampled = (out / "weights" / "latest").is_symlink() or any(out.glob("rollouts/*/part-*"))
-    if sampled and path.exists():
+    version = versions.newest(out)
+    step = version.number if version else checkpointed_step(out)
+    if (step or any(out.glob("rollouts/*/part-*"))) and path.exists():
         stored = _read_json(path)
         refuse_changes(out, {key: both for key, both in changes(stored, config).items() if key.startswith(FIXED)})
         if stored["data_digest"] != data_digest:
-            raise UserError(
-                f"The rows of {config.data.path} have changed since {out} began, and so would each step's prompts. "
-                "Restore them, or set another output_dir."
-            )
+            log(f"The rows of {config.data.path} have changed. From step {step} on, prompts are drawn from these.")
+            history.note(out, step, data_digest=[stored["data_digest"], data_digest])
+    _set_aside(out, [part for part in _parts_from(out, checkpointed_step(out)) if _is_ours_and_torn(part, out)])
+    history.keep_code(config, step)  # a sampler that is started again reads the user's files again
     write_json(path, config.model_dump(mode="json") | {"data_digest": data_digest})
 
 
@@ -126,7 +175,7 @@ def prune_rollouts(config: Config, step: int) -> None:
     """Those since the newest checkpoint stay: a resume needs them again, if another program wrote them."""
     if config.rollouts.keep_last:
         before = min(step - config.rollouts.keep_last, checkpointed_step(config.output_dir))
-        for name in ("rollouts", "tokens"):
+        for name in ("rollouts", "trained", "tokens"):
             prune(config.output_dir / name, before, config.rollouts.keep_every)
 
 
@@ -151,20 +200,20 @@ def watch_settings(config: Config) -> Callable[[], None]:
 def _roll_back(out: Path, version: Version, sample_again: bool) -> None:
     step = version.number
     versions.point_latest(out, step)  # first, so that no sampler takes up the later weights any more
-    for leftover in [*out.glob("weights/.*.tmp"), *out.glob("checkpoints/.*.tmp")]:
+    for leftover in [*out.glob("weights/.*.tmp"), *out.glob("checkpoints/.*.tmp"), *out.glob("code/.*.tmp")]:
         remove(leftover)
     # The checkpoint's own weights go too. They were not flushed to disk, so the trainer publishes them afresh.
-    aside = [path for name in ("weights", "tokens") for n, path in numbered(out / name).items() if n >= step]
+    aside = [path for name in ("weights", "trained", "tokens") for n, path in numbered(out / name).items() if n >= step]
     aside += [path for n, path in numbered(out / "evals").items() if n > step or (n == step and sample_again)]
     aside += [path for path in out.glob("evals/.shares-*") if sample_again or path.name != f".shares-{version.id}"]
-    for part in [p for n, folder in numbered(out / "rollouts").items() if n >= step for p in folder.glob("part-*")]:
-        weights_id = rollouts.metadata(part, "weights_id")
-        if weights_id is not None and (sample_again or not version.descends_from(weights_id)):
+    for part in _parts_from(out, step):
+        if _is_ours_and_torn(part, out):
             aside.append(part)
-    for path in aside:
-        remove(target := out / "abandoned" / path.relative_to(out))
-        target.parent.mkdir(parents=True, exist_ok=True)
-        path.rename(target)
+        elif (weights_id := rollouts.metadata(part, "weights_id")) is not None:
+            failed = any("scoring_error" in record for record in rollouts.stream(part))  # it may work again now
+            aside += [part] if sample_again or failed or not version.descends_from(weights_id) else []
+    _set_aside(out, aside)
+    remove(out / "stuck")  # a reward that was stuck may be mended now
 
     # One line a step, and those before the checkpoint were on disk before it was. Later ones may be torn.
     if (metrics := out / "metrics.jsonl").exists():
@@ -176,6 +225,25 @@ def _roll_back(out: Path, version: Version, sample_again: bool) -> None:
                 with atomic(out / "abandoned" / "metrics.jsonl") as temporary:
                     temporary.write_bytes(rest)
                 file.truncate(end)
+
+
+def _parts_from(out: Path, step: int) -> list[Path]:
+    return [part for n, folder in numbered(out / "rollouts").items() if n >= step for part in folder.glob("part-*")]
+
+
+def _is_ours_and_torn(part: Path, out: Path) -> bool:
+    """Our sampler writes such a file again. Another program may not, and the trainer would wait for ever."""
+    if torn := (out / "sampler.json").exists() and rollouts.is_torn(part):
+        log(f"{part} is not a whole parquet file. It moves to {out / 'abandoned'}, and is sampled again.")
+    return torn
+
+
+def _set_aside(out: Path, paths: list[Path]) -> None:
+    for path in paths:
+        with writing(target := out / "abandoned" / path.relative_to(out)):
+            remove(target)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            path.rename(target)
 
 
 def _flat(settings: dict[str, Any]) -> dict[str, str]:

@@ -1,6 +1,7 @@
 """The rollout format: where a step's parquet files lie, how they are written, and how a row is read and checked.
 
-docs/formats.md describes the columns. Any program may write these files, so reading trusts nothing.
+docs/formats.md describes the columns. Any program may write these files, so reading trusts nothing. pyarrow gets
+absolute paths or open files, since it takes a name such as run-07:15 for a URL.
 """
 
 import json
@@ -9,6 +10,7 @@ import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +38,7 @@ WRITTEN_TYPES = {
     "finish_reason": pa.string(),
     "prompt": pa.string(),
     "completion": pa.string(),
+    "scoring_error": pa.string(),
 }
 # The columns that the trainer reads, and the kinds it takes them in.
 READ_KINDS = {
@@ -109,18 +112,27 @@ def complete_parts(folder: Path) -> list[Path] | None:
 
 def write(path: Path, records: list[dict[str, Any]], metadata: dict[str, Any] | None = None) -> None:
     """Write one part atomically. Metadata values are stored as JSON."""
-    names = records[0] if records else ["input_ids", "reward", "group_id"]
-    types = {name: pa.float64() if name.startswith("reward") else WRITTEN_TYPES.get(name) for name in names}
-    columns = {name: pa.array([record[name] for record in records], kind) for name, kind in types.items()}
+    names = dict.fromkeys(name for record in records for name in record) or ["input_ids", "reward", "group_id"]
+    columns = {name: _column(name, [record.get(name) for record in records], path) for name in names}
     stored = {key: json.dumps(value) for key, value in ({"format_version": FORMAT_VERSION} | (metadata or {})).items()}
-    with atomic(path) as temporary:
-        pq.write_table(pa.table(columns, metadata=stored), temporary, row_group_size=RECORD_BATCH_ROWS * 4)
+    with atomic(path) as temporary, temporary.open("wb") as file:
+        pq.write_table(pa.table(columns, metadata=stored), file, row_group_size=RECORD_BATCH_ROWS * 4)
+
+
+def _column(name: str, values: list[Any], path: Path) -> pa.Array:
+    is_score = name.startswith("reward") and all(isinstance(value, Real | np.bool_ | None) for value in values)
+    try:
+        if is_score:
+            return pa.array([None if value is None else float(value) for value in values], pa.float64())
+        return pa.array(values, WRITTEN_TYPES.get(name))
+    except (pa.ArrowException, OverflowError, UnicodeError) as error:
+        raise UserError(f'{path}: cannot store the column "{name}" ({brief(error)}). Give it one type.') from None
 
 
 def metadata(path: Path, key: str) -> Any:
     """One JSON value from the file's metadata, or None."""
     try:
-        return json.loads((pq.read_metadata(path).metadata or {}).get(key.encode(), "null"))
+        return json.loads((pq.read_metadata(path.absolute()).metadata or {}).get(key.encode(), "null"))
     except json.JSONDecodeError:
         raise UserError(f'{path}: the metadata "{key}" is not JSON. Write it with json.dumps.') from None
     except (pa.ArrowException, OSError) as error:
@@ -137,6 +149,17 @@ def is_live(part: Path, version: Version) -> bool:
         return False
 
 
+def is_torn(part: Path) -> bool:
+    """Whether the file is there, and cannot be read to its end."""
+    try:
+        with pq.ParquetFile(part.absolute()) as file:
+            for _ in file.iter_batches(RECORD_BATCH_ROWS, use_threads=False):
+                pass
+    except (pa.ArrowException, OSError) as error:
+        return not isinstance(error, FileNotFoundError | PermissionError)
+    return False
+
+
 def _not_whole(path: Path, error: Exception) -> UserError:
     return UserError(f"{path} is not a whole parquet file ({brief(error)}). Write it again, then rename it into place.")
 
@@ -150,7 +173,7 @@ def timings(files: list[Path]) -> dict[str, float]:
 def stream(path: Path, all_columns: bool = False) -> Iterator[dict[str, Any]]:
     """The file's records, one record batch in memory at a time. Lists are numpy arrays, and nulls are left out."""
     try:
-        with pq.ParquetFile(path, pre_buffer=False) as file:
+        with pq.ParquetFile(path.absolute(), pre_buffer=False) as file:
             columns = _columns_to_read(path, file)
             if columns and all_columns:  # not only those that the trainer reads
                 columns = file.schema_arrow.names
@@ -193,7 +216,7 @@ def _columns_to_read(path: Path, file: pq.ParquetFile) -> list[str]:
             f"Its columns: {', '.join(kinds)}."
         )
     wanted = READ_KINDS | {name: READ_KINDS["reward"] for name in kinds if name.startswith("reward_")}
-    wanted["completion"] = ["string"]
+    wanted["completion"] = wanted["scoring_error"] = ["string"]
     for name in READ_KINDS.keys() & kinds.keys():
         if kinds[name] not in (*wanted[name], "null"):
             raise UserError(f'{path}: column "{name}" holds {kinds[name]}. Write it as {wanted[name][0]}.')

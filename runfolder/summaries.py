@@ -3,7 +3,7 @@
 import hashlib
 import math
 from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -24,6 +24,7 @@ class Sample:
     where: str  # its file and row
     episode: EpisodeKey
     columns: dict[str, Any]  # loss_mask, advantages if it is valid, and the rest if a function of the user's reads it
+    terms: dict[str, tuple[int, float | None]] = field(default_factory=dict)  # each one's tokens, and their mean weight
 
 
 @dataclass(slots=True)
@@ -52,6 +53,7 @@ def summarise(record: dict[str, Any], limits: Limits, config: Config, where: str
         name: float(x) for name, x in record.items() if name.startswith("reward_") and isinstance(x, int | float)
     }
     metrics |= {"completion_len": len(row.scored), "truncated_frac": record.get("finish_reason") == "length"}
+    metrics["reward_error_frac"] = "scoring_error" in record
     metrics["evictions"] = len(record.get("evictions", ()))
     if rank == 0 and isinstance(record.get("completion"), str):
         metrics["repetition_frac"] = has_repetition(record["completion"], **config.repetition.model_dump())

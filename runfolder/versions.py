@@ -9,7 +9,7 @@ import uuid
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from support.utils import atomic, step_name
+from support.utils import atomic, remove, step_name, writing
 
 FILE = "version.json"
 ATTEMPT = uuid.uuid4().hex[:12]
@@ -45,13 +45,14 @@ def read(path: Path) -> Version | None:
 def newest(output_dir: Path) -> Version | None:
     """None while weights/latest leads nowhere, as it does from a resume until the trainer has published again."""
     link = output_dir / "weights" / "latest"
-    return read(link) if link.is_symlink() else Version()
+    return read(link) if link.is_symlink() or link.is_dir() else Version()
 
 
 def point_latest(output_dir: Path, number: int) -> None:
     link = output_dir / "weights" / "latest"
-    if number == 0:
-        link.unlink(missing_ok=True)
-        return
-    with atomic(link, durable=False) as temporary:
-        temporary.symlink_to(step_name(number), target_is_directory=True)
+    if number == 0 or not link.is_symlink():  # `cp -L` and many other ways to copy a run make it a folder
+        with writing(link):
+            remove(link)
+    if number:
+        with atomic(link, durable=False) as temporary:
+            temporary.symlink_to(step_name(number), target_is_directory=True)

@@ -12,6 +12,7 @@ from prompting.toolcalls import Message
 from prompting.transcript import Transcript
 from sampler.task import Task
 from scoring import rewards
+from scoring.retries import OnError
 
 
 @dataclass
@@ -25,10 +26,10 @@ class Episode:
     finish_reason: str = ""  # "stop", "length" or "turns"; empty until then
 
 
-Group = list[tuple[Episode, dict[str, float | None]]]  # each episode with its rewards
+Group = list[tuple[Episode, dict[str, Any]]]  # each episode with its rewards
 
 
-def score(episodes: list[Episode], task: Task, config: Config, step: int) -> list[dict[str, float | None]]:
+def score(episodes: list[Episode], task: Task, config: Config, step: int) -> list[dict[str, Any]]:
     """The rewards of each episode."""
     asked = [episode.prompt for episode in episodes]
     arguments = {name: [prompt.columns[name] for prompt in asked] for name in (asked[0].columns if asked else ())}
@@ -38,7 +39,9 @@ def score(episodes: list[Episode], task: Task, config: Config, step: int) -> lis
         episode.messages[0]["content"] if isinstance(episode.prompt.content, str) else episode.messages
         for episode in episodes
     ]
-    limits = config.infer.reward_timeout, config.infer.reward_concurrency
+    infer = config.infer
+    on_error = OnError(infer.reward_retries, infer.reward_pause, infer.on_reward_error == "invalid", task.stuck_notes)
+    limits = infer.reward_timeout, infer.reward_concurrency, on_error
     return rewards.score(task.rewards, arguments, *limits, global_step=step, max_steps=config.steps)
 
 

@@ -55,6 +55,9 @@ def summarise(scores: list[dict[str, Any]], task: Task, config: Config) -> dict[
     for name, values in by_prompt.items():
         result[name] = fmean(values) if values else None
         result[f"stderr_{name}"] = stdev(values) / math.sqrt(len(values)) if len(values) > 1 else None
+    if config.infer.on_reward_error == "invalid":
+        failed = ["scoring_error" in sample for prompt in scores for sample in prompt["samples"]]
+        result["reward_error_frac"] = fmean(failed) if failed else None
     return result | {"prompts": len(scores), "scored": len(by_prompt["reward"]), "samples": config.eval.samples}
 
 

@@ -1,12 +1,18 @@
 """A time limit for a user's code that runs in this process. It leaves SIGALRM to that code."""
 
+import contextlib
+import json
 import os
 import signal
+import subprocess
+import sys
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+import time
+from collections.abc import Iterator, Sequence
+from types import FrameType
 
-from support.utils import log
+from scoring import watchdog
+from support.utils import printable
 
 GRACE_SECONDS = 10
 
@@ -15,38 +21,32 @@ class Overdue(BaseException):
     """No Exception, so that a function which catches those does not turn it into a score."""
 
 
-@contextmanager
-def limit(seconds: float, message: str) -> Iterator[None]:
-    """Raise Overdue in a block that takes too long. If that does not end it, log `message` and exit."""
-    done, overdue = threading.Event(), threading.Event()
-    on_main = threading.current_thread() is threading.main_thread()
+@contextlib.contextmanager
+def limit(seconds: float, message: str, notes: Sequence[tuple[str, str]] = ()) -> Iterator[None]:
+    """Raise Overdue in a block that takes too long. If that does not end it, this process is killed.
 
-    def interrupt(*_: object) -> None:
-        if not done.is_set():
+    The watchdog then prints `message`, and appends to the file of each of the `notes` its line.
+    """
+    on_main = threading.current_thread() is threading.main_thread()
+    running = False
+
+    def interrupt(_: int, frame: FrameType | None) -> None:
+        if running and frame and frame.f_code.co_filename not in (__file__, contextlib.__file__):  # not on the way out
             raise Overdue
 
-    def watch() -> None:
-        if done.wait(seconds):
-            return
-        overdue.set()
-        for _ in range(GRACE_SECONDS * 10):
-            if on_main:
-                signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGUSR2)
-            if done.wait(0.1):
-                return
-        log(message)
-        os._exit(1)
-
     previous = signal.signal(signal.SIGUSR2, interrupt) if on_main else None
-    watcher = threading.Thread(target=watch, daemon=True)
+    end, last_words = time.monotonic() + seconds, printable(f"{message} It cannot be interrupted, so it is killed.")
+    order = json.dumps([os.getpid(), end, GRACE_SECONDS, on_main, last_words, notes])
+    command = [sys.executable, "-I", "-S", watchdog.__file__, order]
+    watcher = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL, start_new_session=True)
     try:
-        watcher.start()  # a short limit can be over before this returns
+        running = True
         yield
     finally:
-        done.set()
-        if watcher.is_alive():
-            watcher.join()
+        running = False
+        watcher.kill()
+        watcher.wait()
         if on_main:
             signal.signal(signal.SIGUSR2, previous)
-    if overdue.is_set():  # a bare `except:` swallowed it
+    if time.monotonic() > end:  # a bare `except:` swallowed it, or it never arrived
         raise Overdue

@@ -1,53 +1,23 @@
-"""Load reward functions, call them, and combine their scores. The built-in ones are in graders.py.
+"""Load reward functions and combine their scores. The built-in ones are in graders.py.
 
-A function in TRL's shape takes keyword arguments `prompts`, `completions`, `completion_ids` and every other dataset
-column, each a list with one entry a sample. For chat data, prompts and completions are lists of messages. It returns
-a float for each sample, or None where it does not apply. It is called on this thread, so its signals work.
-
-A function in verl's shape has an argument `solution_str` and scores one sample. Either may be async.
+calls.py describes the two shapes that a function may have, and retries.py what happens when one fails.
 """
 
-import asyncio
-import copy
 import inspect
-import math
-import os
 import re
-import traceback
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import cache, cached_property, partial
-from types import SimpleNamespace
+from collections.abc import Sequence
 from typing import Any
 
 from config import RewardConfig
-from scoring import deadline, forked
-from scoring.graders import exact_match, last_text, length, math_match, regex_format, reward_model
-from support.userfiles import load_function, wanted
-from support.utils import UserError
+from scoring import retries
+from scoring.calls import TRL_ARGUMENTS, VERL_ARGUMENTS, Call, Columns, Reward
+from scoring.graders import exact_match, length, math_match, regex_format, reward_model
+from scoring.retries import OnError
+from support.userfiles import load_function
+from support.utils import UserError, log, printable
 
 BUILT_IN: dict[str, Any] = {f.__name__: f for f in (exact_match, math_match, regex_format, length, reward_model)}
-TRL_ARGUMENTS = ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric")
-VERL_ARGUMENTS = ("solution_str", "data_source", "extra_info")
-Columns = dict[str, list[Any]]
-Scores = list[float | None]
-
-
-@dataclass
-class Reward:
-    name: str  # its scores are stored as reward_<name>
-    function: Callable[..., Any]
-    weight: float
-    kwargs: dict[str, Any]
-
-    @cached_property
-    def per_sample(self) -> bool:
-        return "solution_str" in inspect.signature(self.function).parameters
-
-    @cached_property
-    def in_helper(self) -> Callable[[dict[str, Any]], Any]:
-        """The same object every time, so that its helper processes are used again."""
-        return partial(_score_one, self)
+STOP_AT_ONCE = OnError()
 
 
 def load(settings: Sequence[RewardConfig]) -> list[Reward]:
@@ -101,167 +71,36 @@ def check_columns(rewards: list[Reward], columns: Sequence[str], source: str) ->
 
 
 def score(
-    rewards: list[Reward], arguments: Columns, timeout: float = 600.0, concurrency: int = 16, **state: int
-) -> list[dict[str, float | None]]:
+    rewards: list[Reward],
+    arguments: Columns,
+    timeout: float = 600.0,
+    concurrency: int = 16,
+    on_error: OnError = STOP_AT_ONCE,
+    **state: int,
+) -> list[dict[str, Any]]:
     """For each sample, `reward_<name>` of each function and their weighted sum `reward`: None if none applies.
 
-    `state` becomes the attributes of TRL's `trainer_state`.
+    A sample that a function failed on also has the cause, as `scoring_error`. `state` becomes TRL's `trainer_state`.
     """
-    if not arguments["completions"]:
+    if not (count := len(arguments["completions"])):
         return []
-    per_batch = [reward for reward in rewards if not reward.per_sample]
-    found = _score_batch(per_batch, arguments, timeout, state)
-    found |= {r.name: _score_each(r, arguments, timeout, concurrency) for r in rewards if r.per_sample}
-    scores: list[dict[str, float | None]] = [{"reward": None} for _ in arguments["completions"]]
-    for reward in rewards:
-        for sample, value in zip(scores, _checked(reward, found[reward.name], arguments), strict=True):
-            sample[f"reward_{reward.name}"] = value
-            if value is not None:
-                sample["reward"] = (sample["reward"] or 0.0) + reward.weight * value
-    return scores
+    batches = [Call(reward, arguments, range(count), state, timeout) for reward in rewards]
+    found = retries.score_batches([c for c in batches if not c.reward.per_sample], concurrency, on_error)
+    found |= {c.reward.name: retries.score_samples(c, concurrency, on_error) for c in batches if c.reward.per_sample}
+    for outcomes in found.values():
+        if causes := [outcome for outcome in outcomes if isinstance(outcome, str)]:
+            log(f"warning: {len(causes)} of {count} samples could not be scored. {causes[0]:.1000}")
+    return [_combined(rewards, [found[reward.name][row] for reward in rewards]) for row in range(count)]
 
 
-def _score_batch(rewards: list[Reward], arguments: Columns, timeout: float, state: dict[str, int]) -> dict[str, Any]:
-    """Synchronous functions run one after the other. Async ones all start together, and are then waited for in turn."""
-
-    def call(reward: Reward, rows: slice = slice(None)) -> Any:
-        extras = {"trainer_state": SimpleNamespace(**state), "log_extra": _discard, "log_metric": _discard}
-        return _call(reward, {name: values[rows] for name, values in arguments.items()} | extras)
-
-    def guarded(reward: Reward, work: Callable[[], Any]) -> Any:
-        late = f"did not return in {timeout:g} s"
-        try:
-            with deadline.limit(timeout, _report(reward, late, arguments, None)):
-                try:
-                    return work()
-                except UserError:
-                    raise
-                except (Exception, SystemExit) as error:
-                    culprit = _culprit(lambda rows: _finish(call(reward, rows)), len(arguments["completions"]), error)
-                    what = f"raised {type(error).__name__}: {error}"
-                    raise RuntimeError(_report(reward, what, arguments, culprit)) from error
-        except deadline.Overdue as error:
-            # An async function that blocks holds up the others too, and it is the one that gets interrupted.
-            ended = {name: task.exception() for name, task in tasks.items() if task.done()}
-            blocked = next((r for r in rewards if isinstance(ended.get(r.name), deadline.Overdue)), reward)
-            held = _held(ended.get(blocked.name) or error, arguments)
-            raise UserError(_report(blocked, late, arguments, held)) from None
-
-    tasks: dict[str, asyncio.Task[Any]] = {}
-    results = {reward.name: guarded(reward, partial(call, reward)) for reward in rewards}
-    tasks = {name: _loop(os.getpid()).create_task(x) for name, x in results.items() if inspect.iscoroutine(x)}
-    try:
-        return results | {r.name: guarded(r, partial(_finish, tasks[r.name])) for r in rewards if r.name in tasks}
-    finally:
-        for task in tasks.values():
-            task.cancel()
-
-
-def _score_each(reward: Reward, arguments: Columns, timeout: float, concurrency: int) -> list[Any]:
-    """In helper processes, or with a concurrency of 1 in this one, which a function that uses CUDA needs."""
-    samples, named = [], inspect.signature(reward.function).parameters.keys()
-    for index, completion in enumerate(arguments["completions"]):
-        row = {name: values[index] for name, values in arguments.items() if name not in TRL_ARGUMENTS}
-        text = completion if isinstance(completion, str) else "\n".join(m.get("content") or "" for m in completion)
-        rule = row["reward_model"] if isinstance(row.get("reward_model"), dict) else {}
-        truth = rule.get("ground_truth", row.get("answer", row.get("ground_truth")))
-        verl = {"solution_str": text, "ground_truth": truth, "data_source": row.get("data_source")}
-        samples.append({name: row[name] for name in named & row.keys()} | verl)
-        samples[-1]["extra_info"] = row.get("extra_info") or {}
-    if concurrency > 1:
-        results = forked.call_each(reward.in_helper, samples, timeout, concurrency)
-    else:
-        results = []
-        for index, sample in enumerate(samples):
-            late = _report(reward, f"did not return in {timeout:g} s", arguments, index)
-            try:
-                with deadline.limit(timeout, late):
-                    results.append(_score_one(reward, sample))
-            except deadline.Overdue:
-                raise UserError(late) from None
-            except (Exception, SystemExit) as error:
-                what = f"raised {type(error).__name__}: {error}"
-                raise RuntimeError(_report(reward, what, arguments, index)) from error
-    for index, result in enumerate(results):
-        if isinstance(result, forked.Failure):
-            raise UserError(result.trace + _report(reward, result.what, arguments, index))
-    return results
-
-
-def _score_one(reward: Reward, sample: dict[str, Any]) -> float | None:
-    result = _finish(_call(reward, sample))
-    value = result["score"] if isinstance(result, dict) else result
-    return None if value is None else float(value)
-
-
-def _call(reward: Reward, arguments: dict[str, Any]) -> Any:
-    """With copies of what it takes, so that it cannot change what is stored, trained on or given to the next."""
-    passed = {}
-    for name, value in wanted(reward.function, arguments).items():
-        copier = copy.copy if name == "completion_ids" else copy.deepcopy  # which would visit every token
-        passed[name] = list(map(copier, value)) if isinstance(value, list) else copier(value)
-    return reward.function(**passed | reward.kwargs)
-
-
-@cache
-def _loop(pid: int) -> asyncio.AbstractEventLoop:
-    """One for the life of a process, because async clients bind themselves to the first that they meet."""
-    return asyncio.new_event_loop()
-
-
-def _finish(result: Any) -> Any:
-    return _loop(os.getpid()).run_until_complete(result) if inspect.isawaitable(result) else result
-
-
-def _discard(name: str, value: Any) -> None:
-    """TRL's `log_metric` and `log_extra`. A function of weight 0 is the way to log a number here."""
-
-
-def _checked(reward: Reward, result: Any, arguments: Columns) -> Scores:
-    count = len(arguments["completions"])
-    try:
-        if isinstance(result, dict | set | str):  # `float` may well take what they iterate over
-            raise TypeError
-        values = [None if value is None else float(value) for value in result]
-    except (TypeError, ValueError):
-        raise UserError(_report(reward, f"returned {result!r:.80}, not a list of floats", arguments, None)) from None
-    if len(values) != count:
-        raise UserError(_report(reward, f"returned {len(values)} values for {count} samples", arguments, None))
-    for index, value in enumerate(values):
-        if value is not None and math.isinf(value):
-            raise UserError(_report(reward, f"gave {value}, not a finite number or None", arguments, index))
-    return [None if value is None or math.isnan(value) else value for value in values]
-
-
-def _culprit(call: Callable[[slice], Any], count: int, error: BaseException) -> int | None:
-    """The first sample that gives the same error alone."""
-    for index in range(count):
-        try:
-            call(slice(index, index + 1))
-        except deadline.Overdue:
-            break
-        except (Exception, SystemExit) as again:
-            if repr(again) == repr(error):
-                return index
-    return None
-
-
-def _held(error: BaseException, arguments: Columns) -> int | None:
-    """The sample whose text the interrupted function had in a variable. Copies share their strings."""
-    places = {id(last_text(completion)): index for index, completion in enumerate(arguments["completions"])}
-    for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
-        for value in frame.f_locals.values():
-            if id(value) in places and len(value) > 1:  # shorter ones are shared with everyone
-                return places[id(value)]
-    return None
-
-
-def _report(reward: Reward, what: str, arguments: Columns, index: int | None) -> str:
-    completion = last_text(arguments["completions"][index or 0])
-    sample = f"the completion {completion!r:.200}"
-    if "prompts" in arguments:
-        prompt = arguments["prompts"][index or 0]
-        sample += f" of the prompt {prompt if isinstance(prompt, str) else prompt[-1].get('content')!r:.200}"
-    way_out = ". Fix it, or raise infer.reward_timeout." if what.startswith("did not return") else ""
-    batch = "a batch that starts with " if index is None else ""
-    return f"On {batch}{sample}, the reward {reward.name} {what}{way_out}"
+def _combined(rewards: list[Reward], outcomes: retries.Outcomes) -> dict[str, Any]:
+    """A function of weight 0 is only watched: it makes no sample valid, and none invalid."""
+    pairs = list(zip(rewards, outcomes, strict=True))
+    counted: list[tuple[float, Any]] = [(r.weight, x) for r, x in pairs if r.weight and x is not None]
+    total = 0.0 if rewards and not any(reward.weight for reward in rewards) else None
+    if not any(isinstance(x, str) for _, x in counted):  # a sum with a part missing would be another reward
+        for weight, value in counted:
+            total = (total or 0.0) + weight * value
+    scores: dict[str, Any] = {"reward": total} | {f"reward_{r.name}": None if type(x) is str else x for r, x in pairs}
+    causes = [printable(x[:1000]) for x in outcomes if isinstance(x, str)]
+    return scores | {"scoring_error": "\n".join(causes)} if causes else scores

@@ -1,5 +1,6 @@
 """What every script needs: errors for users, logging, atomic writes and waiting."""
 
+import errno
 import json
 import os
 import re
@@ -28,12 +29,15 @@ def brief(error: BaseException) -> str:
 
 def printable(text: str) -> str:
     """Spell out control characters, so that text from data or a model cannot drive the terminal."""
-    return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], text)
+    return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda match: repr(match[0])[1:-1], text)
 
 
 def log(message: str) -> None:
-    sys.stdout.write(printable(message) + "\n")  # one write, so lines of several processes do not interleave
-    sys.stdout.flush()
+    try:
+        sys.stdout.write(printable(message) + "\n")  # one write, so lines of several processes do not interleave
+        sys.stdout.flush()
+    except OSError:  # Ctrl-C also ends a `tee`, and the checkpoint is still to be saved
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def step_name(step: int) -> str:
@@ -42,17 +46,16 @@ def step_name(step: int) -> str:
 
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
-    """Report a failed write with the room that is left. Each library has its own error for a full disk."""
+    """Report a failed write with its cause. Each library has its own error for a full disk, and some hide it."""
     try:
         yield
     except UserError:
         raise
     except Exception as error:
-        free = shutil.disk_usage(next(folder for folder in path.absolute().parents if folder.exists())).free
-        raise UserError(
-            f"Cannot write {path} ({brief(error)}). Its disk has {free // 2**20} MB free. "
-            "If it is full, make room: the same command then resumes the run."
-        ) from error
+        free = shutil.disk_usage(next(folder for folder in path.absolute().parents if os.path.exists(folder))).free
+        full = free < 2**20 or any(os.strerror(code) in brief(error) for code in (errno.ENOSPC, errno.EDQUOT))
+        advice = f" Its disk has {free // 2**20} MB free. Make room: the same command then resumes the run."
+        raise UserError(f"Cannot write {path} ({brief(error)}).{advice if full else ''}") from error
 
 
 @contextmanager

@@ -47,6 +47,16 @@ def start(script, *arguments, cwd=ROOT, **environment):
     return process
 
 
+@contextlib.contextmanager
+def running(*arguments, **environment):
+    process = start(*arguments, **environment)
+    try:
+        yield process
+    finally:
+        process.kill()  # its children follow
+        process.join()
+
+
 def free_port():
     """Below the range that the kernel hands out, so that no other socket gets it before it is used."""
     while True:

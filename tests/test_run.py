@@ -27,16 +27,6 @@ import textbook
 import tiny
 
 
-@contextlib.contextmanager
-def started(*arguments, **environment):
-    process = forks.start(*arguments, **environment)
-    try:
-        yield process
-    finally:
-        process.kill()  # its children follow
-        process.join()
-
-
 def runs(process):
     """One that the kernel is taking down has no command line any more."""
     with contextlib.suppress(psutil.NoSuchProcess):
@@ -109,7 +99,7 @@ def test_on_policy_runs_do_not_depend_on_ranks_or_workers(model_folder, tmp_path
 
 def test_a_sampler_runs_ahead_by_max_staleness_and_no_further(model_folder, tmp_path):
     config, out = tiny.write_config(tmp_path, model_folder(), prompts=["one prompt"]), tmp_path / "out"
-    with started("infer.py", config, "--steps", "4", "--infer.max_staleness", "2"):
+    with forks.running("infer.py", config, "--steps", "4", "--infer.max_staleness", "2"):
         tiny.until(lambda: rows(out, 2))
         time.sleep(1)
         assert not rows(out, 3)
@@ -127,7 +117,7 @@ def test_a_sampler_runs_ahead_by_max_staleness_and_no_further(model_folder, tmp_
         ("run.py", 1, signal.SIGTERM, 143, "Stopped by SIGTERM."),
         ("train.py", 2, signal.SIGTERM, 143, "Stopped by SIGTERM."),
         ("run.py", 1, signal.SIGKILL, -9, None),
-        ("infer.py", 1, signal.SIGKILL, 1, "The sampler 0 was killed by SIGKILL."),
+        ("run.py", 2, signal.SIGHUP, 129, "Stopped by SIGHUP."),
         ("train.py", 2, signal.SIGKILL, 1, "The trainer's rank 1 was killed by SIGKILL."),
         ("train.py", 1, signal.SIGKILL, 1, "The trainer was killed by SIGKILL."),
         ("processes.py", 2, signal.SIGKILL, 1, "The trainer was killed by SIGKILL."),
@@ -136,18 +126,20 @@ def test_a_sampler_runs_ahead_by_max_staleness_and_no_further(model_folder, tmp_
 def test_when_one_process_ends_all_do(model_folder, tmp_path, victim, ranks, number, status, last_line):
     config = tiny.write_config(tmp_path, model_folder())
     cluster = dict(WORLD_SIZE=4, RANK=2, OMPI_COMM_WORLD_SIZE=4) if ranks == 1 else {}  # which run.py must not join
-    with started("run.py", config, "--steps", "100000", "--train.ranks", ranks, **cluster) as launcher:
+    with forks.running("run.py", config, "--steps", "100000", "--train.ranks", ranks, **cluster) as launcher:
         tiny.until((tmp_path / "out" / "metrics.jsonl").exists)
         family = [parent := psutil.Process(launcher.pid), *parent.children(recursive=True)]
-        named = [process for process in family if any(word.endswith(victim) for word in process.cmdline()[1:3])]
+        scripts = {process: tiny.script_of(process) for process in family}
+        assert list(scripts.values()).count("processes.py") == (ranks > 1)  # only several ranks have a torchrun
+        assert list(scripts.values()).count("train.py") == ranks
+        named = [process for process in family if scripts[process] == victim]
         max(named or [parent], key=lambda process: process.environ().get("RANK", "")).send_signal(number)
         launcher.join(25)  # less than torchrun would wait for a rank that defers SIGTERM
         assert launcher.exitcode == status
         # The launcher ends them before it exits. If it cannot, they look for it twice a second.
         tiny.until(lambda: not any(map(runs, family)), seconds=3 if status == -signal.SIGKILL else 0)
-    if number == signal.SIGTERM:
+    if number != signal.SIGKILL:
         assert resume.checkpointed_step(tmp_path / "out") == len(tiny.read_metrics(tmp_path / "out"))
-    assert len(family) == {1: 3, 2: 5}[ranks]  # only several ranks have a torchrun
     if last_line:
         assert launcher.output().splitlines()[-1].startswith(last_line)
 

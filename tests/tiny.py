@@ -1,5 +1,6 @@
 """Tiny real architectures, a tokenizer for them, and ways to run the scripts."""
 
+import contextlib
 import json
 import os
 import shutil
@@ -10,6 +11,7 @@ import time
 import venv
 from pathlib import Path
 
+import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 import torch
@@ -108,7 +110,7 @@ def write_config(folder, model, prompts=("a cat", "the dog: ", "b", "why? so."),
         model = {{ name = "{model}", dtype = "float32" }}
         data.path = "{folder / "prompts.jsonl"}"
         rewards = [{{ name = "{folder / "rewards.py"}:{reward}" }}]
-        infer = {{ prompts_per_step = 3, group_size = 4, max_new_tokens = 6 }}
+        infer = {{ prompts_per_step = 3, group_size = 4, max_new_tokens = 6, reward_pause = 0.01 }}
         train.lr = 0.01
         """
     )
@@ -163,6 +165,12 @@ def read_metrics(output_dir):
 def flat(folder):
     """All weights of a model folder as one vector."""
     return torch.cat([tensor.flatten() for _, tensor in sorted(load_file(Path(folder) / "model.safetensors").items())])
+
+
+def script_of(process):
+    """The name of the Python file that a psutil process runs, or None."""
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return next((Path(word).name for word in process.cmdline()[1:] if word.endswith(".py")), None)
 
 
 def until(condition, seconds=120, pause=0.01):

@@ -4,9 +4,9 @@ Tensors are stored by parameter name, so any number of ranks can load them, shar
 .metadata, is a pickle of torch's: resume only from folders that you trust.
 """
 
-import os
 import warnings
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
 from typing import Any
 
@@ -19,10 +19,11 @@ from torch.optim import Optimizer
 from config import Config
 from runfolder import resume, storage
 from runfolder.resume import Progress
-from support.utils import UserError, atomic, brief, flush, remove, step_name, write_json, writing
+from support.utils import UserError, atomic, brief, flush, log, remove, step_name, write_json, writing
 from trainer import ranks
 from trainer.ranks import World
 
+MEETING_SECONDS = 60
 warnings.filterwarnings("ignore", message="torch.distributed is disabled")  # one process is no mistake
 
 
@@ -35,7 +36,7 @@ def save(model: nn.Module, optimizer: Optimizer, progress: Progress, config: Con
     with ExitStack() as stack:
         temporary = ranks.from_zero(world, lambda: stack.enter_context(atomic(folder)))
         with writing(folder):
-            _move(dcp.save, model, optimizer, temporary, world)
+            _move(dcp.save, model, optimizer, world, storage_writer=dcp.FileSystemWriter(temporary))
         if world.rank == 0:
             flush(config.output_dir / "metrics.jsonl")
             write_json(temporary / resume.PROGRESS_FILE, {"format_version": resume.FORMAT_VERSION} | asdict(progress))
@@ -43,6 +44,23 @@ def save(model: nn.Module, optimizer: Optimizer, progress: Progress, config: Con
         oldest = list(storage.numbered(root))[-config.checkpoint.keep_last :][0]
         storage.prune(root, oldest, config.checkpoint.keep_every)
         remove(config.output_dir / "abandoned")
+
+
+@contextmanager
+def on_error(save: Callable[[], None], world: World, unless: bool = False) -> Iterator[None]:
+    """If the block fails, `save` before the error ends the run. It must leave the weights as a finished step left them.
+
+    A save takes all ranks, so there is none after an error that only some of them meet.
+    """
+    try:
+        yield
+    except Exception:
+        try:
+            if not unless and ranks.all_arrive(world, MEETING_SECONDS):
+                save()
+        except Exception as error:
+            log(f"trainer: could not save a checkpoint before stopping. {error}")
+        raise
 
 
 def load(model: nn.Module, optimizer: Optimizer, progress: Progress, config: Config, world: World) -> None:
@@ -55,7 +73,7 @@ def load(model: nn.Module, optimizer: Optimizer, progress: Progress, config: Con
                 parameter = model.get_parameter(name)
                 alone = torch.zeros((), dtype=stored.properties.dtype, device=parameter.device)  # a counter
                 optimizer.state[parameter][entry] = torch.zeros_like(parameter) if stored.size else alone
-        _move(dcp.load, model, optimizer, folder, world)
+        _move(dcp.load, model, optimizer, world, storage_reader=dcp.FileSystemReader(folder))
     except (torch.OutOfMemoryError, torch.distributed.DistError):
         raise
     except Exception as error:
@@ -63,13 +81,13 @@ def load(model: nn.Module, optimizer: Optimizer, progress: Progress, config: Con
         raise UserError(f"Cannot load {folder} ({brief(error)}). {way_out}") from None
 
 
-def _move(save_or_load: Any, model: nn.Module, optimizer: Optimizer, folder: os.PathLike[str], world: World) -> None:
+def _move(save_or_load: Any, model: nn.Module, optimizer: Optimizer, world: World, **files: Any) -> None:
     trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
     tensors = {
         "model": {name: parameter.detach() for name, parameter in trained.items()},
         "optimizer": {name: state for name, p in trained.items() if (state := optimizer.state.get(p))},
     }
     try:
-        save_or_load(tensors, checkpoint_id=os.fspath(folder), process_group=world.control)
+        save_or_load(tensors, **files, process_group=world.control)
     except dcp.CheckpointException as error:  # it wraps each rank's error, and `except Exception` does not catch it
         raise next(iter(error.failures.values()))[0] from None

@@ -1,6 +1,7 @@
 """The trainer's wait for a step's rollouts. Rank zero looks for the files, and broadcasts their names."""
 
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -8,14 +9,17 @@ import numpy as np
 import processes
 from config import Config
 from runfolder import compaction, rollouts
+from runfolder.metrics import Metrics
 from runfolder.versions import Version
-from support.utils import POLL_SECONDS, wait_for
+from support.utils import POLL_SECONDS, UserError, wait_for
 from trainer import ranks
 from trainer.ranks import World
 
+FAILED_STEPS = 5
+
 
 def wait(config: Config, version: Version, vocab_size: int, world: World) -> list[Path]:
-    """The files of the step that follows `version`, or none if any rank has got SIGTERM.
+    """The files of the step that follows `version`, or none if any rank has been asked to stop.
 
     The ranks meet every second, so however slow a sampler is, no collective waits for it.
     """
@@ -37,6 +41,20 @@ def wait(config: Config, version: Version, vocab_size: int, world: World) -> lis
 
     quiet = float("inf") if world.rank else 60 if step else 1
     return wait_for(meet, f"trainer: waiting for {folder}/part-*-of-*.parquet", quiet)
+
+
+def watch_rewards() -> Callable[[Metrics, list[Path]], None]:
+    """A check of each step's metrics and files: has a reward, whose failures are let pass, stopped working?"""
+    in_a_row = 0
+
+    def check(seen: Metrics, files: list[Path]) -> None:
+        nonlocal in_a_row
+        in_a_row = in_a_row + 1 if seen["invalid_frac"] == 1 and seen.get("reward_error_frac") else 0
+        if in_a_row >= FAILED_STEPS:
+            cause = next(r["scoring_error"] for path in files for r in rollouts.stream(path) if "scoring_error" in r)
+            raise UserError(f"{in_a_row} steps in a row have had no valid sample, since a reward fails. {cause}")
+
+    return check
 
 
 def _write_fake(config: Config, step: int, vocab_size: int) -> Path:

@@ -62,6 +62,16 @@ def lowest(world: World, value: int) -> int:
     return int(values)
 
 
+def all_arrive(world: World, seconds: float) -> bool:
+    """Whether every rank gets here in time. If not, the group is of no further use."""
+    try:
+        if world.control is not None:
+            dist.monitored_barrier(world.control, timedelta(seconds=seconds))
+    except RuntimeError:
+        return False
+    return True
+
+
 def add_up(tally: Tally) -> dict[str, float | None]:
     """Each metric's total or mean over all ranks. A rank may lack some."""
     by_rank = [{name: [float(sum(column)) for column in zip(*pairs, strict=True)] for name, pairs in tally.items()}]

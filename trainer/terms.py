@@ -129,6 +129,12 @@ def choose(samples: dict[int, Sample], left_out: set[EpisodeKey], config: Config
     return choices, metrics
 
 
+def describe(choices: list[Choice], settings: LossConfig) -> dict[str, tuple[int, float | None]]:
+    """For each term, how many tokens of a row it takes, and their mean weight."""
+    taken = {term.label(): c.weight[c.mask] for term, c in zip(settings.terms().values(), choices, strict=True)}
+    return {name: (len(x), float(x.mean(dtype=np.float64)) if len(x) else None) for name, x in taken.items()}
+
+
 def _resolve(term: TermConfig, sample: Sample, group: list[dict[str, Any]]) -> Choice:
     sampled = mask = sample.columns["loss_mask"]
 

@@ -43,5 +43,6 @@ def write(config: Config, step: int, rank: int, ranks: int, batch: Batch) -> Non
         **{name: spread(values, np.nan) for name, values in measured.items() if values is not None},
         **{name: spread(values, 0) for name, values in chosen.items()},
     }
-    with atomic(config.output_dir / "tokens" / step_name(step) / f"part-{rank:03d}-of-{ranks:03d}.parquet") as path:
-        pq.write_table(pa.table(columns), path)
+    path = config.output_dir / "tokens" / step_name(step) / f"part-{rank:03d}-of-{ranks:03d}.parquet"
+    with atomic(path) as temporary, temporary.open("wb") as file:
+        pq.write_table(pa.table(columns), file)

@@ -90,14 +90,19 @@ def _episode(rows: list[Summary], config: Config, tokenizer: Tokenizer | None, l
     for _, text, spans in turns:
         spans += [(*ends, "repeats") for ends in analyze_repetition(text, **config.repetition.model_dump()).intervals]
 
-    if config.loss.mask_truncated and any(row.metrics["truncated_frac"] for row in rows):
-        notes.append("masked out of the loss")
     last = rows[-1].sample.columns
+    if rows[-1].sample.terms and "advantages" in last:
+        notes += _terms(rows)
+    elif config.loss.mask_truncated and any(row.metrics["truncated_frac"] for row in rows):
+        notes.append("masked out of the loss")
+    if "scoring_error" in last:
+        notes.append("not scored: " + _as_text(last["scoring_error"])[-300:])
+    scores = {name: value for name, value in rows[-1].metrics.items() if name.startswith("reward_") and name in last}
     per_row = [_advantages(row.sample.columns) for row in rows if "advantages" in row.sample.columns]
     advantages = np.concatenate([np.empty(0), *per_row])
     return {
         "reward": _number(rows[0].reward),
-        "rewards": {name[7:]: _number(value) for name, value in rows[-1].metrics.items() if name.startswith("reward_")},
+        "rewards": {name[7:]: _number(value) for name, value in scores.items()},
         "advantage": _number(advantages.mean()) if len(advantages) else None,
         "per_token": [_number(advantages.min()), _number(advantages.max())] if len(set(advantages)) > 1 else None,
         "finish": last.get("finish_reason", "stop"),
@@ -105,6 +110,21 @@ def _episode(rows: list[Summary], config: Config, tokenizer: Tokenizer | None, l
         "notes": notes + ["repeats"] * any(mark == "repeats" for _, _, spans in turns for *_, mark in spans),
         "turns": [[role, _pieces(text, spans, limit // len(turns))] for role, text, spans in turns],
     }
+
+
+def _terms(rows: list[Summary]) -> list[str]:
+    """What each loss term took of an episode. The usual case, one term weighted by the advantage, needs no word."""
+    notes = []
+    for name in rows[-1].sample.terms:
+        taken = [row.sample.terms[name] for row in rows]
+        if tokens := sum(count for count, _ in taken):
+            weight = sum(count * (weight or 0) for count, weight in taken) / tokens
+            plain = all(
+                np.ndim(a := r.sample.columns.get("advantages", 0)) == 0 and np.isclose(a, weight) for r in rows
+            )
+            plain &= len(rows[-1].sample.terms) == 1 and tokens == sum(row.metrics["completion_len"] for row in rows)
+            notes.append("" if plain else f"{name}: weight {weight:.3g} on {tokens} tokens")
+    return list(filter(None, notes)) if notes else ["masked out of the loss"]
 
 
 def _number(value: Any) -> float | None:

@@ -167,8 +167,6 @@ def test_a_changed_model_or_data_setting_is_refused_and_nothing_is_lost(model_fo
     assert "data.chat was false and is now true" in refusal("run.py", "--data.chat")
     shutil.rmtree(out / "checkpoints")
     assert "without its last checkpoint" in refusal("train.py")
-    tiny.write_config(tmp_path, model_folder(), prompts=["other", "prompts"])
-    assert "prompts.jsonl have changed" in refusal("infer.py")
 
 
 def test_rolling_back_keeps_other_writers_files_and_those_of_live_weights(tmp_path):
@@ -222,7 +220,7 @@ def test_pruning_keeps_the_last_and_every_kth_over_restarts(model_folder, tmp_pa
 
 
 @pytest.mark.parametrize(("kilobytes", "failing"), [(40, "weights"), (120, "checkpoints")])
-def test_a_write_that_finds_no_room_is_named_and_the_run_resumes(model_folder, tmp_path, kilobytes, failing):
+def test_a_write_that_fails_part_way_is_named_and_the_run_resumes(model_folder, tmp_path, kilobytes, failing):
     """A limit on the size of files makes writes fail part-way, as a full disk does."""
     out = tmp_path / "out"
     flags = [tiny.write_config(tmp_path, model_folder()), "--data.fake", "--checkpoint.keep_last", 1]
@@ -234,6 +232,7 @@ def test_a_write_that_finds_no_room_is_named_and_the_run_resumes(model_folder, t
     )
     result = tiny.script(tmp_path / "cramped.py", *flags, "--steps", 4, check=False)
     assert result.returncode == 1 and result.stdout.splitlines()[-1].startswith(f"Cannot write {out / failing}")
+    assert "Make room" not in result.stdout  # the disk is not full
     assert os.listdir(out / "checkpoints") == ["step_000002"] and versions.read(out / "final").number == 2
     tiny.script("train.py", *flags, "--steps", 4)
     assert [m["step"] for m in untimed(out)] == [0, 1, 2, 3] and os.listdir(out / "checkpoints") == ["step_000004"]

@@ -1,0 +1,136 @@
+"""What a run was made with: copies of its code under code/, and each change along the way in changes.jsonl.
+
+Write them while holding `lock`, since the trainer and every sampler look at the code as they start.
+"""
+
+import ast
+import hashlib
+import json
+import shutil
+import subprocess
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from filelock import AcquireReturnProxy
+
+from config import TERM_CHOICES, Config
+from runfolder import storage
+from support.utils import UserError, atomic, log, wait_for
+
+ROOT = Path(__file__).parent.parent
+DIGESTS = "digests.json"
+
+
+def lock(output_dir: Path) -> AcquireReturnProxy:
+    return wait_for(lambda: storage.try_lock(output_dir, "sampler-settings"), "waiting for a sampler to start", 60)
+
+
+def note(output_dir: Path, step: int, **change: Any) -> None:
+    """Add a line to changes.jsonl. `step` is the number of steps that were trained before the change."""
+    path, entry = output_dir / "changes.jsonl", {"step": step, "time": time.strftime("%Y-%m-%dT%H:%M:%S%z")} | change
+    with atomic(path) as temporary:
+        temporary.write_bytes((path.read_bytes() if path.exists() else b"") + json.dumps(entry).encode() + b"\n")
+
+
+def notes(output_dir: Path) -> list[dict[str, Any]]:
+    path = output_dir / "changes.jsonl"
+    try:
+        return [json.loads(line) for line in path.read_bytes().splitlines() if line.strip()] if path.exists() else []
+    except ValueError as error:
+        raise UserError(f"Cannot read {path} ({error}). Mend it, or move it away.") from None
+
+
+def task_changed_since(output_dir: Path, step: int) -> bool:
+    """Whether the data's rows or a file of the user's has, so that waiting rollouts are of the old ones."""
+    later = [change for change in notes(output_dir) if change["step"] >= step]
+    return any("data_digest" in c or any(name.startswith("user/") for name in c.get("files", ())) for c in later)
+
+
+def edited(config: Config) -> list[str]:
+    """The files that differ from the run's last copy of them. Those of the user's are under user/."""
+    known = _last_digests(config.output_dir)
+    return [name for name, path in _files(config).items() if known.get(name, digest := _digest(path)) != digest]
+
+
+def keep_code(config: Config, step: int) -> None:
+    """Copy the user's files and the scripts to the next code/N, unless the last copy is of the same code."""
+    out, files = config.output_dir, _files(config)
+    known, digests = _last_digests(out), {name: _digest(path) for name, path in files.items()}
+    if digests.items() <= known.items():  # another machine may see only some of the files
+        return
+    folder = out / "code" / str(max(_copies(out), default=-1) + 1)
+    changed = [name for name in files if known and known.get(name) != digests[name]]
+    with atomic(folder) as temporary:
+        for name, path in files.items():
+            if name.startswith("user/") or path.parent == ROOT or name in changed:
+                (temporary / name).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(path, temporary / name)
+        (temporary / DIGESTS).write_text(json.dumps(known | digests, indent=2))
+        if difference := _git_diff([str(path) for name, path in files.items() if name.startswith("scripts/")]):
+            (temporary / "scripts.diff").write_bytes(difference)
+    if changed:
+        log(f"The code has changed since this run last started: {', '.join(changed):.500}. A copy is in {folder}.")
+    if changed or step:
+        note(out, step, code=f"code/{folder.name}", files=changed)
+
+
+def _copies(output_dir: Path) -> list[int]:
+    return [int(path.parent.name) for path in output_dir.glob(f"code/*/{DIGESTS}") if path.parent.name.isdecimal()]
+
+
+def _last_digests(output_dir: Path) -> dict[str, str]:
+    copies = _copies(output_dir)
+    return json.loads((output_dir / "code" / str(max(copies)) / DIGESTS).read_text()) if copies else {}
+
+
+def _digest(path: Path) -> str:
+    return hashlib.sha256(path.read_bytes()).hexdigest()
+
+
+def _files(config: Config) -> dict[str, Path]:
+    """Our own files, and those of the user's that the settings name or that these import, by their names in a copy."""
+    ours = [*ROOT.glob("*.py"), *(path for mark in ROOT.glob("*/__init__.py") for path in mark.parent.glob("*.py"))]
+    specs = [*(reward.name for reward in config.rewards), *config.chat.tools, config.chat.environment]
+    specs += [config.data.path, config.eval.path]
+    specs += [getattr(t, field) for t in config.loss.terms().values() for field in TERM_CHOICES if t.from_user(field)]
+    theirs = {Path(config.chat.template).expanduser()}
+    for spec in filter(lambda spec: ".py:" in spec, specs):
+        path = Path(spec.rpartition(":")[0]).expanduser()
+        _add_with_imports(path, path.parent, theirs)
+    named = {f"scripts/{path.relative_to(ROOT)}": path for path in sorted(ours)}
+    for path in sorted(theirs):
+        named["/".join(["user", *("_" if part == ".." else part for part in path.parts if part != "/")])] = path
+    return {name: path for name, path in named.items() if path.is_file()}
+
+
+def _add_with_imports(path: Path, folder: Path, found: set[Path]) -> None:
+    if path.is_file() and path not in found:
+        found.add(path)
+        for module in _imports(path, folder):
+            for file in (module.with_name(f"{module.name}.py"), module / "__init__.py"):
+                _add_with_imports(file, folder, found)
+
+
+def _imports(path: Path, folder: Path) -> Iterator[Path]:
+    """Where each module that a file imports would lie, if it were one of its neighbours."""
+    try:
+        nodes = [n for n in ast.walk(ast.parse(path.read_bytes())) if isinstance(n, ast.Import | ast.ImportFrom)]
+    except (SyntaxError, ValueError):  # loading it will say so
+        return
+    for node in nodes:
+        level, package = getattr(node, "level", 0), getattr(node, "module", None) or ""
+        for alias in node.names:
+            module = path.parents[min(level, len(path.parents)) - 1] if level else folder
+            for part in filter(None, f"{package}.{alias.name}".split(".")):
+                yield (module := module / part)
+
+
+def _git_diff(scripts: list[str]) -> bytes:
+    """In a checkout, its commit and how the scripts differ from it."""
+    if not (ROOT / ".git").exists() or not shutil.which("git"):
+        return b""
+    git = ["git", "--no-optional-locks", "--literal-pathspecs", "-C", str(ROOT)]
+    commands = ["log", "-1", "--format=commit %H%n"], ["diff", "--no-ext-diff", "--no-color", "HEAD", "--", *scripts]
+    return b"".join(subprocess.run([*git, *words], capture_output=True).stdout for words in commands)
