@@ -6,6 +6,7 @@ each layer calls `attend`. The trainer's `attend` is in context.py and the sampl
 Axes: H query heads, Hkv key/value heads, Q queries, K keys, D head size.
 """
 
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -13,11 +14,12 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers import AttentionInterface, PreTrainedModel
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+from transformers.masking_utils import eager_mask
 
 from support.utils import UserError
 
-NAME = "flatgrpo"
+NAME, EAGER_FLOAT32 = "flatgrpo", "eager_float32"
 # On recent GPUs torch prefers cuDNN's attention, which builds a plan for each new shape. Ours change on every call.
 torch.backends.cuda.enable_cudnn_sdp(False)
 
@@ -46,7 +48,22 @@ def _dispatch(
     return kwargs["attend"](layer, query, key, value).transpose(1, 2).contiguous(), None
 
 
+def _eager_float32(
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **kwargs: Any
+) -> tuple[Tensor, None]:
+    """The architecture's own eager attention, which in bfloat16 would round the scores before the softmax."""
+    eager = sys.modules[type(module).__module__].eager_attention_forward
+    return eager(module, query.float(), key.float(), value.float(), attention_mask, **kwargs)[0].to(value.dtype), None
+
+
 AttentionInterface.register(NAME, _dispatch)
+AttentionInterface.register(EAGER_FLOAT32, _eager_float32)
+AttentionMaskInterface.register(EAGER_FLOAT32, eager_mask)
+
+
+def use_eager(model: PreTrainedModel) -> None:
+    replaceable = hasattr(sys.modules[type(model).__module__], "eager_attention_forward")
+    model.set_attn_implementation(EAGER_FLOAT32 if replaceable else "eager")
 
 
 def on_fast_path(model: PreTrainedModel) -> bool:
@@ -76,6 +93,17 @@ def cap(scores: Tensor, limit: float | None) -> Tensor:
     return scores if limit is None else torch.tanh(scores / limit) * limit
 
 
+def product(query: Tensor, key: Tensor) -> Tensor:
+    """[..., Q, D] @ [..., D, K] -> [..., Q, K] in float32.
+
+    Trained models have scores in the thousands that differ by ones, and bfloat16 would round the difference away.
+    """
+    if key.is_cuda and key.dtype != torch.float32 and not torch.is_grad_enabled():  # needs no float32 copy of the keys
+        flat = torch.bmm(query.flatten(0, -3), key.flatten(0, -3), out_dtype=torch.float32)
+        return flat.unflatten(0, query.shape[:-2])
+    return query.float() @ key.float()
+
+
 def attention(layer: Layer, query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None = None) -> Tensor:
     """Attention under `bias` [..., Q, K] of 0 and -inf. With none, the keys are the queries' own tokens, in order."""
     length = query.shape[2]
@@ -87,8 +115,8 @@ def attention(layer: Layer, query: Tensor, key: Tensor, value: Tensor, bias: Ten
         key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], dim=1) for x in (key, value))
     if layer.softcap is not None:  # SDPA cannot soft-cap
         assert bias is not None
-        scores = cap(query @ key.mT * layer.scale, layer.softcap) + bias
-        return scores.softmax(-1, dtype=torch.float32).to(value.dtype) @ value
+        scores = cap(product(query, key.mT) * layer.scale, layer.softcap) + bias
+        return scores.softmax(-1).to(value.dtype) @ value
     causal, gqa = bias is None, key.shape[1] != query.shape[1]
     return F.scaled_dot_product_attention(query, key, value, bias, is_causal=causal, scale=layer.scale, enable_gqa=gqa)
 

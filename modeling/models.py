@@ -113,7 +113,7 @@ def load_model(name: str, dtype: torch.dtype, device: torch.device) -> PreTraine
     """The model in eval mode, which turns dropout off, on our attention if that gives its own results."""
     model = load_weights(name, dtype).to(device).eval()
     if getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
-        model.set_attn_implementation("eager")  # HF's SDPA path leaves the cap out
+        attention.use_eager(model)  # HF's SDPA path leaves the cap out
     layers.fuse_gelu(model)
     built_in = model.config._attn_implementation
     if obstacle := _obstacle(model):

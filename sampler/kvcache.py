@@ -6,6 +6,7 @@ Axes: N prompts, G rows a prompt, R unfinished rows, P the longest prompt, C com
 Hkv key/value heads, D head size, V vocabulary.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache as once
 
@@ -50,8 +51,9 @@ def prefill(model: PreTrainedModel, prompts: list[Tensor], group_size: int, capa
         return x.new_empty(len(cache.rows), x.shape[1], capacity, x.shape[3])
 
     def attend(layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        cache.prompts[layer] = padded(key), padded(value)
-        cache.own[layer] = buffer(key), buffer(value)
+        kept = key.float() if key.is_cpu else key  # or `attention.product` would convert them all for every token
+        cache.prompts[layer] = padded(kept), padded(value)
+        cache.own[layer] = buffer(kept), buffer(value)
         each = zip(query.split(sizes, 2), key.split(sizes, 2), value.split(sizes, 2), strict=True)
         return torch.cat([attention.attention(layer, *qkv) for qkv in each], dim=2)
 
@@ -79,12 +81,12 @@ def decode(model: PreTrainedModel, cache: Cache, tokens: Tensor) -> Tensor:
         groups = prompt_of[:, None] * heads + torch.arange(heads, device=lens.device)
         return (groups * cache.group_size + cache.rows[:, None] % cache.group_size).flatten()
 
-    def with_prompt(x: Tensor, shared: Tensor) -> Tensor:
+    def with_prompt(x: Tensor, shared: Tensor, multiply: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
         """[R, Hkv, H/Hkv, a] @ [N, Hkv, a, b] -> [R, Hkv, H/Hkv, b], as one product for each group."""
         (prompts, heads, a, b), each = shared.shape, x.shape[2]
         grouped = x.new_zeros(prompts * heads * cache.group_size, each, a)
         grouped.index_copy_(0, places(heads), x.flatten(0, 1))
-        product = torch.bmm(grouped.view(prompts * heads, -1, a), shared.flatten(0, 1))
+        product = multiply(grouped.view(prompts * heads, -1, a), shared.flatten(0, 1))
         return product.view(-1, each, b).index_select(0, places(heads)).view(count, heads, each, b)
 
     def attend(layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:  # query [R, H, 1, D]
@@ -98,9 +100,11 @@ def decode(model: PreTrainedModel, cache: Cache, tokens: Tensor) -> Tensor:
             return attention.attention(layer, grouped, keys, values, bias).reshape(count, query.shape[1], 1, -1)
 
         prompt_keys, prompt_values = cache.prompts[layer]
-        scores = torch.cat([with_prompt(grouped, prompt_keys.mT), grouped @ keys.mT], dim=-1).float().mul_(layer.scale)
+        parts = with_prompt(grouped, prompt_keys.mT, attention.product), attention.product(grouped, keys.mT)
+        scores = torch.cat(parts, dim=-1).mul_(layer.scale)
         weights = attention.cap(scores, layer.softcap).add_(bias).softmax(-1).to(value.dtype)
-        output = with_prompt(weights[..., : cache.longest], prompt_values) + weights[..., cache.longest :] @ values
+        on_prompt, on_own = weights[..., : cache.longest], weights[..., cache.longest :]
+        output = with_prompt(on_prompt, prompt_values, torch.bmm) + on_own @ values
         return output.reshape(count, query.shape[1], 1, -1)
 
     hidden = attention.hidden_states(model, tokens[:, None], positions, attend)[:, 0]
@@ -112,7 +116,7 @@ def _copy_prompts(cache: Cache, prompt_of: Tensor) -> None:
     for layer, (keys, values) in cache.own.items():
         prompt_keys, prompt_values = cache.prompts.pop(layer)
         cache.own[layer] = (
-            torch.cat([prompt_keys[prompt_of], keys[: len(prompt_of)]], dim=2),
+            torch.cat([prompt_keys[prompt_of], keys[: len(prompt_of)]], dim=2).to(values.dtype),
             torch.cat([prompt_values[prompt_of], values[: len(prompt_of)]], dim=2),
         )
 
