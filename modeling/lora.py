@@ -2,6 +2,7 @@
 into the weights that a trainer or a sampler holds, so the base stays the same, bit for bit.
 """
 
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,9 +15,11 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from config import Config
-from support.utils import UserError
+from modeling import embeddings
+from support.utils import UserError, brief
 
 CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
+OWN_FILE = "own_adapters.safetensors"  # the run's own, where stacking.py has added earlier ones to WEIGHTS_FILE
 PREFIX = "base_model.model."  # of the names in peft's files
 
 
@@ -41,9 +44,14 @@ def add(model: PreTrainedModel, config: Config, dtype: torch.dtype) -> None:
     )
     torch.manual_seed(config.seed)  # the same start on every rank
     model.add_adapter(settings)
-    settings.base_model_name_or_path = config.model.name  # which may be a folder of adapters, merged at load
+    settings.base_model_name_or_path = portable(config.model.name)  # which may be adapters, merged at load
     for parameter in trained(model.eval()):
         parameter.data = parameter.data.to(dtype)
+
+
+def portable(name: str) -> str:
+    """A model's name that means the same in any working folder."""
+    return str(Path(name).resolve()) if Path(name).is_dir() else name
 
 
 def has_adapters(model: PreTrainedModel) -> bool:
@@ -73,7 +81,8 @@ def save(model: Any, values: dict[nn.Parameter, Tensor], folder: Path) -> None:
 def load(model: PreTrainedModel, folder: Path) -> None:
     import peft
 
-    stored = {name.removeprefix(PREFIX): value for name, value in load_file(folder / WEIGHTS_FILE).items()}
+    path = folder / (OWN_FILE if (folder / OWN_FILE).exists() else WEIGHTS_FILE)
+    stored = {name.removeprefix(PREFIX): value for name, value in load_file(path).items()}
     found: Any = peft.set_peft_model_state_dict(model, stored)
     if found.unexpected_keys or len(stored) != len(trained(model)):
         raise UserError(f"{folder} holds other adapters than this sampler has. Give it the trainer's lora settings.")
@@ -81,10 +90,52 @@ def load(model: PreTrainedModel, folder: Path) -> None:
 
 def merged(base: PreTrainedModel, folder: Path) -> PreTrainedModel:
     """`base`, changed in place, with the adapters of a folder added to its weights."""
+    return merge(opened(base, folder), folder)
+
+
+def opened(base: PreTrainedModel, folder: Path) -> Any:
+    """peft's model of a folder, around `base`."""
     import peft
+    from peft.utils.other import AuxiliaryTrainingWrapper
 
     if not (folder / WEIGHTS_FILE).exists():  # peft would unpickle a .bin file
         raise UserError(f"{folder} has no {WEIGHTS_FILE}. Save the adapters as safetensors.")
-    model = peft.PeftModel.from_pretrained(base, folder).merge_and_unload().requires_grad_()
+    way_out = f"Check base_model_name_or_path and task_type in its {CONFIG_FILE}."
+    try:
+        with warnings.catch_warnings(action="ignore"):  # of tied layers and of keys, which we settle ourselves
+            wrapped = peft.PeftModel.from_pretrained(base, folder, torch_device="cpu")
+            found = wrapped.load_adapter(folder, "default", torch_device="cpu")  # only this tells what did not fit
+    except Exception as error:  # peft raises all kinds
+        reason = " ".join([brief(error), *map(str.strip, str(error).splitlines()[1:2])])  # the second line has shapes
+        raise UserError(f"Cannot load {folder} ({reason}). {way_out}") from None
+    # With the embeddings, peft saves a second copy of what it has wrapped there, and then has no place for that.
+    copied = tuple(f"{name}." for name, m in wrapped.named_modules() if isinstance(m, AuxiliaryTrainingWrapper))
+    if wrong := [*found.missing_keys, *(key for key in found.unexpected_keys if not key.startswith(copied))]:
+        raise UserError(f"{folder / WEIGHTS_FILE} does not fit {base.name_or_path}, at {wrong[0]}. {way_out}")
+    return wrapped
+
+
+def merge(wrapped: Any, folder: Path) -> PreTrainedModel:
+    """A plain model that computes what peft's does."""
+    base = wrapped.get_base_model()
+    # A merge into a tied matrix would change both layers. So each gets its own, and they are tied again if still equal.
+    was_tied = not {*base.get_input_embeddings().parameters()}.isdisjoint(base.get_output_embeddings().parameters())
+    for layer in base.get_output_embeddings().modules() if was_tied else ():
+        if type(layer) is nn.Linear:
+            layer.weight = nn.Parameter(layer.weight.detach().clone())
+    setting = getattr(base.config, "tie_word_embeddings", False)
+    base.config.tie_word_embeddings = False  # or peft warns of what is settled here
+    try:
+        model = wrapped.merge_and_unload().requires_grad_()
+    except Exception as error:
+        raise UserError(
+            f"peft cannot merge {folder} into its base ({brief(error)}). Start from the base or from other adapters."
+        ) from None
+    model.config.tie_word_embeddings = setting
     vars(model).pop("peft_config", None)
+    embedding, output = model.get_input_embeddings(), model.get_output_embeddings()
+    if was_tied and torch.equal(embedding.weight, output.weight):
+        output.weight = embedding.weight
+    else:
+        embeddings.untie(model)
     return model

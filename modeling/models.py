@@ -1,7 +1,7 @@
 """Load a model and its tokenizer, choose the compute type, and find out whether our attention can drive it."""
 
+import copy
 import hashlib
-import json
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +13,9 @@ from transformers import PreTrainedTokenizerBase as Tokenizer
 from transformers.utils import cached_file
 
 from config import Config, ModelConfig
-from modeling import attention, head, layers, lora
+from modeling import attention, embeddings, head, layers, lineage, lora
 from modeling.attention import KeysValues, Layer
+from modeling.lineage import Source
 from support.utils import UserError, brief, log
 
 SAFETENSORS: dict[str, Any] = {"use_safetensors": True, "output_loading_info": True}
@@ -40,19 +41,42 @@ def from_pretrained(auto_class: Any, name: str, way_out: str = CAUSAL, **kwargs:
         raise UserError(f'Cannot load "{name}" ({brief(error)}). {way_out}') from None
 
 
+def _open(auto_class: Any, source: Source, **kwargs: Any) -> Any:
+    way_out = f"Set base_model_name_or_path in {source.named_in} to the hub name or absolute path of the base."
+    way_out = way_out if source.named_in else CAUSAL
+    return from_pretrained(auto_class, source.name, way_out, revision=source.revision, **kwargs)
+
+
 def load_model_config(name: str) -> PreTrainedConfig:
-    base = _adapter_base(name)
-    return load_model_config(base) if base else from_pretrained(AutoConfig, name)
+    """With the size of the vocabulary that the loaded model has."""
+    base, adapters = lineage.trace(name)
+    config = _open(AutoConfig, base)
+    if adapters:
+        with torch.device("meta"):  # only for the names of its layers
+            model = AutoModelForCausalLM.from_config(copy.deepcopy(config), trust_remote_code=False)
+        for adapter in adapters:
+            config.get_text_config().vocab_size = _rows(model, adapter, config.get_text_config().vocab_size)
+    return config
 
 
-def _adapter_base(name: str) -> str | None:
-    """For a folder of LoRA adapters, the model that they belong to."""
-    path = Path(name) / lora.CONFIG_FILE
-    return json.loads(path.read_text())["base_model_name_or_path"] if path.is_file() else None
+def _rows(model: PreTrainedModel, adapter: Source, before: int) -> int:
+    """The size of the vocabulary that an adapter was trained with. peft does not record it."""
+    folder = lineage.folder(adapter)
+    if stored := embeddings.stored_rows(model, folder / lora.WEIGHTS_FILE, lora.PREFIX):
+        return stored
+    trained = embeddings.trained_rows(folder / lora.CONFIG_FILE)
+    return max(trained, len(load_tokenizer(adapter.name))) if trained > before else before
+
+
+def resized(model: PreTrainedModel, adapter: Source) -> PreTrainedModel:
+    """`model`, changed in place, with the rows that an adapter needs."""
+    if (rows := _rows(model, adapter, before := model.config.get_text_config().vocab_size)) != before:
+        embeddings.resize(model, rows)
+    return model
 
 
 def load_tokenizer(name: str) -> Tokenizer:
-    tokenizer = from_pretrained(AutoTokenizer, name)
+    tokenizer = _open(AutoTokenizer, lineage.tokenizer_source(name))
     if set(tokenizer.get_vocab()) <= set(tokenizer.all_special_tokens):  # what a folder with no tokenizer files gives
         raise UserError(f'"{name}" has no tokenizer files. Save the tokenizer into that folder.')
     return tokenizer
@@ -81,10 +105,18 @@ def load_chat_tokenizer(config: Config) -> Tokenizer:
 
 def revision(name: str) -> str | None:
     """A loaded hub model's commit, which names its folder in the cache. For a folder, a digest of weight samples."""
-    if not Path(name).is_dir():
-        cached = cached_file(name, "config.json", local_files_only=True)
-        return Path(cached).parent.name if cached else None
-    digest = hashlib.sha256(str((base := _adapter_base(name)) and revision(base)).encode())
+    base, adapters = lineage.trace(name)
+    found = _revision(base, "config.json", None)
+    for adapter in adapters:
+        found = _revision(adapter, lora.CONFIG_FILE, found)
+    return found
+
+
+def _revision(source: Source, settings_file: str, of_base: str | None) -> str | None:
+    if not Path(name := source.name).is_dir():
+        cached = cached_file(name, settings_file, revision=source.revision, local_files_only=True)
+        return "+".join(filter(None, (of_base, cached and Path(cached).parent.name))) or None
+    digest = hashlib.sha256(str(of_base).encode())
     for path in sorted(Path(name).glob("*.safetensors")):
         with path.open("rb") as file:
             for place in range(256):
@@ -99,13 +131,22 @@ def context_length(config: PreTrainedConfig) -> int | None:
 
 def load_weights(name: str, dtype: torch.dtype) -> PreTrainedModel:
     """The model as HF gives it, on the CPU. Adapters are merged into their base."""
-    if base := _adapter_base(name):
-        return lora.merged(load_weights(base, dtype), Path(name))
+    base, adapters = lineage.trace(name)
+    model = load_whole(base, dtype)
+    for adapter in adapters:
+        model = lora.merged(resized(model, adapter), lineage.folder(adapter))
+    return model
+
+
+def load_whole(source: Source, dtype: torch.dtype) -> PreTrainedModel:
     # Load in the wanted type: a later `.to(dtype)` would round the rotary frequencies too.
-    model, report = from_pretrained(AutoModelForCausalLM, name, dtype=dtype, **SAFETENSORS)
+    model, report = _open(AutoModelForCausalLM, source, dtype=dtype, **SAFETENSORS)
     if report["missing_keys"]:
         missing = ", ".join(sorted(report["missing_keys"])[:3])
-        raise UserError(f'"{name}" lacks weights ({missing}). Set model.name to a whole causal language model.')
+        raise UserError(f'"{source.name}" lacks weights ({missing}). Set model.name to a whole causal language model.')
+    model.config.output_attentions = False  # HF refuses to save a config that asks for them, but for eager attention
+    if not embeddings.tied(model):  # also where the config says tied, and the file holds two matrices
+        embeddings.untie(model)
     return model
 
 

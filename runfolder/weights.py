@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, GenerationConfig, PreTrainedModel
 
 from config import Config
-from modeling import lora, models
+from modeling import embeddings, lora, models, stacking
 from runfolder import storage, versions
 from runfolder.versions import Version
 from support.utils import UserError, atomic, log, remove
@@ -35,6 +35,7 @@ def write(model: PreTrainedModel, values: Values, folder: Path, version: Version
     """Write an HF model folder, or a peft adapter folder, with `files` in it."""
     if lora.has_adapters(model):
         lora.save(model, values, folder)
+        stacking.stack(model, folder)
     else:
         tensors = model.state_dict(keep_vars=True)
         state = {name: values.get(tensor, tensor) for name, tensor in tensors.items()}
@@ -67,11 +68,12 @@ def publish(model: PreTrainedModel, values: Values, version: Version, files: dic
 def finish(model: PreTrainedModel, values: Values, version: Version, files: dict[Path, bytes], config: Config) -> None:
     """Write final/, from `values` in float32."""
     with atomic(config.output_dir / "final") as temporary:
-        write(model, values, temporary, version, files)
         if config.lora.rank and config.lora.merge:
-            whole = lora.merged(models.load_weights(config.model.name, torch.float32), temporary)
+            lora.save(model, values, temporary)
+            model = lora.merged(models.load_weights(config.model.name, torch.float32), temporary)
+            values = {parameter: parameter.detach() for parameter in model.parameters()}
             remove(temporary)
-            write(whole, {parameter: parameter.detach() for parameter in whole.parameters()}, temporary, version, files)
+        write(model, values, temporary, version, files)
 
 
 def load(model: PreTrainedModel, version: Version, config: Config) -> bool:
@@ -93,6 +95,8 @@ def load(model: PreTrainedModel, version: Version, config: Config) -> bool:
             # `from_pretrained` maps the file into memory, and knows how stored names map to this version's modules.
             options = {"use_safetensors": True, "local_files_only": True, "trust_remote_code": False}
             source = AutoModelForCausalLM.from_pretrained(folder, dtype=model.dtype, **options)
+            if not embeddings.tied(source):
+                embeddings.untie(model)  # the trainer's two matrices may have been equal in our type at the start
             model.load_state_dict(source.state_dict())
     except Exception:
         if versions.read(folder) == version:
