@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -48,6 +49,12 @@ def resize(model: PreTrainedModel, rows: int) -> None:
     model.resize_token_embeddings(rows, mean_resizing=False)
     for tensor in [*model.get_input_embeddings().parameters(), *model.get_output_embeddings().parameters()]:
         tensor[old:] = tensor[:old].mean(0, dtype=torch.float32)
+
+
+def unfilled(model: PreTrainedModel, old: int) -> bool:
+    """Whether the first row that `resize` added to either layer is still the mean that it began as."""
+    weights: list[Any] = [model.get_input_embeddings().weight, model.get_output_embeddings().weight]
+    return any(len(x) > old and x[old].equal(x[:old].mean(0, dtype=torch.float32).to(x.dtype)) for x in weights)
 
 
 def tied(model: PreTrainedModel) -> bool:

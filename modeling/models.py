@@ -134,7 +134,13 @@ def load_weights(name: str, dtype: torch.dtype) -> PreTrainedModel:
     base, adapters = lineage.trace(name)
     model = load_whole(base, dtype)
     for adapter in adapters:
+        old = model.config.get_text_config().vocab_size
         model = lora.merged(resized(model, adapter), lineage.folder(adapter))
+        if embeddings.unfilled(model, old):
+            log(
+                f"{adapter.name} lacks rows for its added tokens, so they start as the mean of the others. "
+                "To keep the trained ones, save the adapters with save_embedding_layers=True."
+            )
     return model
 
 

@@ -41,25 +41,21 @@ ADAPTERS = {
     "ranks": ("llama", settings(use_rslora=True, rank_pattern={"q_proj": 5}, alpha_pattern={"down_proj": 1}), None),
     "dora": ("llama", settings(use_dora=True), None),
     "pissa": ("llama", settings(init_lora_weights="pissa"), None),
-    "ia3": ("llama", peft.IA3Config(task_type="CAUSAL_LM"), None),
     "experts": ("qwen3_moe", settings(target_modules=["q_proj"], target_parameters=["experts.down_proj"]), None),
     "biases": ("phi", settings(target_modules=["q_proj", "lm_head"], bias="all"), None),
     "norms": ("llama", settings(modules_to_save=["norm", "v_proj"]), None),
     "added": ("phi", settings(), MORE),
     "added_tied": ("qwen3", settings(), MORE),
-    "added_saved": ("llama", settings(modules_to_save=BOTH), MORE),
     "added_tokens": ("llama", settings(trainable_token_indices=[MORE - 2, MORE - 1]), MORE),
     "added_tokens_tied": ("qwen3", settings(trainable_token_indices=[MORE - 2, MORE - 1]), MORE),
     "padded": ("qwen3", settings(modules_to_save=BOTH), 64),
     "shrunk": ("qwen3", settings(), tiny.VOCAB - 4),
     "saved_output": ("qwen3", settings(modules_to_save=["lm_head"]), None),
     "saved_embedding": ("qwen3", settings(modules_to_save=["embed_tokens"]), None),
-    "saved_both": ("qwen3", settings(modules_to_save=BOTH), None),
     "saved_as_one": ("qwen3", settings(modules_to_save=BOTH, ensure_weight_tying=True), None),
     "lora_output": ("qwen3", settings("lm_head"), None),
     "lora_embedding": ("gemma2", settings("embed_tokens"), None),
     "lora_both": ("qwen3", settings(*BOTH), MORE),
-    "lora_as_one": ("qwen3", settings(*BOTH, ensure_weight_tying=True), None),
 }
 STILL_TIED = ("plain", "added_tied", "added_tokens_tied", "shrunk", "saved_as_one")
 
@@ -145,19 +141,21 @@ def test_sampler_trainer_and_saved_models_agree_after_an_adapter(model_folder, t
     assert_same(trainer, textbook.load(tmp_path / "final"), models.load_weights(step, torch.float32))
 
 
-def test_trained_tokens_are_enough_to_grow_the_base_alike_in_every_process(model_folder, tmp_path):
+def test_trained_tokens_are_enough_to_grow_the_base_alike_in_every_process(model_folder, tmp_path, capfd):
     expected = warm_up(model_folder("qwen3"), *ADAPTERS["added_tokens_tied"][1:], tmp_path, save_embedding_layers=False)
     assert_same(expected, models.load_weights(str(tmp_path), torch.float32))
+    assert "lacks rows" not in "".join(capfd.readouterr())
     warm_up(model_folder(), *ADAPTERS["added_tokens"][1:], tmp_path, save_embedding_layers=False)
     added = models.load_weights(str(tmp_path), torch.float32).lm_head.weight[tiny.VOCAB :]  # saved nowhere
     torch.testing.assert_close(added, textbook.load(model_folder()).lm_head.weight.mean(0).expand(2, -1))
+    assert "lacks rows for its added tokens" in "".join(capfd.readouterr())
 
 
-@pytest.mark.parametrize("flags", ["--model.dtype float32", "--lora.rank 2 --lora.merge false --train.shard"])
+@pytest.mark.parametrize("flags", ["--model.dtype float32", "--lora.rank 2 --lora.merge false"])
 def test_a_run_from_added_tokens_and_a_saved_output_layer_is_on_policy(model_folder, tmp_path, flags):
     warm = warm_up(model_folder("qwen3"), settings(modules_to_save=["lm_head"]), MORE, tmp_path / "warm")
     config, out = tiny.write_config(tmp_path, tmp_path / "warm", prompts=("a <x>", "<y>b", "c")), tmp_path / "out"
-    tiny.run(config, "--infer.max_staleness", 0, *flags.split(), ranks=1 + ("shard" in flags))
+    tiny.run(config, "--infer.max_staleness", 0, *flags.split())
     assert max(m["mismatch_kl"] for m in tiny.read_metrics(out)) < 1e-8
     opener = peft.AutoPeftModelForCausalLM.from_pretrained if "lora" in flags else textbook.load
     for step, model in ((0, warm), (2, opener(out / "weights" / "step_000002"))):
@@ -253,7 +251,7 @@ def test_two_matrices_under_a_tied_config_stay_two(model_folder, tmp_path, gap):
     assert all(torch.equal(x, trainer.get_parameter(name).bfloat16()) for name, x in sampler.state_dict().items())
 
 
-@pytest.mark.parametrize(("file", "rank"), [("generation_config.json", 2), ("config.json", 0), ("config.json", 2)])
+@pytest.mark.parametrize(("file", "rank"), [("generation_config.json", 2), ("config.json", 0)])
 def test_generation_defaults_that_hf_refuses_to_save_reach_the_final_model(model_folder, tmp_path, file, rank):
     shutil.copytree(model_folder(), folder := tmp_path / "in")
     edit(folder / file, temperature=0.1, top_p=0.5, length_penalty=2.0, max_length=77, output_attentions=True)

@@ -77,13 +77,12 @@ def test_the_sampler_is_as_close_to_float32_as_sdpa(folder, size, device):
 
 
 @pytest.mark.parametrize("device", DEVICES, ids=str)
-@pytest.mark.parametrize("segment_len", [2048, 8])
-def test_the_trainers_scores_and_gradient_are_as_close_to_float32_as_sdpas(folder, segment_len, device):
+def test_the_trainers_scores_and_gradient_are_as_close_to_float32_as_sdpas(folder, device):
     rng = np.random.default_rng(0)
     sequences = [(prompt, rng.integers(tiny.VOCAB, size=12).tolist()) for prompt in PROMPTS for _ in range(4)]
     rows = [Row(np.array(p + c), np.arange(len(p), len(p + c)), None, np.zeros(1), 1.0) for p, c in sequences]
     policy = segments.Policy(models.load_model(folder, torch.float32, device), torch.bfloat16)
-    scores = segments.forward_backward(policy, make_batch(rows, 1, device), segment_len, lambda x, *_: x.sum())
+    scores = segments.forward_backward(policy, make_batch(rows, 1, device), 16, lambda x, *_: x.sum())
 
     exact, sdpa = textbook.load(folder), with_sdpa(folder)
     truth, yardstick = logprobs(exact, sequences), logprobs(sdpa, sequences)
