@@ -25,9 +25,9 @@ def exact_match(completions: list[Any], answer: list[Any], **_: Any) -> list[flo
 
 
 def math_match(completions: list[Any], answer: list[Any], *, strict: bool = False, **_: Any) -> list[float | None]:
-    r"""1 if the completion's final answer equals the answer as mathematics. None for an answer that cannot be parsed.
+    r"""1 if the completion's final answer is the answer, as mathematics, a choice or words. None for an empty answer.
 
-    A final answer is marked by `\boxed{}` or `####`. Without a mark math-verify looks for one in the text, unless
+    A final answer is marked by `\boxed{}` or `####`. Without a mark one is looked for in the text, unless
     `strict`, which also gives 0 to several marked answers that differ. One that takes too long to judge scores 0.
     """
     from scoring import math_answers  # brings in sympy, which takes a second
