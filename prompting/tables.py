@@ -4,13 +4,14 @@ Arrow gives a column one type, which would turn 007 into 7, 1.50 into 1.5 and 20
 come as text stay text, in a memory-mapped file, and each is parsed when it is read.
 """
 
-import csv
 import hashlib
 import json
+import os
 import re
 import tempfile
 import uuid
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,7 @@ import pyarrow as pa
 from datasets import Dataset, DatasetDict
 
 from config import Source
+from prompting import delimited
 from support.userfiles import load_function
 from support.utils import UserError, brief
 
@@ -28,6 +30,8 @@ TEXT_TYPES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv")
 FILE_TYPES = (*TEXT_TYPES, ".parquet")
 TITLE_LINES = 20  # how far down a CSV file's header may be
 BETWEEN_ROWS = re.compile(r"[\s,]*")
+NOT_LITERAL = re.compile(r"[*?[]|::")  # in a path, `datasets` reads these as a pattern or a chain of URLs
+COLONS = "\uf03a\uf03a"  # stands for :: in a link's name
 JsonRow = tuple[Iterable[str], str]  # its column names, and its JSON text
 
 
@@ -57,7 +61,7 @@ def load(source: Source, section: str, expected: Sequence[str] = ()) -> Dataset:
         raise UserError(f'{section}.path is not set. Name a file, a folder, a hub dataset or "file.py:function".')
     datasets.disable_progress_bars()
     datasets.logging.set_verbosity(datasets.logging.CRITICAL)  # what it logs as an error it also raises
-    if ".py:" in source.path:
+    if ".py:" in source.path and not os.path.exists(os.path.expanduser(source.path)):
         found = load_function(source.path, f"{section}.path")()
         if not isinstance(found, Dataset | DatasetDict):
             found = _store(_function_rows(found, source.path))
@@ -91,23 +95,68 @@ def _split(splits: dict[str, Any], source: Source, section: str) -> Any:
 
 
 def _open(source: Source, section: str, expected: Sequence[str]) -> Any:
-    path = Path(source.path).expanduser()
+    path = Path(os.path.expanduser(source.path))  # Path.expanduser raises on a name such as ~old.csv
     suffix = path.suffix.lower()
-    if (path / "state.json").exists() or (path / "dataset_dict.json").exists():
-        return datasets.load_from_disk(path)
     if path.is_dir():
-        splits = datasets.load_dataset_builder(str(path), source.subset or None).config.data_files
-        files = [Path(file) for file in _split(splits, source, section)]
-        if all(file.suffix.lower() in TEXT_TYPES for file in files):
-            return _store(chain.from_iterable(_file_rows(file, expected) for file in files))
-        return datasets.load_dataset(str(path), source.subset or None)
+        return _open_folder(path.resolve(), source, section, expected)
     if not path.exists():
         if suffix in (*FILE_TYPES, ".py") or source.path.startswith((".", "/", "~")):
             raise UserError(f"There is no file {path.resolve()}. Check {section}.path.")
         return datasets.load_dataset(source.path, source.subset or None)
     if suffix not in FILE_TYPES:
         raise UserError(f'{section}.path is "{path}". Use {", ".join(FILE_TYPES)}, or "file.py:function".')
-    return Dataset.from_parquet(str(path)) if suffix == ".parquet" else _store(_file_rows(path, expected))
+    if suffix in TEXT_TYPES:
+        return _store(_file_rows(path, expected))
+    with _links({"train.parquet": path.resolve()}) as folder:
+        return _cached(datasets.load_dataset_builder(str(folder), cache_dir=str(folder.parent)), [path])["train"]
+
+
+def _open_folder(path: Path, source: Source, section: str, expected: Sequence[str]) -> Any:
+    with _literal(path) as folder:
+        if (path / "state.json").exists() or (path / "dataset_dict.json").exists():
+            return datasets.load_from_disk(folder)
+        scratch = None if folder == path else str(folder.parent)
+        builder = datasets.load_dataset_builder(str(folder), source.subset or None, cache_dir=scratch)
+        splits = {
+            split: [Path(file.replace(str(folder), str(path), 1).replace(COLONS, "::")) for file in files]
+            for split, files in builder.config.data_files.items()
+        }
+        files = _split(splits, source, section)
+        if all(file.suffix.lower() in TEXT_TYPES for file in files):
+            return _store(chain.from_iterable(_file_rows(file, expected) for file in files))
+        return _cached(builder, [*chain(*splits.values()), *path.glob("README.md")])
+
+
+@contextmanager
+def _literal(folder: Path) -> Iterator[Path]:
+    """The folder, or a stand-in for it if `datasets` would not take its name as it is."""
+    if not (NOT_LITERAL.search(str(folder)) or any(folder.rglob("*::*"))):
+        yield folder
+        return
+    files = (file for file in folder.rglob("*") if file.is_symlink() or not file.is_dir())
+    with _links({str(file.relative_to(folder)).replace("::", COLONS): file for file in files}) as links:
+        yield links
+
+
+@contextmanager
+def _links(targets: dict[str, Path]) -> Iterator[Path]:
+    """A plainly named folder of links, alone in a temporary one. `datasets` has no way to escape a name."""
+    temporary = os.path.realpath(tempfile.gettempdir())
+    with tempfile.TemporaryDirectory(dir="/tmp" if NOT_LITERAL.search(temporary) else temporary) as scratch:
+        folder = Path(scratch).resolve() / "flatgrpo"
+        folder.mkdir()
+        for name, target in targets.items():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).symlink_to(target)
+        yield folder
+
+
+def _cached(builder: datasets.DatasetBuilder, files: list[Path]) -> DatasetDict:
+    """One memory-mapped copy for all processes. `datasets` would key it on the mtime alone, which `cp -p` keeps."""
+    stamps = [(str(file.resolve()), (stat := file.stat()).st_size, stat.st_mtime, stat.st_ctime) for file in files]
+    key = hashlib.sha256(json.dumps([builder.dataset_name, builder.config.name, stamps]).encode()).hexdigest()
+    builder.download_and_prepare(str(Path(datasets.config.HF_DATASETS_CACHE, "flatgrpo", key[:32]).absolute()))
+    return builder.as_dataset()
 
 
 def _store(rows: Iterator[JsonRow]) -> Dataset:
@@ -116,34 +165,38 @@ def _store(rows: Iterator[JsonRow]) -> Dataset:
     with tempfile.NamedTemporaryFile(prefix="flatgrpo-rows-") as file:  # the mapping outlives the name
         with pa.ipc.new_stream(file.name, pa.schema({"json": pa.string()})) as writer:
             while batch := list(islice(rows, 256)):
-                names |= dict.fromkeys(chain.from_iterable(keys for keys, _ in batch))
+                names |= dict.fromkeys(chain.from_iterable(row for row, _ in batch))
                 writer.write_batch(pa.record_batch({"json": [text for _, text in batch]}))
         texts = pa.ipc.open_stream(pa.memory_map(file.name)).read_all()["json"]
+    keys = {name.encode(errors="backslashreplace").decode(): name for name in names}  # Arrow takes no half emoji
 
     def parse(batch: dict[str, list[str]]) -> dict[str, list[Any]]:
-        assert batch.keys() <= names.keys(), "these columns cannot be renamed"
+        assert batch.keys() <= keys.keys(), "these columns cannot be renamed"
         parsed = JSON.decode(f"[{','.join(next(iter(batch.values())))}]")
-        return {name: [row.get(name) for row in parsed] for name in batch}
+        return {name: [row.get(keys[name]) for row in parsed] for name in batch}
 
-    return Dataset(pa.table(dict.fromkeys(names, texts)), fingerprint=uuid.uuid4().hex).with_transform(parse)
+    return Dataset(pa.table(dict.fromkeys(keys, texts)), fingerprint=uuid.uuid4().hex).with_transform(parse)
 
 
 def _function_rows(made: Any, spec: str) -> Iterator[JsonRow]:
     for number, row in enumerate(made if isinstance(made, Iterable) else [made], 1):
         try:
-            text = json.dumps({**row}, default=lambda array: array.tolist())
-        except (TypeError, AttributeError):
+            named = {str(name): value for name, value in {**row}.items()}
+            text = json.dumps(named, default=lambda array: array.tolist())
+        except (TypeError, AttributeError, ValueError):
             raise UserError(
                 f"{spec}, row {number} is {row!r:.80}. Return dicts of text, numbers, lists and dicts, or a Dataset."
             ) from None
-        yield row, text
+        yield named, text
 
 
 def _file_rows(path: Path, expected: Sequence[str]) -> Iterator[JsonRow]:
     with open(path, encoding="utf-8-sig") as file:
         try:
-            is_table = path.suffix.lower() in (".csv", ".tsv")
-            yield from _csv_rows(file, path, expected) if is_table else _json_rows(file, path)
+            if path.suffix.lower() in (".csv", ".tsv"):
+                yield from ((row, json.dumps(row)) for row in delimited.rows(file, path, expected, TITLE_LINES))
+            else:
+                yield from _json_rows(file, path)
         except UnicodeDecodeError:
             raise UserError(f'{path} is not UTF-8 text. Save it as UTF-8 ("CSV UTF-8" in Excel).') from None
 
@@ -178,44 +231,3 @@ def _json_spans(text: str, path: Path) -> Iterator[JsonRow]:
                 'Write each row as a JSON object, such as {"prompt": "..."}, without comments.'
             ) from None
         yield row, text[start:end]
-
-
-def _csv_rows(file: Iterator[str], path: Path, expected: Sequence[str]) -> Iterator[JsonRow]:
-    """Every cell stays text: 007, 1.50 and NA are answers, not numbers or gaps."""
-    csv.field_size_limit(2**31 - 1)
-    top = list(islice(file, TITLE_LINES))
-    above, separator, spaced = _find_header(top, "\t,;|" if path.suffix.lower() == ".tsv" else ",\t;|", expected)
-    reader = csv.reader(chain(top[above:], file), delimiter=separator, skipinitialspace=spaced, strict=True)
-    filled = (cells for cells in reader if any(map(str.strip, cells)))
-    try:
-        header = next(filled, [])
-        names = [name.strip() for name in header]
-        if repeated := [name for name in names if name and names.count(name) > 1]:
-            raise UserError(f'{path} has two columns called "{repeated[0]}". Rename one.')
-        while names and not names[-1]:
-            names.pop()
-        for cells in filled:
-            if len(cells) < len(names) or any(map(str.strip, cells[len(names) :])):
-                raise csv.Error(f"it has {len(cells)} cells, but the header ({', '.join(names)}) has {len(names)}")
-            if cells != header:  # files that were joined repeat it
-                row = {name: cell for name, cell in zip(names, cells, strict=False) if name}
-                yield row, json.dumps(row)
-    except csv.Error as error:
-        raise UserError(
-            f"{path}, line {above + reader.line_num}: {error}. Remove lines that are not rows, put quotes around a "
-            f"cell that holds {separator!r} or a quote, and double the quotes inside it."
-        ) from None
-
-
-def _find_header(lines: list[str], separators: str, expected: Sequence[str]) -> tuple[int, str, bool]:
-    """The first line that names an expected column, its separator, and whether a space belongs to that."""
-    wanted = {name.lower() for name in expected}
-    found = [(0, separators[0], False)]
-    for number, line in enumerate(lines):
-        if line.strip(f' \n"{separators}'):
-            unquoted = re.sub(r'"[^"]*"', "x", line)
-            separator = max(separators, key=unquoted.count)
-            found.append((number, separator, f"{separator} " in unquoted))  # as in "prompt, answer"
-            if wanted & {cell.strip(' \n"').lower() for cell in line.split(separator)}:
-                return found[-1]
-    return found[:2][-1]  # with none, the first that is not empty
