@@ -70,9 +70,9 @@ def _read(file: TextIO, layout: Layout) -> Iterator[tuple[int, int, dict[str, st
         names.pop()
     known, listed = set(_as_names(names)), ", ".join(names)
     for first, last, cells in records:
-        if cells == header:  # files that were joined repeat it
-            continue
         if _is_header(_as_names(cells), known, layout.wanted & known):
+            if [*map(_as_name, cells)] == [*map(_as_name, header)]:  # files that were joined repeat it
+                continue
             raise csv.Error(
                 f"line {first}: {cells!r:.200} looks like a second header, unlike the first, {header!r:.200}. "
                 "If files were joined, give them the same columns in the same order, and remove this line. "
@@ -113,7 +113,11 @@ def _bad_row(first: int, last: int, cause: str, layout: Layout) -> csv.Error:
 
 
 def _as_names(cells: list[str]) -> list[str]:
-    return [name for cell in cells if (name := cell.strip().strip('\ufeff" ').lower())]
+    return list(filter(None, map(_as_name, cells)))
+
+
+def _as_name(cell: str) -> str:
+    return cell.strip().strip('\ufeff" ').lower()
 
 
 def _is_header(cells: list[str], names: set[str], wanted: set[str]) -> bool:

@@ -65,9 +65,9 @@ def grade_within_limits(case: tuple[str, str, bool]) -> float | None:
 
 
 def grade(text: str, answer: str, strict: bool) -> float | None:
-    """1 or 0, or None if `answer` is empty or N/A."""
+    """1 or 0, or None if `answer` is none: empty, N/A, only punctuation, or LaTeX that is cut off."""
     gold = (_marked(answer, wordy=True) or [answer.strip()])[-1]
-    if gold.strip() == "" or quantities.plain(gold).lower() == "n/a":
+    if _is_no_answer(gold):
         return None
     verbal = equivalence.is_words(gold) or bool(equivalence.choice(gold))
     if marked := _marked(text, wordy=verbal or _is_heading(gold)):
@@ -82,6 +82,13 @@ def grade(text: str, answer: str, strict: bool) -> float | None:
     if verbal or quantities.plain(line) == quantities.plain(gold):
         return float(equivalence.same(gold, line))
     return float(equivalence.same(gold, _mentioned(stated)))
+
+
+def _is_no_answer(gold: str) -> bool:
+    braces = re.findall(r"(?<!\\)[{}]", gold)
+    if braces.count("{") != braces.count("}") or re.search(r"\\(?:.?frac|sqrt)(?:\{\})*\s*$", gold):
+        return True
+    return bool(re.fullmatch(r"(?i)n/a|[-?.,;:#_\\{}()\[\]$* ]*", quantities.plain(gold)))
 
 
 def _marked(text: str, wordy: bool) -> list[str]:

@@ -63,17 +63,23 @@ def on_error(save: Callable[[], None], world: World, unless: bool = False) -> It
         raise
 
 
-def load(model: nn.Module, optimizer: Optimizer, progress: Progress, config: Config, world: World) -> None:
+def load(model: Any, optimizer: Optimizer, progress: Progress, config: Config, world: World) -> None:
     folder = config.output_dir / "checkpoints" / step_name(progress.step)
     try:
         # Make the optimizer's state from the stored shapes. Stepping it to create the state would count a step.
-        for key, stored in dcp.FileSystemReader(folder).read_metadata().state_dict_metadata.items():
+        index = dcp.FileSystemReader(folder).read_metadata().state_dict_metadata
+        for key, stored in index.items():
             if key.startswith("optimizer.") and isinstance(stored, TensorStorageMetadata):
                 name, _, entry = key.removeprefix("optimizer.").rpartition(".")
                 parameter = model.get_parameter(name)
                 alone = torch.zeros((), dtype=stored.properties.dtype, device=parameter.device)  # a counter
                 optimizer.state[parameter][entry] = torch.zeros_like(parameter) if stored.size else alone
-        _move(dcp.load, model, optimizer, world, storage_reader=dcp.FileSystemReader(folder))
+        was_tied = _tied_when_stored(model, index)
+        _move(dcp.load, model, optimizer, world, was_tied, storage_reader=dcp.FileSystemReader(folder))
+        if was_tied is not None:
+            embedding = model.get_input_embeddings().weight
+            was_tied.detach().copy_(embedding.detach())
+            optimizer.state[was_tied] = {entry: value.clone() for entry, value in optimizer.state[embedding].items()}
     except (torch.OutOfMemoryError, torch.distributed.DistError):
         raise
     except Exception as error:
@@ -81,8 +87,22 @@ def load(model: nn.Module, optimizer: Optimizer, progress: Progress, config: Con
         raise UserError(f"Cannot load {folder} ({brief(error)}). {way_out}") from None
 
 
-def _move(save_or_load: Any, model: nn.Module, optimizer: Optimizer, world: World, **files: Any) -> None:
-    trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+def _tied_when_stored(model: Any, index: dict[str, Any]) -> nn.Parameter | None:
+    """The output layer, if it is trained and not stored: release 34b1397 kept it tied under adapters that change it."""
+    weight = model.get_output_embeddings().weight
+    name = next(name for name, parameter in model.named_parameters() if parameter is weight)
+    return weight if weight.requires_grad and f"model.{name}" not in index else None
+
+
+def _move(
+    save_or_load: Any,
+    model: nn.Module,
+    optimizer: Optimizer,
+    world: World,
+    but: nn.Parameter | None = None,
+    **files: Any,
+) -> None:
+    trained = {name: p for name, p in model.named_parameters() if p.requires_grad and p is not but}
     tensors = {
         "model": {name: parameter.detach() for name, parameter in trained.items()},
         "optimizer": {name: state for name, p in trained.items() if (state := optimizer.state.get(p))},

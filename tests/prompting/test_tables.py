@@ -110,10 +110,8 @@ def test_parquet_has_the_rows_and_digest_that_datasets_gives_it():
     "again",
     [
         "answer,prompt,id",
-        "Prompt,ANSWER,id",
-        "\ufeffprompt,answer,id",
-        '\ufeff"prompt","answer","id"',
-        "prompt , answer,id",
+        "ANSWER,Prompt,id",
+        "\ufeffanswer,prompt,id",
         "prompt,answer,id,source",
         ",prompt,answer,id",
         "prompt,answer",
@@ -124,6 +122,13 @@ def test_parquet_has_the_rows_and_digest_that_datasets_gives_it():
 def test_a_second_header_that_differs_is_refused(separator, again):
     with pytest.raises(UserError, match=r"p.csv, line 4: .* second header.* same columns in the same order"):
         read("p.csv", f"prompt,answer,id\na,1,x\n\n{again}\n2,b,y\n".replace(",", separator))
+
+
+@pytest.mark.parametrize(
+    "again", ["Prompt,ANSWER", "\ufeffprompt,answer", '\ufeff"prompt","answer"', "prompt , answer"]
+)
+def test_the_same_columns_in_another_spelling_are_the_same_header(again):
+    assert read("p.csv", f"prompt,answer\na,1\n{again}\nb,2\n") == [("a", "1"), ("b", "2")]
 
 
 def test_the_same_header_again_is_passed_over_and_a_row_may_hold_a_columns_name():

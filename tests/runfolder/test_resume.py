@@ -13,11 +13,13 @@ from pytest import approx
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from config import Config
+from modeling import embeddings
 from runfolder import resume, rollouts, storage, versions
 from runfolder.versions import Version
 from support.utils import UserError
-from trainer import inbox
+from trainer import checkpoint, inbox, optimize
 from trainer.ranks import World
+from trainer.segments import Policy
 
 import forks
 import textbook
@@ -260,6 +262,20 @@ def test_the_stored_format_1_run_opens_and_resumes(tmp_path):
     forks.finish([forks.start(script, "run.toml", cwd=tmp_path) for script in ("train.py", "infer.py")])
     assert tiny.read_metrics(out)[:2] == stored and len(tiny.read_metrics(out)) == 4
     assert tiny.flat(out / "final").tolist() == approx(tiny.flat(tmp_path / "expected").tolist(), abs=1e-4)
+
+
+def test_a_checkpoint_from_when_the_output_layer_was_tied_fills_both_matrices(model_folder, tmp_path):
+    config = Config(model={"name": model_folder("qwen3")}, output_dir=tmp_path)
+    old, new = (Policy(textbook.load(config.model.name), torch.float32) for _ in "ab")
+    embeddings.untie(new.model)
+    before, after = (optimize.make_optimizer(policy, config.train) for policy in (old, new))
+    old.model.lm_head.weight.grad += 1
+    before.step()
+    (tmp_path / "metrics.jsonl").touch()
+    checkpoint.save(old.model, before, progress := resume.Progress(Version().next()), config, World())
+    checkpoint.load(new.model, after, progress, config, World())
+    for weight in (new.model.lm_head.weight, new.model.get_input_embeddings().weight):
+        assert torch.equal(weight, old.model.lm_head.weight) and after.state[weight]["exp_avg"].mean() == approx(0.1)
 
 
 def test_random_kills_leave_no_orphan_torn_file_or_wrong_step(tmp_path):

@@ -57,7 +57,7 @@ def test_generation_defaults_that_hf_refuses_to_save_are_kept(model_folder, tmp_
 def test_a_failed_write_leaves_what_was_there(model_folder, tmp_path):
     model, config = models.load_model(model_folder(), torch.float32, tiny.CPU), settings("m", tmp_path)
     weights.finish(model, sharding.gather(model, torch.float32, 0), first := Version().next(), {}, config)
-    with pytest.raises(UserError, match=r"Cannot write .*final .*MB free"):
+    with pytest.raises(UserError, match=r"Cannot write .*final \(FileExistsError.*\)\.$"):
         weights.finish(
             model,
             sharding.gather(model, torch.float32, 0),

@@ -224,6 +224,9 @@ def test_an_unmarked_answer_counts_with_the_words_around_it(text, gold, score):
         (r"\boxed{}", "4", 0, 0),
         (r"\boxed{N/A}", r"\text{n/a}", None, None),
         (r"\boxed{}", r"\boxed{}", None, None),
+        (r"\boxed{???}", "???", None, None),
+        (r"#### \frac{1}{", r"\frac{1}{", None, None),
+        (r"\boxed{\frac}", r"\frac", None, None),
     ],
 )
 def test_marks_and_headings(text, gold, lenient, strict):
