@@ -231,10 +231,14 @@ def all_keys(section: type[BaseModel] = Config, prefix: str = "") -> dict[str, A
     return keys
 
 
+def file_and_flags(argv: Sequence[str]) -> tuple[Path, list[str]]:
+    named = bool(argv) and not argv[0].startswith(("--", "-h"))
+    return Path(argv[0]) if named else QUICKSTART, list(argv[named:])
+
+
 def load_config(argv: Sequence[str] | None = None, description: str | None = None) -> Config:
     """Read `[CONFIG] [--section.key VALUE ...]`, and refuse what no command can work with."""
-    words = list(sys.argv[1:] if argv is None else argv)
-    path = Path(words.pop(0)) if words and not words[0].startswith(("--", "-h")) else QUICKSTART
+    path, words = file_and_flags(sys.argv[1:] if argv is None else argv)
     config = commandline.read(Config, all_keys(), path, words, description)
     if config.train.optimizer == "sgd" and config.train.weight_decay:
         raise UserError(f'{path}: "sgd" has no weight decay. Set train.weight_decay to 0, or use "adamw".')

@@ -20,8 +20,9 @@ import tempfile
 import threading
 import time
 import traceback
+from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import psutil
@@ -33,7 +34,7 @@ from support.utils import UserError, log, printable
 MARK = "FLATGRPO_LAUNCHER"  # "<process id>:<file for reports>"
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 TERMINATED = 128 + signal.SIGTERM  # the exit status after SIGTERM, as shells report it
-RESTARTS, RESTART_SECONDS = 3, 3600  # a sampler that is killed more often than so many times in so long stays dead
+RESTARTS = 3  # of each sampler, after kills from outside
 _stop_signals: list[int] = []
 Process = subprocess.Popen[bytes]
 Report = dict[str, Any]
@@ -44,6 +45,7 @@ class Child:
     name: str
     arguments: list[str]  # for Python
     environment: dict[str, str]  # on top of the launcher's
+    again: list[str] | None = None  # the arguments of a later start, if they differ
 
 
 def supervise(children: list[Child]) -> int:
@@ -54,7 +56,7 @@ def supervise(children: list[Child]) -> int:
     received: list[int] = []
     _on_stop_signals(lambda number, _: received.append(number))
     with _family() as (start, reports):
-        running, kills = {child.name: start(child) for child in children}, {c.name: list[float]() for c in children}
+        running, kills = {child.name: start(child) for child in children}, Counter[str]()
         trainer = running[children[0].name]
         while True:
             ended = {name: code for name, process in running.items() if (code := process.poll()) is not None}
@@ -64,9 +66,14 @@ def supervise(children: list[Child]) -> int:
             done = {report["pid"] for report in reports() if report["cause"] is None}
             failed = {name: code for name, code in ended.items() if code or running[name].pid not in done}
             for child in [] if received or children[0].name in failed else children[1:]:
-                if failed.get(child.name, 0) < 0 and _may_restart(running[child.name], kills[child.name], reports()):
+                if failed.get(child.name, 0) >= 0:
+                    continue
+                kills[child.name] += not _killed_by_watchdog(running[child.name], reports())
+                if kills[child.name] <= RESTARTS:
                     log(f"{_ended(child.name, failed.pop(child.name), hint=False)} Starting it again.")
-                    running[child.name] = start(child)
+                    with contextlib.suppress(ProcessLookupError, PermissionError):
+                        os.killpg(running[child.name].pid, signal.SIGKILL)  # what it has forked may hold its lock
+                    running[child.name] = start(replace(child, arguments=child.again or child.arguments))
                     del ended[child.name]
             if received or failed or len(ended) == len(running):
                 break
@@ -127,13 +134,9 @@ def _family() -> Iterator[tuple[Callable[[Child], Process], Callable[[], list[Re
                 guard.kill()
 
 
-def _may_restart(sampler: Process, kills: list[float], reports: list[Report]) -> bool:
-    """Count a kill, unless it was the watchdog's: those count against `infer.reward_retries`."""
-    with contextlib.suppress(ProcessLookupError, PermissionError):
-        os.killpg(sampler.pid, signal.SIGKILL)  # what it has forked may hold its lock
-    if not any(report["pid"] == sampler.pid and report.get("restart") for report in reports):
-        kills.append(time.monotonic())
-    return sum(moment > time.monotonic() - RESTART_SECONDS for moment in kills) <= RESTARTS
+def _killed_by_watchdog(sampler: Process, reports: list[Report]) -> bool:
+    """Such a kill counts against `infer.reward_retries` instead."""
+    return any(report["pid"] == sampler.pid and report.get("restart") for report in reports)
 
 
 def restart_request() -> list[tuple[str, str]]:

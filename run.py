@@ -12,10 +12,10 @@ import sys
 from pathlib import Path
 
 import processes
-from config import Config, check_sampling, check_training, load_config
+from config import Config, check_sampling, check_training, file_and_flags, load_config
 from processes import Child
 from runfolder import borrowed, resume, storage
-from support.utils import UserError
+from support.utils import UserError, atomic
 
 HERE = Path(__file__).parent
 CHECKED, ROWS = "FLATGRPO_CHECKED", "FLATGRPO_ROWS"  # in the environment: what the checks found
@@ -90,14 +90,19 @@ def main() -> int:
     else:  # torchrun would only cost time and memory. A cluster may have set these, which accelerate reads.
         trainer |= {"WORLD_SIZE": "1", "PMI_SIZE": "1", "LOCAL_RANK": "-1"}
     children = [Child("trainer", command, trainer)]
+    # By the time that a sampler is started again, the file may have been edited for the next experiment.
+    (file, flags), copy = file_and_flags(settings), config.output_dir / "launched.toml"
     for worker, environment in enumerate(samplers):
-        command = [str(HERE / "infer.py"), *settings, f"--worker={worker}"]
-        children.append(Child(f"sampler {worker}", command, environment))
+        script, which = str(HERE / "infer.py"), f"--worker={worker}"
+        again = [script, str(copy.absolute()), *flags, which]
+        children.append(Child(f"sampler {worker}", [script, *settings, which], environment, again))
     with storage.claim(config.output_dir, "launcher"):
         # The trainer does this too, but by then the samplers could have taken up weights that it abandons.
         with storage.claim(config.output_dir, "trainer"):
             if resume.begin(config, os.environ.pop(ROWS, None)) is None:
                 return 0
+        with atomic(copy) as temporary:
+            temporary.write_bytes(file.read_bytes())
         return processes.supervise(children)
 
 

@@ -84,7 +84,8 @@ def train(config: Config, progress: Progress, world: World) -> bool:
                 used = trained.table(rows, [term.label() for term in config.loss.terms().values()])
                 del rows  # with a mask or weight function of the user's, they hold the whole step
             with timed(stats, "time_train"):
-                backward.score_frozen(reference, teacher, batch, config)
+                with checkpoint.on_error(save, world, unless=world.size > 1):
+                    backward.score_frozen(reference, teacher, batch, config)
                 for updates in range(config.train.updates_per_batch):
                     with checkpoint.on_error(save, world, unless=updates > 0 or world.size > 1):
                         stats |= backward.loss_and_backward(policy, batch, loss.grpo_loss, config)

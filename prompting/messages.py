@@ -17,6 +17,7 @@ from support.utils import UserError
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
 TEXT_PARTS = ("text", "input_text", "output_text")
+PART_KEYS = {"type", "text", "image", "image_url", "input_audio", "audio", "video", "url", "source", "cache_control"}
 LIST_OF_OBJECTS = re.compile(r"\s*\[\s*\{")
 Schema = dict[str, Any]
 
@@ -52,7 +53,8 @@ def schemas(cell: Any, where: str) -> list[Schema]:
             f"{where}: the tools are {json.dumps(value, default=str)[:80]}, not a list of JSON schemas with a name. "
             'If that column is not for the chat template, set data.tools_column to "".'
         )
-    return value
+    functions = [x.get("function") or {key: item for key, item in x.items() if key != "type"} for x in value]
+    return [{"type": "function", "function": function} for function in functions]
 
 
 def name_of(schema: Schema) -> Any:
@@ -76,7 +78,11 @@ def _message(given: Message, tokenizer: Tokenizer, where: str) -> Message:
         role = "tool"
     role = "system" if role == "developer" and role in drops else role
     message = {key: value for key, value in given.items() if value is not None} | {"role": role}
-    message["content"] = _text(message.get("content", ""), role, where)
+    content = message.get("content", "")
+    if role == "assistant" and isinstance(content, list) and any(map(_is_thought, content)):
+        message["reasoning_content"] = "".join(_text(p["thinking"], role, where) for p in content if _is_thought(p))
+        content = [part for part in content if not _is_thought(part)]
+    message["content"] = _text(content, role, where)
     calls = _data(message.pop("tool_calls", None) or message.pop("function_call", None) or [], where, "tool_calls")
     if calls:
         message["tool_calls"] = [_call(call, where) for call in (calls if isinstance(calls, list) else [calls])]
@@ -86,19 +92,21 @@ def _message(given: Message, tokenizer: Tokenizer, where: str) -> Message:
     return message
 
 
+def _is_thought(part: Any) -> bool:
+    return isinstance(part, dict) and part.get("type") == "thinking" and "thinking" in part
+
+
 def _text(content: Any, role: str, where: str) -> str:
     if isinstance(content, str):
         return content
     parts = content if isinstance(content, list) else [content]
-    texts = [p.get("text") if isinstance(p, dict) and p.get("type", "text") in TEXT_PARTS else p for p in parts]
-    typed = [part for part in parts if isinstance(part, dict) and "type" in part]
-    if all(isinstance(text, str) for text in texts) and (typed or role != "tool"):
-        return "".join(map(str, texts))
-    has_parts = any(re.search("text|image|audio|video", str(part["type"])) for part in typed)
-    if isinstance(content, int | float) or (role == "tool" and not has_parts):  # as a tool's own result is written
+    are_parts = parts and all(isinstance(p, dict) and "type" in p and p.keys() <= PART_KEYS for p in parts)
+    if isinstance(content, int | float) or (role == "tool" and not are_parts):  # as a tool's own result is written
         return "" if is_blank(content) else json.dumps(content, ensure_ascii=False, default=str)
-    other = next(text for text in texts if not isinstance(text, str))
-    raise UserError(f"{where} has content that is not text: {other!r:.80}. Remove that part, or the row.")
+    texts = [p.get("text") if isinstance(p, dict) and p.get("type", "text") in TEXT_PARTS else p for p in parts]
+    if others := [part for part, text in zip(parts, texts, strict=True) if not isinstance(text, str)]:
+        raise UserError(f"{where} has content that is not text: {others[0]!r:.80}. Remove that part, or the row.")
+    return "".join(map(str, texts))
 
 
 def _call(call: Any, where: str) -> dict[str, Any]:

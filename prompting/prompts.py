@@ -92,8 +92,11 @@ def check_all(prompts: Prompts) -> None:
     answer, unanswered = reward_columns(prompts).get("answer"), np.zeros(len(sizes), bool)
     for first in range(0, len(sizes), 1000):
         table, rows = prompts.dataset[first : first + 1000], range(first, first + 1000)
-        sizes[first : first + 1000] = list(map(_size, _contents(prompts, table, rows), tools_of(prompts, table, rows)))
+        contents = _contents(prompts, table, rows)
+        sizes[first : first + 1000] = list(map(_size, contents, tools_of(prompts, table, rows, contents)))
         unanswered[first : first + 1000] = list(map(is_blank, _column(table, answer))) if answer else False
+    if _tools_column(prompts) and not _is_chat(prompts.config, contents[0]):
+        log(f"{prompts.name}: text prompts are not given their tools. To have the template write them, set data.chat.")
     if unanswered.any():
         log(f"{prompts.name} has rows with no answer: {unanswered.sum():,}; first at row {unanswered.argmax() + 1}.")
     empty, bad = np.flatnonzero(sizes == 0).tolist(), []
@@ -118,16 +121,29 @@ def check_all(prompts: Prompts) -> None:
         log(f"{_tally(prompts, empty, bad)} They are skipped.")
 
 
-def tools_of(prompts: Prompts, table: dict[str, list[Any]], indices: Sequence[int]) -> list[list[Schema]]:
-    """The tools of each row. Where there is no chat, or the prompt is made of them, a column `tools` is just data."""
-    settings, count = prompts.config.data, len(next(iter(table.values())))
-    name = _find(prompts, settings.tools_column) if settings.tools_column else None
-    if name is None and settings.tools_column not in ("", "tools"):
-        raise _no_column(prompts, settings.tools_column, "Set data.tools_column.")
-    if name is None or not prompts.tokenizer.chat_template or settings.tools_column in _fields(prompts.config):
-        return [[] for _ in range(count)]
-    cells = zip(indices, _column(table, name), strict=False)
-    return [messages.schemas(cell, where(prompts, index)) for index, cell in cells]
+def tools_of(
+    prompts: Prompts, table: dict[str, list[Any]], indices: Sequence[int], contents: Sequence[Content]
+) -> list[list[Schema]]:
+    """The tools of each row. Where there is no chat, a column `tools` is just data."""
+    cells = _column(table, name) if (name := _tools_column(prompts)) else [None] * len(contents)
+    return [
+        messages.schemas(cell, where(prompts, index)) if cell and _is_chat(prompts.config, content) else []
+        for index, content, cell in zip(indices, contents, cells, strict=False)
+    ]
+
+
+def _tools_column(prompts: Prompts) -> str | None:
+    """Unless data.prompt_template writes it into the prompt."""
+    wanted = prompts.config.data.tools_column
+    name = _find(prompts, wanted) if wanted else None
+    if name is None and wanted not in ("", "tools"):
+        raise _no_column(prompts, wanted, "Set data.tools_column.")
+    return None if wanted in _fields(prompts.config) else name
+
+
+def _is_chat(config: Config, content: Content) -> bool:
+    asked = config.data.chat or config.data.system_prompt or config.chat.tools or config.chat.environment
+    return isinstance(content, list) or bool(asked)
 
 
 def fault(prompts: Prompts, text: str = "", ids: Sequence[int] = ()) -> str:
@@ -307,7 +323,8 @@ def _tokenise(prompts: Prompts, indices: Sequence[int]) -> list[Prompt]:
         return []
     table, taken = prompts.dataset[list(indices)], []
     columns = {key: _column(table, name) for key, name in reward_columns(prompts).items()}
-    rows = zip(indices, _contents(prompts, table, indices), tools_of(prompts, table, indices), strict=True)
+    contents = _contents(prompts, table, indices)
+    rows = zip(indices, contents, tools_of(prompts, table, indices, contents), strict=True)
     for place, (index, content, tools) in enumerate(rows):
         content, text = _render(prompts, content, tools, index)
         own = {key: values[place] for key, values in columns.items()} | {"rendered_prompt": text}
@@ -324,10 +341,9 @@ def _tokenise(prompts: Prompts, indices: Sequence[int]) -> list[Prompt]:
 
 def _render(prompts: Prompts, content: Content, tools: list[Schema], index: int) -> tuple[Content, str]:
     """A row's prompt as reward functions get it, and as the model gets it."""
-    config, settings = chat.with_tools(prompts.config, tools), prompts.config.data
+    config = chat.with_tools(prompts.config, tools)
     if isinstance(content, str):
-        is_chat = settings.chat or settings.system_prompt or tools or config.chat.tools or config.chat.environment
-        if not (content and is_chat):
+        if not (content and _is_chat(config, content)):
             return content, content
         content = [{"role": "user", "content": content}]
     if not prompts.tokenizer.chat_template:

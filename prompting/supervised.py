@@ -42,7 +42,7 @@ def records(source: Prompts, step: int, group_ids: list[int]) -> list[dict[str, 
 def take(source: Prompts, index: int) -> list[dict[str, Any]]:
     """One conversation's rows: none if it is empty, too long or unreadable and `data.bad_prompts` skips it."""
     tokenizer, where, table = source.tokenizer, prompts.where(source, index), source.dataset[index : index + 1]
-    (cell,), (tools,) = table[source.config.data.messages_column], prompts.tools_of(source, table, [index])
+    (cell,), (tools,) = table[source.config.data.messages_column], prompts.tools_of(source, table, [index], [[]])
     given = [] if messages.is_blank(cell) else messages.checked(cell, tokenizer, where, NOT_A_CONVERSATION)
     conversation, config = prompts.with_system_prompt(source, given), chat.with_tools(source.config, tools)
     turns = [i for i, message in enumerate(conversation) if i > 0 and message["role"] == "assistant"]

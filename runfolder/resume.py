@@ -11,6 +11,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+import processes
 from config import Config
 from runfolder import history, rollouts, versions
 from runfolder.storage import numbered, prune
@@ -79,8 +80,6 @@ def begin(config: Config, data_digest: str | None = None) -> Progress | None:
     if _is_finished(config, progress, changed, other_rows):
         return None
 
-    for key, (old, new) in changed.items():
-        log(f"{key} changes from {old} to {new}")
     if "steps" in changed and progress.step and config.train.schedule != "constant":
         log(
             f"The {config.train.schedule} schedule now spans {config.steps} steps, counted from the start of the run. "
@@ -90,10 +89,16 @@ def begin(config: Config, data_digest: str | None = None) -> Progress | None:
         history.keep_code(config, progress.step)
         sample_again = other_rows or history.task_changed_since(out, progress.step)
         _roll_back(out, progress.version, sample_again or any(key.startswith(SAMPLING) for key in changed))
-        if changed:
-            history.note(out, progress.step, settings={key: [*map(json.loads, both)] for key, both in changed.items()})
+        _note_settings(out, progress.step, changed)
     write_json(record, stored | settings)
     return progress
+
+
+def _note_settings(out: Path, step: int, changed: dict[str, tuple[str, str]], who: str = "") -> None:
+    for key, (old, new) in changed.items():
+        log(f"{who}{key} changes from {old} to {new}")
+    if changed:
+        history.note(out, step, settings={key: [*map(json.loads, both)] for key, both in changed.items()})
 
 
 def _is_finished(config: Config, progress: Progress, changed: dict[str, tuple[str, str]], other_rows: bool) -> bool:
@@ -162,7 +167,10 @@ def check_sampler(config: Config, data_digest: str) -> None:
     step = version.number if version else checkpointed_step(out)
     if (step or any(out.glob("rollouts/*/part-*"))) and path.exists():
         stored = _read_json(path)
-        refuse_changes(out, {key: both for key, both in changes(stored, config).items() if key.startswith(FIXED)})
+        changed = {key: both for key, both in changes(stored, config).items() if key.startswith(SAMPLING)}
+        refuse_changes(out, {key: both for key, both in changed.items() if key.startswith(FIXED)})
+        if not processes.launched():  # no trainer may ever see these settings
+            _note_settings(out, step, changed, "sampler: ")
         if stored["data_digest"] != data_digest:
             log(f"The rows of {config.data.path} have changed. From step {step} on, prompts are drawn from these.")
             history.note(out, step, data_digest=[stored["data_digest"], data_digest])

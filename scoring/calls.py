@@ -162,8 +162,11 @@ def _call_and_wait(reward: Reward, arguments: dict[str, Any]) -> Any:
     result = awaited(_call(reward, arguments))
     if not reward.per_sample:
         return result
-    value = result["score"] if isinstance(result, dict) else result
-    return None if value is None else float(value)
+    value = result.get("score", result) if isinstance(result, dict) else result
+    try:
+        return None if value is None else float(value)
+    except (TypeError, ValueError):
+        return f"{result!r:.80}."  # no number, so `checked` refuses it
 
 
 def _discard(name: str, value: Any) -> None:

@@ -20,6 +20,7 @@ from support.userfiles import awaited, event_loop
 from support.utils import UserError, log, remove
 
 LONGEST_PAUSE = 300  # seconds
+HOPELESS = 16  # samples that time out alone, with nothing scored yet, before the rest of their batch is given up
 Outcomes = list[float | str | None]  # for each sample its score, or as text why it has none
 
 
@@ -111,12 +112,16 @@ def _piecemeal(call: Call, concurrency: int, rule: OnError) -> Outcomes:
     groups = [list(rows) for _, rows in groupby(call.rows, prompts.__getitem__)]
     pieces = [replace(call, rows=range(rows[0], rows[-1] + 1)) for rows in groups if 1 < len(rows) < len(call.rows)]
     found: dict[int, float | str | None] = {}
+    hopeless = False
     for piece, result in zip(pieces, attempts(pieces), strict=True):
         if not isinstance(result, Failure):
             found |= zip(piece.rows, calls.checked(piece, result), strict=True)
     pieces = [replace(call, rows=range(row, row + 1)) for row in call.rows if row not in found]
-    for piece, result in zip(pieces, attempts(pieces), strict=True):
-        found[piece.rows[0]] = _outcomes(piece, result, rule)[0]
+    for first in range(0, len(pieces), HOPELESS):
+        some = pieces[first : first + HOPELESS]
+        results = [Failure(call.late)] * len(some) if hopeless else attempts(some)
+        found |= {c.rows[0]: _outcomes(c, result, rule)[0] for c, result in zip(some, results, strict=True)}
+        hopeless = all(isinstance(x, str) and call.late in x for x in found.values())
     return [found[row] for row in call.rows]
 
 

@@ -161,6 +161,7 @@ def test_a_killed_sampler_is_started_again_three_times_and_then_the_run_stops_wi
                 enough = steps_done(out) + 4
                 tiny.until(lambda: steps_done(out) >= enough)  # noqa: B023
             tiny.until(lambda: launcher.output().count("Starting it again") == kill and samplers(launcher))  # noqa: B023
+            (tmp_path / "run.toml").write_text("edited for the next experiment")
             samplers(launcher)[0].kill()
         launcher.join(25)
     assert launcher.exitcode == 1 and launcher.output().splitlines()[-1].startswith("The sampler 0 was killed by SIGK")

@@ -118,6 +118,9 @@ def test_a_conversation_has_the_same_tokens_from_every_source_as_a_prompt_and_as
         (said("function", "3"), said("tool", "3")),
         (said("tool", {"type": "fruit", "n": 3}), said("tool", '{"type": "fruit", "n": 3}')),
         (said("tool", ["a", "b"]), said("tool", '["a", "b"]')),
+        (said("tool", [{"type": "video", "title": "a"}]), said("tool", '[{"type": "video", "title": "a"}]')),
+        (said("tool", {"type": "text", "text": "a", "p": 3}), said("tool", '{"type": "text", "text": "a", "p": 3}')),
+        (said("assistant", [{"type": "thinking", "thinking": "hm"}, "4"]), said("assistant", "4", reasoning_content="hm")),
         (said("assistant", 42), said("assistant", "42")),
         (said("assistant", ["a", {"type": "output_text", "text": "b", "image": None}]), said("assistant", "ab")),
     ],
@@ -160,8 +163,8 @@ NO_SYSTEM = "{% for m in messages if m.role in ('user', 'assistant') %}{{ m.cont
         ({"prompt": '[{"role": "user", "content": "cut of'}, TEMPLATE, "cannot be read"),
         ({"prompt": "[{'role': 'user', 'content': print('run')}]"}, TEMPLATE, "cannot be read"),
         ({"prompt": '[{"from": "human", "value": "a"}]'}, TEMPLATE, "must be text or a list of"),
-        ({"prompt": "a", "tools": [{"size": 3}]}, TEMPLATE, "not a list of JSON schemas.*data.tools_column"),
-        ({"prompt": "a", "tools": [schema("weigh", "x")]}, NO_SYSTEM, 'does not tell the model about the tool "weigh"'),
+        ({"prompt": [said("user", "a")], "tools": [{"size": 3}]}, TEMPLATE, "not a list of JSON schemas.*data.tools_column"),
+        ({"prompt": [said("user", "a")], "tools": [schema("weigh", "x")]}, NO_SYSTEM, 'does not tell the model about the tool "weigh"'),
         ({"prompt": [said("system", "s"), said("user", "q")]}, NO_SYSTEM, 'leaves out messages of the role "system"'),
         ({"prompt": conversation("f", {})[1:]}, NO_SYSTEM, "leaves out tool_calls"),
     ],
@@ -176,7 +179,13 @@ def test_text_that_only_looks_like_messages_or_tools_stays_what_it_is(tmp_path):
     asked = ['[{"role": "user", "content": "hi"}] Sum this chat up.', '[{"role": "admin", "name": "x"}]', "c"]
     rows = [{"prompt": text, "tools": tools} for text, tools in zip(asked, ["hammer", ["saw"], math.nan], strict=True)]
     assert texts(tmp_path, rows) == asked
-    assert texts(tmp_path, [{"prompt": "a", "tools": [schema("f", "x")]}], tools_column="") == ["a"]
+
+
+def test_a_text_prompt_gets_its_tools_only_as_a_chat_and_a_bare_schema_is_wrapped(tmp_path, capsys):
+    rows = [{"prompt": "a", "tools": [schema("f", "x")["function"]]}]
+    assert texts(tmp_path, rows) == ["a"] and "set data.chat" in capsys.readouterr().out
+    assert texts(tmp_path, rows, chat=True) == [f"<s>{json.dumps(schema('f', 'x'))}user:a</s>assistant:"]
+    assert texts(tmp_path, rows, chat=True, tools_column="") == ["<s>user:a</s>assistant:"]
 
 
 def test_a_rows_tools_stand_beside_the_runs_in_every_turn(tmp_path):

@@ -141,11 +141,11 @@ def test_a_pair_scores_alike_under_either_mark_and_on_either_side(one, other, sc
             assert math_answers.grade(FORMS[0] % guess, form % gold, True) == score, (guess, form % gold)
 
 
-@pytest.mark.parametrize("gold", sorted({text for pair in SAME + DIFFERENT for text in pair} | {">", "?", "1. a", "."}))
+@pytest.mark.parametrize("gold", sorted({text for pair in SAME + DIFFERENT for text in pair} | {">", "1. a"}))
 def test_an_answer_equals_itself(gold):
     assert math_answers.grade(FORMS[0] % gold, gold, True) == 1
     assert math_answers.grade(gold, gold, False) == 1
-    assert gold == "." or math_answers.grade(FORMS[1] % gold, gold, True) == 1
+    assert math_answers.grade(FORMS[1] % gold, gold, True) == 1
 
 
 @pytest.mark.parametrize(

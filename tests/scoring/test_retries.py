@@ -133,6 +133,16 @@ def test_a_slow_generator_is_inside_the_time_limit():
 def test_a_result_of_the_wrong_shape_stops_the_run_whatever_the_setting():
     with pytest.raises(UserError, match="1 values for 4"):
         rewards.score([Reward("short", lambda **_: [1], 1, {})], BATCH, on_error=OnError(2, 0, invalid=True))
+    with pytest.raises(UserError, match=r"returned .*'acc': 1"):
+        rewards.score([Reward("verl", lambda solution_str: {"acc": 1}, 1, {})], BATCH, on_error=OnError(invalid=True))
+
+
+def test_a_judge_that_never_answers_is_not_asked_about_every_sample():
+    asked = []
+    hangs = Reward("hangs", lambda completions: asked.append(len(completions)) or time.sleep(100), 1, {})
+    batch = {"prompts": ["p"] * 20 + ["q"] * 20, "completions": ["a"] * 40}
+    found = rewards.score([hangs], batch, 0.05, on_error=OnError(invalid=True))
+    assert asked == [40, 20, 20, *[1] * 16] and all("did not return" in s["scoring_error"] for s in found)
 
 
 def test_a_reward_of_weight_zero_makes_no_sample_valid_and_none_invalid():
