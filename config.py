@@ -68,6 +68,7 @@ class ChatConfig(Section):
     environment: str = ""
     max_turns: PositiveInt = 8
     max_tokens: Int0 = 0
+    concurrency: PositiveInt = 1
     preserve_all_thinking: bool = False
     preserve_thinking_between_tool_calls: bool = False
 
@@ -79,6 +80,10 @@ class InferConfig(Section):
     temperature: PositiveFloat = 1.0
     stop: list[Text] = []
     batch_size: PositiveInt = 128
+    cache_gb: Float0 = 0.0
+    compile: bool | Literal["auto"] = "auto"
+    engine: Literal["hf", "vllm"] = "hf"
+    engine_kwargs: dict[str, Any] = {}
     workers: PositiveInt = 1
     max_staleness: Int0 = 1
     resample_rounds: Int0 = 0
@@ -269,6 +274,10 @@ def check_sampling(config: Config) -> None:
         raise UserError(
             "Compaction covers one sampled turn, so it does not go with chat.tools, chat.environment or "
             "data.messages_column. Set compaction.window_size to 0."
+        )
+    if config.compaction.window_size and config.infer.engine == "vllm":
+        raise UserError(
+            'vLLM cannot evict tokens from a row. Set compaction.window_size to 0, or infer.engine to "hf".'
         )
     if config.infer.resample_rounds and (given or not config.rewards or config.infer.group_size < 2):
         raise UserError(

@@ -17,7 +17,7 @@ import torch.distributed as dist
 
 import processes
 from config import check_sampling, load_config
-from modeling import models
+from sampler import engines
 from sampler.heldout import score_part, summarise
 from sampler.task import load_task
 from support.utils import UserError
@@ -33,7 +33,7 @@ def main() -> None:
         torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
     with redirect_stdout(sys.stderr):  # standard output is for the JSON alone
         task = load_task(config, check_prompts=True)
-        parts = [score_part(models.load_for_sampling(config.model), task, config, rank, ranks)] * ranks
+        parts = [score_part(engines.load(config), task, config, rank, ranks)] * ranks
     if ranks > 1:
         dist.init_process_group("gloo", timeout=timedelta(days=30))  # another rank may need hours more
         dist.all_gather_object(parts, parts[rank])

@@ -10,16 +10,13 @@ import argparse
 from statistics import fmean
 from typing import Any, Literal
 
-from transformers import PreTrainedModel
-
 import processes
 from config import Config, check_sampling, load_config
-from modeling import lora, models
 from prompting import prompts, supervised, tables
-from runfolder import borrowed, history, resume, rollouts, storage, versions, weights
+from runfolder import borrowed, history, resume, rollouts, storage, versions
 from runfolder.metrics import Metrics, timed
 from runfolder.versions import Version
-from sampler import episodes, heldout, sampling, turns
+from sampler import engines, episodes, heldout, sampling, turns
 from sampler.episodes import Group
 from sampler.task import Task, load_task
 from support.utils import UserError, remove, wait_for
@@ -28,7 +25,7 @@ Job = int | Literal["evaluate", "exit"]  # a number is the step to sample
 
 
 def roll_out(
-    model: PreTrainedModel, task: Task, config: Config, step: int, worker: int, timings: Metrics
+    model: sampling.Model, task: Task, config: Config, step: int, worker: int, timings: Metrics
 ) -> list[dict[str, Any]]:
     """This worker's rows of the step, in the rollout format: draw prompts, generate a group on each, score it."""
     infer, size = config.infer, config.infer.group_size
@@ -36,6 +33,7 @@ def roll_out(
     if config.data.messages_column:
         return supervised.records(task.train, step, group_ids)
 
+    sampling.take_counts(model)  # an evaluation's
     attempts: dict[int, list[Group]] = {group_id: [] for group_id in group_ids}
     for attempt in range(infer.resample_rounds + 1):  # several for DAPO's dynamic sampling, arXiv:2503.14476
         # Each attempt at a group has a prompt and a seed set aside for it, whatever becomes of the other groups.
@@ -52,6 +50,7 @@ def roll_out(
         if not (group_ids := [i for i in group_ids if len(set(episodes.valid_rewards(attempts[i][-1]))) < 2]):
             break
 
+    timings |= sampling.take_counts(model)
     records: list[dict[str, Any]] = []
     for group_id, groups in attempts.items():
         # The kept groups' rewards no longer say how good the policy is.
@@ -81,9 +80,8 @@ def main() -> None:
 
     busy = f"sampler: another sampler {worker} is running in {out}; this one takes over when it ends"
     with wait_for(lambda: storage.try_lock(out, f"sampler-{worker}"), busy, quiet_seconds=0):
-        model = models.load_for_sampling(config.model)
-        if config.lora.rank:
-            lora.add(model, config, model.dtype)
+        model = engines.load(config, in_run=True)
+        config.infer = engines.settled(model, config, worker)
         loaded: Version | None = Version()
         check_settings = resume.watch_settings(given)
 
@@ -94,7 +92,7 @@ def main() -> None:
             check_settings()
             timings: Metrics = {}
             with timed(timings, "time_load"):
-                loaded = version if version == loaded or weights.load(model, version, config) else None
+                loaded = version if version == loaded or engines.load_weights(model, version, config) else None
             if loaded is None:
                 continue  # pruned while we read it, so there is a newer one
             if job == "evaluate":

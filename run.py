@@ -62,13 +62,12 @@ def preflight(config: Config) -> tuple[int, list[str]]:
 def check_one_group(config: Config) -> None:
     check_sampling(config)
     import infer
-    from modeling import models
-    from sampler import preview, task
+    from sampler import engines, preview, task
 
     one_group = {"prompts_per_step": 1, "workers": 1, "resample_rounds": 0}
     config = borrowed.resolved(config).model_copy(update={"infer": config.infer.model_copy(update=one_group)})
     loaded = task.load_task(config, check_prompts=True)
-    preview.show(infer.roll_out(models.load_for_sampling(config.model), loaded, config, 0, 0, {}), loaded, config)
+    preview.show(infer.roll_out(engines.load(config), loaded, config, 0, 0, {}), loaded, config)
 
 
 def main() -> int:

@@ -2,7 +2,7 @@
 
 import fcntl
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from importlib.metadata import version as installed
 from pathlib import Path
@@ -31,6 +31,7 @@ from trainer.ranks import World, add_up, from_zero
 from trainer.segments import Policy, Scores, TokenLoss
 
 POLICY_KEYS = objective.POLICY_KEYS - {"ratio"}
+Extend = Callable[[Tensor, Tensor], tuple[Tensor, list[bool]]]
 Means = dict[str, tuple[Any, Any]]
 
 

@@ -1,7 +1,7 @@
 """Our attention inside an HF model. The model computes queries, keys and values; the caller decides who sees what.
 
 `hidden_states(model, tokens, positions, attend)` runs the model's own layers with no HF cache and no HF mask, and
-each layer calls `attend`. The trainer's `attend` is in context.py and the sampler's in kvcache.py.
+each layer calls `attend`. The trainer's `attend` is in context.py and the sampler's in passes.py.
 
 Axes: H query heads, Hkv key/value heads, Q queries, K keys, D head size.
 """

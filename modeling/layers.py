@@ -8,6 +8,7 @@ from transformers.activations import NewGELUActivation
 from transformers.pytorch_utils import Conv1D
 
 FEW_ROWS, LARGE_WEIGHT = 64, 2**20
+HAS_ONEDNN = torch.backends.mkldnn.is_available()
 
 
 def fuse_gelu(model: nn.Module) -> None:
@@ -33,16 +34,20 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
     On CPU in float32, torch's own is up to three times slower on few rows, or on a wide output layer.
     """
-    if not (x.is_cpu and x.dtype == torch.float32 and x.numel() and torch.backends.mkldnn.is_available()):
+    if not (x.is_cpu and x.dtype == torch.float32 and x.numel() and HAS_ONEDNN):
         return nn.functional.linear(x, weight, bias)
     rows, wide = x.reshape(-1, x.shape[-1]), weight.shape[0] > 16 * weight.shape[1]
     if len(rows) > FEW_ROWS:
         return _onednn(x, weight, bias) if wide else nn.functional.linear(x, weight, bias)
     # With the weight on the left, the library repacks the few rows and reads the weight once, as it lies.
-    if wide or (len(rows) > 4 and weight.numel() >= LARGE_WEIGHT):  # oneDNN takes longer to start
+    if len(rows) == 1 and torch.compiler.is_compiling():  # this becomes one loop on all cores, with no call to make
+        y = (weight * rows).sum(-1, keepdim=True)
+    elif wide or (len(rows) > 4 and weight.numel() >= LARGE_WEIGHT):  # oneDNN takes longer to start
         y = _onednn(weight, rows, None)
     elif len(rows) == 1 and weight.shape[0] % 2 == 0:  # a matrix times a vector runs on one core, but a batch does not
         y = torch.bmm(weight.reshape(2, -1, weight.shape[1]), rows.T.expand(2, -1, -1)).view(-1, 1)
+    elif len(rows) == 3:  # the library has a kernel for four
+        y = torch.mm(weight, nn.functional.pad(rows, (0, 0, 0, 1)).T)[:, :3]
     else:
         y = torch.mm(weight, rows.T)
     y = y.T.contiguous().view(*x.shape[:-1], -1)

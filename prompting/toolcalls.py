@@ -14,7 +14,8 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase as Tokenizer
 from transformers.utils import chat_template_utils
 
-from support.userfiles import awaited, load_function
+from support.errands import awaited
+from support.userfiles import load_function
 from support.utils import UserError, brief
 
 Message = dict[str, Any]

@@ -21,6 +21,11 @@ def schedule(prompt_len: int, completion_len: int, window_size: int, stride: int
     return [{"at": at, "start": at - window_size, "count": stride} for at in queries]
 
 
+def evicted(earlier: int, window_size: int, stride: int) -> int:
+    """How many of the `earlier` completion tokens before it a token does not see, by that schedule."""
+    return 0 if earlier < window_size else ((earlier - window_size) // stride + 1) * stride
+
+
 def expiry(evictions: Iterable[Mapping[str, int]], length: int) -> NDArray[np.int64]:
     """[length]. Raises ValueError for an eviction that cannot have happened in a row of that length."""
     expires = np.full(length, NEVER)

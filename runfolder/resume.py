@@ -32,7 +32,19 @@ SAMPLING = (*FIXED, "data.", "rewards", "infer.", "chat.", "compaction.")
 # These change how a run is carried out and what it keeps, but not what it learns.
 INCIDENTAL = (
     *("steps", "train.ranks", "train.shard", "train.export_tokens", "train.max_bad_gradients"),
-    *("infer.workers", "infer.batch_size", "infer.reward_", "repetition.", "weights.", "checkpoint.", "rollouts."),
+    *(
+        "infer.workers",
+        "infer.batch_size",
+        "infer.cache_gb",
+        "infer.compile",
+        "infer.engine",
+        "chat.concurrency",
+        "infer.reward_",
+        "repetition.",
+        "weights.",
+        "checkpoint.",
+        "rollouts.",
+    ),
 )
 
 
@@ -177,6 +189,17 @@ def check_sampler(config: Config, data_digest: str) -> None:
     _set_aside(out, [part for part in _parts_from(out, checkpointed_step(out)) if _is_ours_and_torn(part, out)])
     history.keep_code(config, step)  # a sampler that is started again reads the user's files again
     write_json(path, config.model_dump(mode="json") | {"data_digest": data_digest})
+
+
+def cache_size(config: Config, worker: int, free: float) -> float:
+    """In GB. A full cache changes the batches and so the rounding, so a run keeps the size that it first found free."""
+    path, size = config.output_dir / "cache" / f"sampler-{worker}.json", config.infer.cache_gb or round(free, 3)
+    if not config.infer.cache_gb and path.exists() and (stored := _read_json(path))["automatic"]:
+        if stored["cache_gb"] <= 1.2 * free:  # `free` leaves a margin
+            return stored["cache_gb"]
+        log(f"sampler: the cache may take {size:g} GB now, and not {stored['cache_gb']:g} as before: less is free.")
+    write_json(path, {"cache_gb": size, "automatic": not config.infer.cache_gb})
+    return size
 
 
 def prune_rollouts(config: Config, step: int) -> None:

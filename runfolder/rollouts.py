@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from numbers import Real
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -165,9 +166,11 @@ def _not_whole(path: Path, error: Exception) -> UserError:
 
 
 def timings(files: list[Path]) -> dict[str, float]:
-    """The seconds that samplers noted in the files' metadata: for each part of the work, the slowest one's."""
+    """What the samplers noted in the files' metadata. Of times and passes it is the slowest one's."""
     noted = [metadata(path, "timings") or {} for path in files]
-    return {name: max(other.get(name, 0.0) for other in noted) for one in noted for name in one}
+    values = {name: [other[name] for other in noted if name in other] for one in noted for name in one}
+    combine: dict[str, Any] = {"prefill_tokens": sum, "slot_use": fmean}
+    return {name: combine.get(name, max)(found) for name, found in values.items()}
 
 
 def stream(path: Path, all_columns: bool = False) -> Iterator[dict[str, Any]]:

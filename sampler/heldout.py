@@ -7,7 +7,6 @@ from statistics import fmean, stdev
 from typing import Any
 
 from torch.utils.tensorboard import SummaryWriter
-from transformers import PreTrainedModel
 
 from config import Config
 from prompting import prompts
@@ -18,21 +17,19 @@ from sampler.task import Task
 from support.utils import log, remove, step_name, wait_for, write_json
 
 
-def score_part(model: PreTrainedModel, task: Task, config: Config, part: int, parts: int) -> list[dict[str, Any]]:
+def score_part(model: sampling.Model, task: Task, config: Config, part: int, parts: int) -> list[dict[str, Any]]:
     """For each prompt in one of `parts` parts, its id and its samples' rewards. They can be stored as JSON."""
     assert task.held_out is not None
     samples = config.eval.samples
     settings = config.infer.model_copy(update={"group_size": samples, "temperature": config.eval.temperature})
     everything = prompts.take(task.held_out, range(len(task.held_out.dataset)))
     mine = sorted(everything, key=lambda prompt: -len(prompt.ids))[part::parts]  # about equal work for each
-    per_call, scores = max(1, settings.batch_size // samples), []
-    for first in range(0, len(mine), per_call):
-        asked = mine[first : first + per_call]
-        seeds = [(config.seed, sampling.EVAL_STREAM, 0, prompt.id) for prompt in asked]
-        played = turns.play(model, task, config, task.held_out, asked, seeds, settings)
-        found = episodes.score(played, task, config, config.steps)  # a reward with a schedule is judged at its end
-        scores += [{"prompt_id": p.id, "samples": found[i * samples : (i + 1) * samples]} for i, p in enumerate(asked)]
-    return scores
+    seeds = [(config.seed, sampling.EVAL_STREAM, 0, prompt.id) for prompt in mine]
+    played = turns.play(model, task, config, task.held_out, mine, seeds, settings)
+    per_call, found = max(1, settings.batch_size // samples) * samples, []  # each call has one infer.reward_timeout
+    for first in range(0, len(played), per_call):  # a reward with a schedule is judged at its end
+        found += episodes.score(played[first : first + per_call], task, config, config.steps)
+    return [{"prompt_id": p.id, "samples": found[i * samples : (i + 1) * samples]} for i, p in enumerate(mine)]
 
 
 def summarise(scores: list[dict[str, Any]], task: Task, config: Config) -> dict[str, float | None]:
@@ -78,7 +75,7 @@ def needs(config: Config, version: Version, worker: int) -> bool:
     return (not written[worker] or all(written)) and not _is_recorded(config, version)
 
 
-def evaluate(model: PreTrainedModel, task: Task, config: Config, version: Version, worker: int) -> None:
+def evaluate(model: sampling.Model, task: Task, config: Config, version: Version, worker: int) -> None:
     parts, step = _parts(config, version), version.number
     scores = None if parts[worker].exists() else score_part(model, task, config, worker, len(parts))
     with wait_for(lambda: storage.try_lock(config.output_dir, "evaluation"), "sampler: waiting for another", 60):

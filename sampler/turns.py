@@ -1,27 +1,28 @@
 """Play episodes: the model writes a turn, tools or the environment answer, and so on until one side is done.
 
-All unfinished episodes take each turn in one batch. With no tools and no environment there is just one turn.
+Each episode goes on as soon as it has its own answer. With no tools and no environment there is just one turn.
 """
 
 import copy
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
-
-from transformers import PreTrainedModel
 
 from config import Config, InferConfig
 from prompting import chat, prompts, toolcalls, transcript
 from prompting.prompts import Prompt, Prompts
+from prompting.toolcalls import Message
 from sampler import sampling
 from sampler.episodes import Episode
-from sampler.sampling import Completion
+from sampler.rows import Completion, Row
 from sampler.task import Task
-from support.userfiles import awaited, wanted
+from support import errands
+from support.userfiles import wanted
 from support.utils import UserError
 
 
 def play(
-    model: PreTrainedModel,
+    model: sampling.Model,
     task: Task,
     config: Config,
     source: Prompts,
@@ -36,22 +37,46 @@ def play(
         for member in range(settings.group_size):
             rows = [transcript.start(prompt.text, prompt.ids)]
             episodes.append(Episode(prompt, where, (*seed, member), rows, list(history)))
-    end_tokens = sampling.end_tokens(model, task.tokenizer)
-    playing, contexts = episodes, [prompt.ids for prompt in asked]  # in its first turn a group shares the prompt
-    for turn in range(1, config.chat.max_turns + 1):
-        room = [task.max_tokens - len(ids) for ids in contexts] if task.max_tokens else None
-        completions = sampling.sample(model, task.tokenizer, contexts, seeds, settings, config.compaction, room)
-        for episode, completion in zip(playing, completions, strict=True):
-            calls = _record(episode, completion, end_tokens, task)
-            if completion.finish_reason == "length":
-                episode.finish_reason = "length"
-            else:
-                episode.finish_reason = _respond(episode, calls, task, config, turn == config.chat.max_turns)
-        if not (playing := [episode for episode in playing if not episode.finish_reason]):
-            break
-        contexts, seeds = [episode.rows[-1].ids for episode in playing], [(*episode.seed, turn) for episode in playing]
-        settings = settings.model_copy(update={"group_size": 1})
+    contexts = [prompt.ids for prompt in asked]
+    room = [task.max_tokens - len(ids) for ids in contexts] if task.max_tokens else None
+    if task.multi_turn:
+        first = sampling.make_rows(contexts, seeds, settings, room)
+        _converse(model, dict(zip(first, episodes, strict=True)), task, config, settings)
+        return episodes
+    completions = sampling.sample(model, task.tokenizer, contexts, seeds, settings, config.compaction, room)
+    for episode, completion in zip(episodes, completions, strict=True):
+        _record(episode, completion, set(), task)
+        episode.finish_reason = completion.finish_reason
     return episodes
+
+
+def _converse(
+    model: sampling.Model, playing: dict[Row, Episode], task: Task, config: Config, settings: InferConfig
+) -> None:
+    end_tokens, alone = sampling.end_tokens(model, task.tokenizer), settings.model_copy(update={"group_size": 1})
+
+    def answers(finished: list[Row], wait: bool) -> list[tuple[Row, Row | None]]:
+        for row in finished:
+            calls = _record(playing[row], row.completion, end_tokens, task)
+            errands.send(running, row, partial(_respond, playing[row], row.completion, calls, task, config))
+        return [(row, next_turn(playing.pop(row), response)) for row, response in errands.collect(running, wait)]
+
+    def next_turn(episode: Episode, response: list[Message] | str) -> Row | None:
+        episode.finish_reason = response if isinstance(response, str) else _move_on(episode, response, task, config)
+        if episode.finish_reason:
+            return None
+        context, seed = episode.rows[-1].ids, (*episode.seed, _turns(episode))
+        room = [task.max_tokens - len(context)] if task.max_tokens else None
+        (row,) = sampling.make_rows([context], [seed], alone, room)
+        row.group, playing[row] = None, episode
+        return row
+
+    with errands.runner(config.chat.concurrency) as running:
+        sampling.generate(model, task.tokenizer, list(playing), settings, config.compaction, answers)
+
+
+def _turns(episode: Episode) -> int:
+    return sum(len(row.turns) for row in episode.rows)
 
 
 def _record(episode: Episode, completion: Completion, end_tokens: set[int], task: Task) -> list[dict[str, Any] | None]:
@@ -79,19 +104,25 @@ def _record(episode: Episode, completion: Completion, end_tokens: set[int], task
     return reply.calls
 
 
-def _respond(episode: Episode, calls: list[dict[str, Any] | None], task: Task, config: Config, last: bool) -> str:
-    """Answer the model's turn and set up its next one, or else return why the episode ends.
+def _respond(
+    episode: Episode, completion: Completion, calls: list[dict[str, Any] | None], task: Task, config: Config
+) -> list[Message] | str:
+    """The answer to the model's turn, or else why the episode ends. This may run on another thread."""
+    last = _turns(episode) == config.chat.max_turns
+    if completion.finish_reason == "length":
+        return "length"
+    if calls:
+        return "turns" if last else [toolcalls.answer(call, task.tools, task.tokenizer) for call in calls]
+    if task.environment and (text := _ask(task.environment, episode, config)) is not None:
+        return "turns" if last else [{"role": "user", "content": text}]
+    return "stop"
+
+
+def _move_on(episode: Episode, answers: list[Message], task: Task, config: Config) -> str:
+    """Set up the model's next turn, or else return why the episode ends.
 
     An answer that the model never gets to see is left out, so that no reward can take it for the model's own.
     """
-    if calls:
-        answers = [] if last else [toolcalls.answer(call, task.tools, task.tokenizer) for call in calls]
-    elif task.environment and (text := _ask(task.environment, episode, config)) is not None:
-        answers = [{"role": "user", "content": text}]
-    else:
-        return "stop"
-    if last:
-        return "turns"
     config = chat.with_tools(config, episode.prompt.tools)
     context = chat.render(episode.history + answers, task.tokenizer, config, episode.where)
     if not transcript.move_on(episode.rows, context, task.tokenizer, task.max_tokens):
@@ -107,7 +138,7 @@ def _ask(environment: Callable[..., Any], episode: Episode, config: Config) -> s
     arguments["messages"] = [*episode.prompt.content, *episode.messages]
     name = f"chat.environment, {config.chat.environment},"
     try:
-        text = awaited(environment(**copy.deepcopy(arguments)))
+        text = errands.awaited(environment(**copy.deepcopy(arguments)))
     except (Exception, SystemExit) as error:
         raise RuntimeError(f"{name} raised {type(error).__name__} on {episode.where}: {error}") from error
     if not isinstance(text, str | None):

@@ -19,7 +19,8 @@ from typing import Any
 
 from scoring import deadline, forked
 from scoring.graders import last_text
-from support.userfiles import awaited, wanted
+from support.errands import awaited
+from support.userfiles import wanted
 from support.utils import UserError
 
 TRL_ARGUMENTS = ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric")

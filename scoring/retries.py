@@ -16,7 +16,7 @@ from typing import Any, NoReturn
 import processes
 from scoring import calls, deadline
 from scoring.calls import Call, Failure
-from support.userfiles import awaited, event_loop
+from support.errands import awaited, event_loop
 from support.utils import UserError, log, remove
 
 LONGEST_PAUSE = 300  # seconds

@@ -4,15 +4,12 @@ Python has one module for each name, and we have taken some, such as `config` an
 taken is loaded into a package that stands for its folder, and only that folder's code is led there.
 """
 
-import asyncio
 import builtins
 import importlib.util
 import inspect
-import os
 import sys
 import zlib
 from collections.abc import Callable
-from functools import cache
 from importlib.machinery import PathFinder
 from pathlib import Path
 from types import ModuleType
@@ -53,29 +50,6 @@ def wanted(function: Callable[..., Any], offered: dict[str, Any]) -> dict[str, A
     parameters = inspect.signature(function).parameters
     takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
     return {name: value for name, value in offered.items() if takes_all or name in parameters}
-
-
-def event_loop() -> asyncio.AbstractEventLoop:
-    """One for the life of a process, because async clients bind themselves to the first that they meet."""
-    return _loop(os.getpid())
-
-
-@cache
-def _loop(pid: int) -> asyncio.AbstractEventLoop:
-    return asyncio.new_event_loop()
-
-
-def awaited(result: Any) -> Any:
-    """What a user's function returned, once it is there. If the wait is interrupted, the work is cancelled."""
-    if not inspect.isawaitable(result):
-        return result
-    task = asyncio.ensure_future(result, loop=event_loop())
-    try:
-        return event_loop().run_until_complete(task)
-    except asyncio.CancelledError as error:  # no Exception, so callers would not take it for the function's failure
-        raise RuntimeError("it was cancelled") from error
-    finally:
-        task.cancel()
 
 
 def _offer_neighbours(folder: Path) -> None:

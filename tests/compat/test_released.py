@@ -11,9 +11,8 @@ import torch
 from pytest import approx
 from safetensors.torch import load_file
 
-import compat  # noqa: F401 (`make` has done this already)
+from compat import kvcache
 from runfolder import storage as new_storage
-from sampler import kvcache
 
 import textbook
 import tiny

@@ -10,7 +10,7 @@ from pytest import approx
 from config import InferConfig
 from modeling import layers, models
 from runfolder.rollouts import Row
-from sampler import kvcache, sampling
+from sampler import decoding, passes, sampling
 from support.utils import UserError
 from trainer import segments
 from trainer.batches import make_batch
@@ -85,18 +85,9 @@ def test_the_fast_linear_layer_equals_torchs(rows, shape):
         torch.testing.assert_close(layers.linear(x, weight, bias), torch.nn.functional.linear(x, weight, bias))
 
 
-@pytest.mark.parametrize("architecture", tiny.SHARED)
-def test_rows_sample_the_same_from_a_shared_prompt_and_from_a_copy(model_folder, monkeypatch, architecture):
-    found = []
-    for few_rows in (0, 2, 4):  # copy never, once half the rows are done, and at the start
-        monkeypatch.setattr(kvcache, "ROWS_TO_COPY", few_rows)
-        found.append(sample(model_folder(architecture), stop=["e", "q", "3"]))
-    for never, *others in zip(*found, strict=True):
-        assert all(never.ids == x.ids and never.logprobs == approx(x.logprobs, abs=1e-4) for x in others)
-
-
 def test_each_prompt_runs_once_and_finished_rows_stop_running(model_folder):
     model, seen = models.load_model(model_folder(), torch.float32, tiny.CPU), []
+    decoding.decoder_of(model)  # which looks at the layers with one token
     model.get_input_embeddings().register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].numel()))
     completions = sample(model_folder(), model=model, stop=["e"])
     assert sum(seen) == sum(map(len, PROMPTS)) + sum(len(completion.ids) - 1 for completion in completions)
@@ -114,10 +105,10 @@ def test_a_completion_depends_on_its_seed_and_not_on_its_batch(model_folder):
 def test_draw_follows_the_tempered_distribution():
     noise = torch.arange(1000) / 1000
     logits = torch.tensor([-math.inf, 0, -math.inf, math.log(2), -math.inf]).expand(1000, -1)
-    tokens, logprobs = sampling.draw(logits, noise, 0.5)
+    tokens, logprobs = passes.draw(logits, noise, 0.5)
     assert tokens.bincount(minlength=5).tolist() == approx([0, 200, 0, 800, 0], rel=0.01)
     assert logprobs[tokens == 3][0].item() == approx(-0.2231, abs=1e-4)
-    assert sampling.draw(logits, noise, 0)[0].unique().tolist() == [3]
+    assert passes.draw(logits, noise, 0)[0].unique().tolist() == [3]
 
 
 def test_first_tokens_are_distributed_as_the_model_says(model_folder):

@@ -1,4 +1,4 @@
-"""The sampler's keys and values: each prompt's once for its whole group, and each row's own in a fixed buffer.
+"""The released cache, which no run uses: each prompt's keys and values once, and each row's own in a fixed buffer.
 
 Once few rows are left, sharing saves nothing. Each row then gets a copy of its prompt, and attention is one call.
 

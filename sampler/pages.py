@@ -1,0 +1,156 @@
+"""The sampler's keys and values, in pages of a few tokens, and which pages hold which row's.
+
+Each slot of a page also records its token's position. So attention needs only a list of pages for a row: what is unused
+lies in the future, and the causal mask hides it.
+
+Axes: S slots a page, Hkv key/value heads, D head size.
+"""
+
+import math
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from modeling import attention
+from modeling.attention import Layer
+from runfolder.compaction import NEVER
+
+SLOTS = {"cpu": 16, "cuda": 128}  # FlexAttention wants large blocks
+GROWTH = {"cpu": 1.25, "cuda": 2.0}  # on a GPU, the graphs are captured again each time
+EMPTY, SPARE, RESERVED = 0, 1, 2  # the page that pads a list of pages, the one that a padding row writes to, and both
+
+
+@dataclass
+class Pool:
+    keys_values: dict[nn.Module, list[Tensor]]  # by attention layer, 2 x [pages, S, Hkv, D]
+    positions: Tensor  # [pages, S]
+    plain: bool = True  # no soft cap, and values of the keys' size
+    limit: int = RESERVED  # pages
+    users: list[int] = field(default_factory=lambda: [1] * RESERVED)  # of each page
+    free: list[int] = field(default_factory=list)
+
+    @property
+    def slots(self) -> int:
+        return self.positions.shape[1]
+
+    @property
+    def page_bytes(self) -> int:
+        return sum(x[0].nbytes for pair in self.keys_values.values() for x in pair)
+
+    @property
+    def room(self) -> int:
+        """The pages that can still be taken."""
+        return self.limit - len(self.users) + len(self.free)
+
+
+@dataclass
+class Held:
+    """The pages of one sequence."""
+
+    shared: list[int] = field(default_factory=list)  # its prompt's, which it only reads
+    own: list[int] = field(default_factory=list)
+    own_start: int = 0  # the position of the first slot of those
+
+
+def make_pool(model: PreTrainedModel, slots: int) -> Pool:
+    """One with no pages to give yet. A forward pass shows which layers there are, and what each keeps of a token."""
+    pool = Pool({}, torch.full((RESERVED, slots), NEVER, device=model.device))
+
+    def attend(layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        pool.keys_values[layer.module] = [x.new_zeros(RESERVED, slots, x.shape[1], x.shape[3]) for x in (key, value)]
+        pool.plain &= layer.softcap is None and key.shape == value.shape
+        return attention.attention(layer, query, key, value)
+
+    token = torch.zeros(1, 1, dtype=torch.long, device=model.device)
+    attention.hidden_states(model, token, token, attend)
+    return pool
+
+
+def reset(pool: Pool, gigabytes: float) -> None:
+    """Free every page, and set the limit."""
+    pool.limit = max(RESERVED, int(gigabytes * 1e9 // pool.page_bytes))
+    _resize(pool, size := min(pool.limit, len(pool.positions)))
+    pool.users, pool.free = [1] * RESERVED + [0] * (size - RESERVED), list(reversed(range(RESERVED, size)))
+
+
+def shrink(pool: Pool) -> None:
+    """Give the memory back. The pool is of no use until it is reset."""
+    _resize(pool, RESERVED)
+
+
+def missing(pool: Pool, held: Held, end: int) -> int:
+    """How many more pages it takes to hold the positions below `end`."""
+    return max(0, math.ceil((end - held.own_start) / pool.slots) - len(held.own))
+
+
+def extend(pool: Pool, held: Held, end: int) -> None:
+    """Take those pages, growing the pool if it must. Whoever calls this has seen to `room`."""
+    count, size = missing(pool, held, end), len(pool.users)
+    if count > len(pool.free):
+        ahead = min(pool.limit, math.ceil(size * GROWTH.get(pool.positions.device.type, 2.0)) + 8)
+        _resize(pool, grown := max(ahead, size + count - len(pool.free)))
+        pool.free[:0] = reversed(range(size, grown))
+        pool.users += [0] * (grown - size)
+    for _ in range(count):
+        held.own.append(page := pool.free.pop())
+        pool.users[page] = 1
+
+
+def share(pool: Pool, prompt: Held, length: int) -> Held:
+    for page in prompt.own:
+        pool.users[page] += 1
+    return Held(list(prompt.own), [], length)
+
+
+def slot_of(pool: Pool, held: Held, position: int) -> int:
+    """Where it lies in a layer's flattened pages."""
+    page, within = divmod(position - held.own_start, pool.slots)
+    return held.own[page] * pool.slots + within
+
+
+def cut(pool: Pool, held: Held, length: int) -> int:
+    """Keep at most the first `length` tokens, and return how many that is. Nobody writes into a prompt's pages."""
+    if length < held.own_start:
+        whole = length // pool.slots
+        _give_back(pool, held.shared[whole:])
+        held.shared[whole:], held.own_start = [], (length := whole * pool.slots)
+    kept = math.ceil((length - held.own_start) / pool.slots)
+    _give_back(pool, held.own[kept:])
+    del held.own[kept:]
+    return length
+
+
+def forget(pool: Pool, held: Held, end: int) -> None:
+    """Free the row's own pages that lie wholly below `end`."""
+    if (count := (end - held.own_start) // pool.slots) > 0:
+        _give_back(pool, held.own[:count])
+        held.own[:count], held.own_start = [], held.own_start + count * pool.slots
+
+
+def release(pool: Pool, held: Held) -> None:
+    _give_back(pool, held.shared + held.own)
+    held.shared, held.own, held.own_start = [], [], 0
+
+
+def _give_back(pool: Pool, pages: list[int]) -> None:
+    for page in pages:
+        pool.users[page] -= 1
+        if not pool.users[page]:
+            pool.free.append(page)
+
+
+def _resize(pool: Pool, pages: int) -> None:
+    """One tensor at a time, so that little is held twice. Zeros, since a mask does not hide NaN."""
+
+    def resized(x: Tensor) -> Tensor:
+        new = x.new_zeros(pages, *x.shape[1:])
+        new[: len(x)] = x[:pages]
+        return new
+
+    if pages != len(pool.positions):
+        pool.positions = resized(pool.positions)
+        for pair in pool.keys_values.values():
+            for index, x in enumerate(pair):
+                pair[index] = resized(x)

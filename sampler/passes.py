@@ -1,0 +1,141 @@
+"""The model's passes over the paged cache: a prefill of any spans of tokens, and one token for each row in flight.
+
+`decode` is tensors in and tensors out. Its shapes follow from the plan's, and it reads nothing back from the device, so
+that it can be compiled or captured.
+
+Axes: R rows, W pages a row, S slots a page, H query heads, Hkv key/value heads, D head size, V vocabulary.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from modeling import attention, head
+from modeling.attention import Layer
+from runfolder.compaction import NEVER
+from sampler import pages
+from sampler.pages import Held, Pool
+
+PREFILL_TOKENS = 2048  # in one pass, unless a prompt is longer
+
+
+@dataclass
+class Span:
+    """Tokens to put into a sequence's pages."""
+
+    held: Held
+    start: int
+    tokens: list[int]
+
+
+class Plan(NamedTuple):
+    """One decoding pass."""
+
+    places: Tensor  # [R] where in `last` each row's token is
+    positions: Tensor  # [R] of that token
+    slots: Tensor  # [R] where its keys and values go
+    evicted_from: Tensor  # [R] the positions from here
+    evicted_to: Tensor  # [R] to here are hidden
+    table: Tensor  # [R, W] the row's pages
+    noise: Tensor  # [R]
+
+
+Read = Callable[[Layer, Tensor], Tensor]  # queries [R, H, 1, D] -> their attention over the cache, [R, H, 1, D]
+Reader = Callable[[Pool, Plan], Read]
+
+
+def draw(logits: Tensor, noise: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
+    """logits [R, V], noise [R] in [0, 1) -> tokens [R] and their log-probabilities [R].
+
+    Inverts the cumulative distribution, which takes one random number a row where `multinomial` takes V.
+    """
+    distribution = (logits.float() / (temperature or 1.0)).log_softmax(-1)
+    if temperature == 0:
+        tokens = distribution.argmax(-1, keepdim=True)
+    else:
+        cumulative = distribution.exp().cumsum_(-1)
+        # 1 - noise is in (0, 1], so the search cannot land on a token of probability 0. NaN lands past the end.
+        tokens = torch.searchsorted(cumulative, (1 - noise[:, None]) * cumulative[:, -1:])
+        tokens.clamp_(max=logits.shape[1] - 1)
+    return tokens[:, 0], distribution.gather(1, tokens)[:, 0]
+
+
+def choose(logits: Tensor, noise: Tensor, temperature: float, is_end: Tensor, last: Tensor, places: Tensor) -> Tensor:
+    """Draw each row's token into `last`. Returns [R, 3] for the host: token, log-probability, is_end[token]."""
+    tokens, logprobs = draw(logits, noise, temperature)
+    last.index_copy_(0, places, tokens)
+    return torch.stack([tokens.float(), logprobs, is_end[tokens].float()], dim=1)  # exact up to 16 million
+
+
+def decode(model: PreTrainedModel, pool: Pool, plan: Plan, last: Tensor, reader: Reader) -> Tensor:
+    """Put each row's last token into the cache, and return the logits that follow it, [R, V]."""
+    first = plan.positions - plan.slots % pool.slots
+    pool.positions.index_copy_(
+        0, plan.slots // pool.slots, first[:, None] + torch.arange(pool.slots, device=first.device)
+    )
+    read = reader(pool, plan)
+
+    def attend(layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        _write(pool, layer, plan.slots, key[:, :, 0], value[:, :, 0])
+        return read(layer, query)
+
+    hidden = attention.hidden_states(model, last[plan.places, None], plan.positions[:, None], attend)
+    return head.logits(model, hidden[:, 0])
+
+
+def prefill(model: PreTrainedModel, pool: Pool, spans: list[Span]) -> list[Tensor]:
+    """Run the spans, packed without padding. One may follow another. Returns each one's last hidden state, [hidden]."""
+    batches: list[list[tuple[Span, Span]]] = [[]]  # pieces, each with the span that it is of
+    for span in spans:
+        own, end = span.held.own, span.start + len(span.tokens)
+        positions = span.held.own_start + np.arange(len(own) * pool.slots).reshape(len(own), -1)
+        pool.positions[send(own, pool)] = send(np.where(positions < end, positions, NEVER), pool)
+        size = PREFILL_TOKENS if span.start else len(span.tokens)  # which bounds a mask, and a prompt needs none
+        for at in range(0, len(span.tokens), size):
+            piece = Span(span.held, span.start + at, span.tokens[at : at + size])
+            if batches[-1] and sum(len(p.tokens) for p, _ in batches[-1]) + len(piece.tokens) > PREFILL_TOKENS:
+                batches.append([])
+            batches[-1].append((piece, span))
+    ends: dict[int, Tensor] = {}
+    for batch in filter(None, batches):
+        ends |= dict(zip((id(span) for _, span in batch), _run(model, pool, [p for p, _ in batch]), strict=True))
+    return [ends[id(span)] for span in spans]
+
+
+def send(values: np.ndarray | list[int] | list[float], pool: Pool) -> Tensor:
+    """To the device, without waiting for it."""
+    tensor, device = torch.as_tensor(values), pool.positions.device
+    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
+
+
+def _run(model: PreTrainedModel, pool: Pool, pieces: list[Span]) -> Tensor:
+    sizes = [len(piece.tokens) for piece in pieces]
+    tokens = send([token for piece in pieces for token in piece.tokens], pool)
+    positions = send(np.concatenate([piece.start + np.arange(len(piece.tokens)) for piece in pieces]), pool)
+    slots = send([pages.slot_of(pool, p.held, p.start + i) for p in pieces for i in range(len(p.tokens))], pool)
+    tables = [send(p.held.shared + p.held.own, pool) if p.start else None for p in pieces]
+    biases: dict[tuple[int, int | None], Tensor] = {}
+
+    def attend(layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:  # [1, heads, tokens, D]
+        _write(pool, layer, slots, key[0].transpose(0, 1), value[0].transpose(0, 1))
+        outputs = []
+        for index, (q, k, v) in enumerate(zip(*(x.split(sizes, 2) for x in (query, key, value)), strict=True)):
+            if (table := tables[index]) is not None:
+                k, v = (x[table].flatten(0, 1).transpose(0, 1)[None] for x in pool.keys_values[layer.module])
+                if (index, layer.window) not in biases:
+                    visible = attention.visible(layer, positions.split(sizes)[index], pool.positions[table].flatten())
+                    biases[index, layer.window] = attention.as_bias(visible, q.dtype)
+            outputs.append(attention.attention(layer, q, k, v, biases.get((index, layer.window))))
+        return torch.cat(outputs, dim=2)
+
+    return attention.hidden_states(model, tokens[None], positions[None], attend)[0, send(np.cumsum(sizes) - 1, pool)]
+
+
+def _write(pool: Pool, layer: Layer, slots: Tensor, key: Tensor, value: Tensor) -> None:  # [tokens, Hkv, D]
+    for stored, new in zip(pool.keys_values[layer.module], (key, value), strict=True):
+        stored.flatten(0, 1).index_copy_(0, slots, new)

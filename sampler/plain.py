@@ -1,0 +1,50 @@
+"""HF's own decoding loop and cache, for models that our attention cannot drive. It takes one context a call."""
+
+from collections import deque
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
+
+from sampler import passes, rows
+from sampler.rows import Answers, Row, Rules
+
+
+def run(model: Any, first: list[Row], rules: Rules, answers: Answers) -> None:
+    waiting, unanswered = deque(first), 0
+    while waiting or unanswered:
+        batch = [waiting.popleft()] if waiting else []
+        while waiting and len(batch) < rules.places and waiting[0].context == batch[0].context:
+            batch.append(waiting.popleft())
+        if batch:
+            _generate(model, batch, rules)
+        answered = answers(batch, not waiting)
+        unanswered += len(batch) - len(answered)
+        waiting += [following for _, following in answered if following is not None]
+
+
+def _generate(model: Any, batch: list[Row], rules: Rules) -> None:
+    """Nothing is padded, and HF's greedy search takes the token that we drew."""
+    input_ids = torch.tensor([row.context for row in batch], device=model.device)
+
+    def force_our_draw(so_far: Tensor, logits: Tensor) -> Tensor:
+        index = so_far.shape[1] - input_ids.shape[1]
+        noise = np.array([row.noise[min(index, len(row.noise) - 1)] for row in batch])
+        tokens, logprobs = passes.draw(logits, torch.from_numpy(noise).to(model.device), rules.temperature)
+        for row, token, logprob in zip(batch, tokens.tolist(), logprobs.tolist(), strict=True):
+            if not row.completion.finish_reason:
+                rows.add_token(row, token, logprob, token in rules.end_tokens, rules)
+        return torch.full_like(logits, -torch.inf).scatter_(1, tokens[:, None], 0.0)
+
+    def finished(*_: Any, **__: Any) -> Tensor:
+        return torch.tensor([bool(row.completion.finish_reason) for row in batch], device=model.device)
+
+    model.generate(
+        input_ids,
+        attention_mask=torch.ones_like(input_ids),
+        generation_config=GenerationConfig(max_new_tokens=max(len(row.noise) for row in batch), do_sample=False),
+        logits_processor=LogitsProcessorList([force_our_draw]),
+        stopping_criteria=StoppingCriteriaList([finished]),
+    )
