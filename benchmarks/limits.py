@@ -3,7 +3,7 @@
     python benchmarks/limits.py
 
 Training: the FLOP/s of a step's forward, backward and update, against one large matmul. It counts 6 FLOP for each
-weight and token that is run, and no attention. Decoding: the time of a token for 1 and 8 rows, against its
+weight and token that is run, and no attention. Decoding: the time of a pass of 1, 8 and 32 rows, against its
 matmuls alone, and against reading their weights once.
 """
 
@@ -21,10 +21,12 @@ ROOT = Path(__file__).parent.parent
 sys.path[:0] = [str(ROOT), str(ROOT / "tests")]
 from config import Config
 from modeling import models
+from runfolder import rollouts
 from runfolder.resume import Progress
-from runfolder.rollouts import Row
 from runfolder.versions import Version
-from sampler import kvcache, sampling
+from sampler import decoding, pages
+from sampler.pages import Held
+from sampler.rows import Row, Rules
 from trainer import optimize
 from trainer.batches import make_batch
 from trainer.segments import Policy
@@ -49,7 +51,7 @@ def training(config):
     optimizer, random = optimize.make_optimizer(policy, config.train), np.random.default_rng(0)
     prompt = random.integers(40000, size=PROMPT)
     ids = [np.append(prompt, random.integers(40000, size=length)) for length in LENGTHS]
-    rows = [Row(row, np.arange(PROMPT, len(row)), advantages=np.ones(1)) for row in ids]
+    rows = [rollouts.Row(row, np.arange(PROMPT, len(row)), advantages=np.ones(1)) for row in ids]
 
     def step():
         stepping.add_gradient(policy, make_batch(rows, sum(LENGTHS), CPU), config)
@@ -63,18 +65,29 @@ def training(config):
 
 
 @torch.inference_mode()
-def decoding(config, rows):
+def passes(config, rows):
+    """Milliseconds for a pass in the middle of a completion, in groups of up to 8, and for the bare operations."""
     model = models.load_for_sampling(config.model)
-    cache, _ = kvcache.prefill(model, [torch.arange(PROMPT)], rows, 128)
+    rules, decoder = Rules(1.0, frozenset(), lambda _: False, rows, config.compaction), decoding.decoder_of(model)
+    decoding.prepare(decoder, rules, 0, fast=False)
+    flights, prompts = [], [Held() for _ in range(0, rows, 8)]
+    for prompt in prompts:
+        pages.extend(decoder.pool, prompt, PROMPT)
+    for place in range(rows):
+        row, held = (
+            Row([0] * PROMPT, np.zeros(LENGTHS[0], np.float32)),
+            pages.share(decoder.pool, prompts[place // 8], PROMPT),
+        )
+        pages.extend(decoder.pool, held, PROMPT + LENGTHS[0] // 2)
+        flights.append(decoding.Flight(row, held, place, LENGTHS[0] // 2))
     inputs = [(m, torch.randn(rows, m.nx if type(m) is Conv1D else m.in_features)) for m in linear_layers(model)]
 
-    def token():
-        sampling.draw(kvcache.decode(model, cache, torch.arange(rows)), torch.rand(rows), 1.0)[0].tolist()
+    def token(fast=False):
+        decoder.fast = fast
+        decoding.next_tokens(decoder, flights, rules).tolist()
 
-    for _ in range(LENGTHS[0] // 2 - 15):  # to the middle of a completion
-        token()
     works = [token, lambda: [layer(x) for layer, x in inputs], lambda: [layer.weight.sum() for layer, _ in inputs]]
-    return medians(works, 30) * 1000
+    return medians(works + [lambda: token(fast=True)] * (rows == 1), 20) * 1000
 
 
 if __name__ == "__main__":
@@ -84,8 +97,7 @@ if __name__ == "__main__":
             config = Config(model={"name": folder, "dtype": "float32"}, loss={"kl_coef": 0})
             rate, peak = training(config)
             print(f"{name}: trains at {rate:.0f} GFLOP/s, {rate / peak:.0%} of a large matmul's {peak:.0f}")
-            for rows in (1, len(LENGTHS)):
-                line = (
-                    "  a token for {} rows: {:.0f} ms; its matmuls alone: {:.0f} ms; reading their weights: {:.0f} ms"
-                )
-                print(line.format(rows, *decoding(config, rows)), flush=True)
+            for rows in (1, 8, 32):
+                labels = f"a pass of {rows} rows", "its matmuls alone", "reading their weights", "compiled"
+                timed = zip(labels, passes(config, rows), strict=False)
+                print("  " + "; ".join(f"{label}: {ms:.0f} ms" for label, ms in timed), flush=True)

@@ -1,7 +1,7 @@
 """Time whole GRPO steps of flatgrpo and of TRL's GRPOTrainer on the same work. Needs `pip install trl`.
 
-    python benchmarks/versus_trl.py                       # all work, both models, staleness 0 and 1
-    python benchmarks/versus_trl.py --quick --json FILE   # distilgpt2 alone, one step each
+    python benchmarks/versus_trl.py                       # all work, both models, 1 and 4 groups, staleness 0 and 1
+    python benchmarks/versus_trl.py --quick --json FILE   # distilgpt2 alone, one step of one group each
     python benchmarks/versus_trl.py --search              # one step on each of TRL's settings, to find its best
 
 The two run in turn, each in fresh processes, with the same model, prompts, hyperparameters, compute type and cores.
@@ -16,7 +16,6 @@ import itertools
 import json
 import os
 import random
-import signal
 import statistics
 import subprocess
 import sys
@@ -82,38 +81,42 @@ def watch(command, out, finished, cap, **environment):
                 raise RuntimeError(log.read_text()[-2000:] if ended else f"stopped at the memory cap of {cap} GB")
     finally:
         if process.poll() is None:
-            process.send_signal(signal.SIGINT if Path(command[0]).name == "run.py" else signal.SIGKILL)
+            family = process.children(recursive=True)
+            process.kill()  # which run.py's children follow, without finishing a step
+            psutil.wait_procs(family, 10)
         process.wait()
     return lines, peak / 1e9
 
 
-def measure(model, work, side, options, steps):
+def measure(model, work, groups, side, options, steps):
     """`side` is our staleness, or the baseline's settings."""
     prompt_len, lengths = WORK[work]
-    forced, rng = [[4] * len(lengths), lengths], random.Random(0)  # the warm-up step is short
+    # The warm-up step is short. Where the work has a last row alone, so has the warm-up, which then compiles its pass.
+    forced, rng = [[4] * (len(lengths) - 1) + [4 + 4 * (lengths[-1] > lengths[-2])], lengths], random.Random(0)
     # At staleness 1, the two sides overlap fully only from the third step on.
     warm_up = 2 if side == 1 else 1
     with tempfile.TemporaryDirectory() as name:
         out, prompts, config = (Path(name) / file for file in ("out", "prompts.jsonl", "run.toml"))
-        texts = [" ".join(f"w{rng.randrange(WORDS)}" for _ in range(prompt_len)) for _ in range(16 * options.groups)]
+        texts = [" ".join(f"w{rng.randrange(WORDS)}" for _ in range(prompt_len)) for _ in range(16 * groups)]
         prompts.write_text("".join(json.dumps({"prompt": text}) + "\n" for text in texts))
         if isinstance(side, int):
             config.write_text(
                 f'output_dir = "{out}"\nmodel = {{ name = "{model}", dtype = "{options.dtype}" }}\n'
                 f'data.path = "{prompts}"\nrewards = [{{ name = "{HERE / "forced_lengths.py"}:rank_in_group" }}]\n'
-                f"train.lr = {LR}\nloss.kl_coef = 0\n[infer]\nprompts_per_step = {options.groups}\n"
-                f"batch_size = {8 * options.groups}\nmax_new_tokens = {max(lengths)}\nmax_staleness = {side}\n"
+                f"train = {{ lr = {LR}, segment_len = {options.segment_len} }}\n"
+                f"loss.kl_coef = 0\n[infer]\nprompts_per_step = {groups}\n"
+                f"batch_size = {8 * groups}\nmax_new_tokens = {max(lengths)}\nmax_staleness = {side}\n"
             )
             command = [HERE.parent / "run.py", config]
         else:
             job = dict(model=str(model), prompts=str(prompts), out=str(out), prompt_len=prompt_len, lengths=forced)
-            job |= dict(settings=side, groups=options.groups, dtype=options.dtype, lr=LR, baseline=options.baseline)
+            job |= dict(settings=side, groups=groups, dtype=options.dtype, lr=LR, baseline=options.baseline)
             command = [HERE / "baselines.py", json.dumps(job)]
         environment = dict(FORCED_LENGTHS=json.dumps(forced), HF_DATASETS_CACHE=f"{name}/cache")
         lines, peak = watch(
             command, out, lambda lines: len(lines) >= warm_up + steps, options.memory_cap, **environment
         )
-    timed, tokens = lines[warm_up : warm_up + steps], options.groups * sum(lengths)
+    timed, tokens = lines[warm_up : warm_up + steps], groups * sum(lengths)
     assert all(line["tokens"] == line.get("scored_tokens", tokens) == tokens for line in timed), timed
 
     def median(*names):
@@ -142,7 +145,9 @@ def main():
     parser.add_argument("--models", nargs="+", choices=["distilgpt2", *SHAPES])
     parser.add_argument("--work", nargs="+", choices=WORK, default=list(WORK))
     parser.add_argument("--staleness", nargs="*", type=int, choices=[0, 1])
-    parser.add_argument("--groups", type=int, default=8 if gpu else 1, help="groups of 8 in a step")
+    parser.add_argument("--groups", nargs="+", type=int, help="groups of 8 in a step")
+    parser.add_argument("--steps", type=int, help="to time")
+    parser.add_argument("--segment-len", type=int, default=2048, help="our train.segment_len")
     parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="bfloat16" if gpu else "float32")
     parser.add_argument("--micro-batch", type=int, default=8 if gpu else 1, help="the baseline's")
     parser.add_argument("--continuous", action=argparse.BooleanOptionalAction, help="TRL's continuous batching")
@@ -155,31 +160,32 @@ def main():
     staleness = options.staleness if options.staleness is not None else [0] if options.quick else [0, 1]
     if options.quick and options.baseline == "plain" and "--baseline" not in sys.argv:
         sys.exit("TRL is not installed. Run `pip install trl`, or ask for --baseline plain.")
-    steps, ratios = 1 if options.quick or options.search else 3, {}
+    brief, ratios = options.quick or options.search, {}
+    steps, sizes = options.steps or (1 if brief else 3), options.groups or ([8] if gpu else [1] if brief else [1, 4])
 
-    print("| model | work | trainer | step | tokens/s | generate | train | hand-over | memory | speed-up |")
-    print("|---" * 10 + "|")
+    print("| model | groups | work | trainer | step | tokens/s | generate | train | hand-over | memory | speed-up |")
+    print("|---" * 11 + "|")
     with tempfile.TemporaryDirectory() as folder:
-        for name, work in itertools.product(names, options.work):
+        for name, groups, work in itertools.product(names, sizes, options.work):
             if not (model := Path(folder) / name).exists():
                 subprocess.run([sys.executable, __file__, "--make-model", name, model], check=True)
 
             def show(trainer, cells, speed_up=""):
-                print("| " + " | ".join([name, work, trainer, *cells, speed_up]) + " |", flush=True)  # noqa: B023
+                print("| " + " | ".join([name, str(groups), work, trainer, *cells, speed_up]) + " |", flush=True)  # noqa: B023
 
             if options.search:  # generating and training are timed apart, so each run tries a choice for both
                 for choice in [(1, False), (4, True), (8, False)]:
                     try:
-                        show(str(choice), measure(model, work, settings(*choice), options, steps)[1])
+                        show(str(choice), measure(model, work, groups, settings(*choice), options, steps)[1])
                     except RuntimeError as error:
                         show(str(choice), [str(error).strip().splitlines()[-1]])
                 continue
             helps = not gpu and work != "balanced"  # docs/performance.md has what was tried
             chosen = settings(options.micro_batch, helps if options.continuous is None else options.continuous)
-            theirs, cells = measure(model, work, chosen, options, steps)
+            theirs, cells = measure(model, work, groups, chosen, options, steps)
             show("TRL" if options.baseline == "trl" else "plain loop", cells)
             for lag in staleness:
-                ours, cells = measure(model, work, lag, options, steps)
+                ours, cells = measure(model, work, groups, lag, options, steps)
                 show(f"ours, staleness {lag}", cells, f"{theirs / ours:.2f}x")
                 if lag == 0:
                     ratios.setdefault(work, round(theirs / ours, 2))

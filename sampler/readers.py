@@ -35,7 +35,7 @@ def gathered(pool: Pool, plan: Plan) -> Read:
 
 
 def by_group(pool: Pool, plan: Plan, prompts: Tensor, seats: Tensor, size: int) -> Read:
-    """`plan.table` has only the rows' own pages, and `prompts` [N, W] the rest. seats [R] are into [N, G], flattened."""
+    """`plan.table` has only the rows' own pages, and `prompts` [N, W] the rest. seats [R] index a flat [N, G]."""
     own, shared = _gatherer(pool, plan.table), _gatherer(pool, prompts)
     own_bias = _biases(pool.positions[plan.table].flatten(1), plan)
     shared_bias = _biases(pool.positions[prompts].flatten(1)[seats // size], plan)
@@ -64,7 +64,9 @@ def by_group(pool: Pool, plan: Plan, prompts: Tensor, seats: Tensor, size: int) 
 
 
 def in_place(pool: Pool, plan: Plan) -> Read:
-    counts, table = (plan.table != pages.EMPTY).sum(1).int()[:, None, None], plan.table.int()[:, None, None]
+    counts = (plan.table != pages.EMPTY).sum(1).int()[:, None, None]
+    # It wants room for every page of the pool in each row's list.
+    table = torch.nn.functional.pad(plan.table.int(), (0, len(pool.positions) - plan.table.shape[1]))[:, None, None]
     key_positions, masks = pool.positions.flatten(), {}
 
     def read(layer: Layer, query: Tensor) -> Tensor:

@@ -62,7 +62,12 @@ def kill(processes):
 
 @pytest.mark.parametrize(
     ("ranks", "more"),
-    [(1, "--train.schedule cosine"), (1, "--model.dtype bfloat16"), (2, "--train.shard"), (2, "--lora.rank 2")],
+    [
+        (1, "--train.schedule cosine --infer.cache_gb 7e-5"),
+        (1, "--model.dtype bfloat16"),
+        (2, "--train.shard"),
+        (2, "--lora.rank 2"),
+    ],
 )
 def test_a_killed_and_resumed_run_equals_an_unbroken_one_bit_for_bit(model_folder, tmp_path, ranks, more):
     out, whole = tmp_path / "out", tmp_path / "whole"
