@@ -1,4 +1,4 @@
-"""A piece's attention as one call of flash-attn's variable-length kernel, where that is installed and applies.
+"""A piece's attention as one call of a variable-length flash kernel: flash-attn's 2, 3 or 4, or torch's own.
 
 Each segment is one of the kernel's sequences. Its keys are its ancestors', its prompt's and then its own, so there are
 more keys than queries. The kernel aligns its causal mask with the last key, which is what that needs.
@@ -8,8 +8,10 @@ Axes: H query heads, Hkv key/value heads, Q the piece's tokens, K those and its 
 
 import functools
 import importlib.util
+import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,10 +19,17 @@ from torch import Tensor
 
 from modeling import attention
 from modeling.attention import Layer
-from support.utils import UserError
+from support.utils import UserError, brief, log
 from trainer.packing import Piece, Segment
 
-Kernel = Callable[..., Tensor]
+Kernel = Callable[..., Tensor]  # called as flash-attn 2's `flash_attn_varlen_func` is
+# In the order in which they are tried. Version 4 is late since it compiles as it runs, and 2 ships a draft of it.
+MODULES = {
+    "flash-attn 3": "flash_attn_interface",
+    "flash-attn 2": "flash_attn",
+    "flash-attn 4": "flash_attn.cute",
+    "torch": "torch.nn.attention.varlen",
+}
 
 
 @dataclass
@@ -29,6 +38,17 @@ class Layout:
     query_ends: Tensor  # [segments + 1] from 0
     key_ends: Tensor  # [segments + 1]
     longest: tuple[int, int]  # queries and keys
+
+
+@dataclass(frozen=True)
+class Case:
+    """What a kernel is checked on. Each has its own limits on heads, windows and caps, some only in the backward."""
+
+    heads: int = 2
+    key_heads: int = 2
+    head_size: int = 32
+    slides: bool = True
+    capped: bool = True
 
 
 def lay_out(piece: Piece, earlier: int, device: torch.device) -> Layout:
@@ -52,27 +72,84 @@ def attend(kernel: Kernel, layout: Layout, layer: Layer, query: Tensor, key: Ten
     return output.transpose(0, 1)[None]
 
 
-def kernel_for(query: Tensor, value: Tensor) -> Kernel | None:
-    fits = query.is_cuda and query.dtype == torch.bfloat16 and query.shape[-1] == value.shape[-1] <= 256
-    return _installed(query.device) if fits else None
+def kernel_for(query: Tensor, value: Tensor, layer: Layer | None = None) -> Kernel | None:
+    """None leaves it to SDPA. With no `layer`, the kernel must serve any, which torch's does not: it has no cap."""
+    if not (query.is_cuda and query.dtype == torch.bfloat16 and query.shape[-1] == value.shape[-1] <= 256):
+        return None
+    needs = (bool(layer.window), bool(layer.softcap)) if layer else (True, True)
+    return choose(query.device, query.dtype, Case(query.shape[1], value.shape[1], query.shape[-1], *needs))
 
 
 @functools.cache
-def _installed(device: torch.device) -> Kernel | None:
-    if importlib.util.find_spec("flash_attn") is None:
+def choose(device: torch.device, dtype: torch.dtype, case: Case) -> Kernel | None:
+    """The first installed kernel that agrees with plain attention. One line tells of those that did not."""
+    faults, chosen, used = [], None, "SDPA"
+    for name in MODULES:
+        try:
+            if not (name == "torch" and case.capped) and (kernel := load(name)):
+                check(kernel, device, dtype, case)
+                chosen, used = kernel, f"{name}'s kernel"
+                break
+        except Exception as error:  # built for another torch or another GPU, or not for these heads
+            faults.append(f"{name}'s kernel ({brief(error):.200})")
+    if faults:
+        _log_once(f"trainer: cannot use {' or '.join(faults)}, so attention runs on {used}.")
+    return chosen
+
+
+@functools.cache
+def _log_once(message: str) -> None:
+    log(message)
+
+
+def load(name: str) -> Kernel | None:
+    """One of `MODULES`, unchecked. None if it is not installed."""
+    path = MODULES[name]
+    spec = importlib.util.find_spec(path.partition(".")[0]) and importlib.util.find_spec(path)
+    if spec is None or spec.origin is None:  # version 4 alone makes `flash_attn` a folder with no code of its own
         return None
-    kernel = importlib.import_module("flash_attn").flash_attn_varlen_func
-    check(kernel, device, torch.bfloat16)
-    return kernel
+    module = importlib.import_module(path)
+    if name == "torch":  # 2.11 takes fewer key heads without being told, and 2.13 must be told
+        grouped = {"enable_gqa": True} if "enable_gqa" in inspect.signature(module.varlen_attn).parameters else {}
+        return functools.partial(_call_torch, functools.partial(module.varlen_attn, **grouped))
+    return functools.partial(_call_flash_attn, module.flash_attn_varlen_func, None if name == "flash-attn 4" else -1)
 
 
-def check(kernel: Kernel, device: torch.device, dtype: torch.dtype) -> None:
-    """Refuse a kernel that aligns its mask in another way, as flash-attn did before 2.1."""
-    generator, layer = torch.Generator().manual_seed(0), Layer(torch.nn.Identity(), 0.3, 6, 2.0)
-    query, key, value = (torch.randn(1, 2, n, 32, generator=generator).to(device, dtype) for n in (3, 8, 8))
-    piece = Piece([Segment(np.zeros(3, np.int64), 5, np.zeros(0, np.int64), np.zeros(0, np.int64))])
-    positions = torch.arange(8, device=device)
-    bias = attention.as_bias(attention.visible(layer, positions[5:], positions), dtype)
-    expected = attention.attention(layer, query, key, value, bias)
-    if not (attend(kernel, lay_out(piece, 5, device), layer, query, key, value) - expected).abs().max() < 0.1:
+def _call_flash_attn(
+    function: Callable[..., Any], unbounded: int | None, *arguments: Any, window_size: tuple[int, int], **options: Any
+) -> Tensor:
+    """The versions name their arguments alike but order them differently, and some return the log-sum-exp too."""
+    sizes = dict(zip(("cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q", "max_seqlen_k"), arguments[3:], strict=True))
+    window = tuple(unbounded if side < 0 else side for side in window_size)
+    output = function(*arguments[:3], window_size=window, **sizes, **options)
+    return output[0] if isinstance(output, tuple) else output
+
+
+def _call_torch(function: Kernel, *arguments: Any, **options: Any) -> Tensor:
+    """It has no `causal`: the window ends at the query."""
+    if options["softcap"]:
+        raise NotImplementedError("torch's kernel has no soft cap")
+    return function(*arguments, scale=options["softmax_scale"], window_size=(options["window_size"][0], 0))
+
+
+def check(kernel: Kernel, device: torch.device, dtype: torch.dtype, case: Case | None = None) -> None:
+    """Refuse a kernel with another output or gradient, as flash-attn had before 2.1, with its mask at the first key."""
+    case, generator, nothing = case or Case(), torch.Generator().manual_seed(0), np.zeros(0, np.int64)
+    layer = Layer(torch.nn.Identity(), 1.7 / case.head_size**0.5, 6 if case.slides else None, case.capped * 2.0 or None)
+    # Two siblings, of 3 and 4 tokens, after 5 of an ancestor.
+    piece = Piece([Segment(np.zeros(length, np.int64), 5, nothing, nothing) for length in (3, 4)])
+    positions, owner = torch.tensor([*range(8), *range(5, 9)]), torch.tensor([0] * 5 + [1] * 3 + [2] * 4)
+    visible = attention.visible(layer, positions[5:], positions) & ((owner == 0) | (owner == owner[5:, None]))
+    shapes = [(case.heads, 7), (case.key_heads, 12), (case.key_heads, 12), (case.heads, 7)]
+    *inputs, upstream = (torch.randn(1, *shape, case.head_size, generator=generator).to(dtype) for shape in shapes)
+
+    def results(function: Callable[..., Tensor], *where: Any) -> list[Tensor]:
+        leaves = [x.detach().to(*where).requires_grad_() for x in inputs]
+        with torch.enable_grad():
+            output = function(layer, *leaves)
+        return [x.detach().float().cpu() for x in (output, *torch.autograd.grad(output, leaves, upstream.to(output)))]
+
+    found = results(functools.partial(attend, kernel, lay_out(piece, 5, device)), device)
+    plain = functools.partial(attention.attention, bias=attention.as_bias(visible, torch.float32))
+    if not all((x - y).norm() < 0.04 * y.norm() for x, y in zip(found, results(plain, torch.float32), strict=True)):
         raise UserError("The installed flash-attn gives other results than torch's attention. Upgrade or uninstall it.")
