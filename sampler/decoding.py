@@ -58,7 +58,7 @@ class Decoder:
 def decoder_of(model: PreTrainedModel) -> Decoder:
     if "flatgrpo_decoder" not in vars(model):
         device, vocab_size = model.device, model.get_output_embeddings().weight.shape[0]
-        pool = pages.make_pool(model, pages.SLOTS.get(device.type, 16))
+        pool = pages.make_pool(model, pages.SLOTS[device.type])
         last, is_end = torch.zeros(1, dtype=torch.long, device=device), torch.zeros(vocab_size, device=device)
         on_gpu = device.type == "cuda"
         replays = Replays([readers.in_place, readers.gathered] if on_gpu else [])
@@ -69,7 +69,8 @@ def decoder_of(model: PreTrainedModel) -> Decoder:
 def prepare(decoder: Decoder, rules: Rules, gigabytes: float, fast: bool) -> None:
     """Get ready for a call. Tensors stay where they are if they can, since graphs hold their addresses."""
     decoder.fast = fast
-    pages.reset(decoder.pool, gigabytes or free_gigabytes(decoder.model.device))
+    taken = len(decoder.pool.positions) * decoder.pool.page_bytes / 1e9
+    pages.reset(decoder.pool, gigabytes or free_gigabytes(decoder.model.device) + taken)
     if len(decoder.last) <= rules.places:
         decoder.last = decoder.last.new_zeros(rules.places + 1)
     ends = np.isin(np.arange(len(decoder.is_end)), list(rules.end_tokens))

@@ -18,7 +18,8 @@ from modeling.attention import Layer
 from runfolder.compaction import NEVER
 
 SLOTS = {"cpu": 16, "cuda": 128}  # FlexAttention wants large blocks
-GROWTH = {"cpu": 1.25, "cuda": 2.0}  # on a GPU, the graphs are captured again each time
+GROWTH = {"cpu": 1.25, "cuda": 2.0}  # on a GPU, the kernels and the graphs are made again each time
+MORE_PAGES = {"cpu": 8, "cuda": 128}
 EMPTY, SPARE, RESERVED = 0, 1, 2  # the page that pads a list of pages, the one that a padding row writes to, and both
 
 
@@ -87,9 +88,9 @@ def missing(pool: Pool, held: Held, end: int) -> int:
 
 def extend(pool: Pool, held: Held, end: int) -> None:
     """Take those pages, growing the pool if it must. Whoever calls this has seen to `room`."""
-    count, size = missing(pool, held, end), len(pool.users)
+    count, size, device = missing(pool, held, end), len(pool.users), pool.positions.device.type
     if count > len(pool.free):
-        ahead = min(pool.limit, math.ceil(size * GROWTH.get(pool.positions.device.type, 2.0)) + 8)
+        ahead = min(pool.limit, math.ceil(size * GROWTH[device]) + MORE_PAGES[device])
         _resize(pool, grown := max(ahead, size + count - len(pool.free)))
         pool.free[:0] = reversed(range(size, grown))
         pool.users += [0] * (grown - size)

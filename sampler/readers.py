@@ -78,14 +78,16 @@ def in_place(pool: Pool, plan: Plan) -> Read:
                 (key <= now) & (key > now - window) & ((key < plan.evicted_from[row]) | (key >= plan.evicted_to[row]))
             )
 
-        if window not in masks:
-            options: dict[str, Any] = {"seq_lengths": (1, len(key_positions)), "compute_q_blocks": False}
-            masks[window] = BlockMask.from_kv_blocks(counts, table, BLOCK_SIZE=pool.slots, mask_mod=visible, **options)
         keys, values = (x.flatten(0, 1).transpose(0, 1)[None] for x in pool.keys_values[layer.module])
+        grouped = query.reshape(len(query), keys.shape[1], -1, query.shape[3])  # its own way needs 2^n heads to a key
+        if (kind := (window, grouped.shape[2])) not in masks:
+            options: dict[str, Any] = {"seq_lengths": (grouped.shape[2], keys.shape[2]), "compute_q_blocks": False}
+            size = (max(128, grouped.shape[2]), pool.slots)
+            masks[kind] = BlockMask.from_kv_blocks(counts, table, BLOCK_SIZE=size, mask_mod=visible, **options)
         capped = (lambda score, *_: attention.cap(score, softcap)) if softcap else None
         # Only the compiled kernel keeps to a row's blocks, and every bucket is a shape to compile for.
         with torch._dynamo.config.patch(recompile_limit=1024, accumulated_recompile_limit=4096):
-            return _flex()(query, keys, values, capped, masks[window], layer.scale, keys.shape[1] != query.shape[1])
+            return _flex()(grouped, keys, values, capped, masks[kind], layer.scale).reshape(*query.shape[:3], -1)
 
     return read
 

@@ -69,6 +69,7 @@ def graphed(
             _compare(logits[:CHECKED_ROWS], expected)
         except Exception as error:  # a model may read a tensor on the host, and a kernel may not take its shapes
             last.copy_(before)
+            replays.memory = None  # a pool that has no graph left cannot be used again
             failed = replays.readers.pop(0).__name__
             rest = f"graphs use {replays.readers[0].__name__} pages" if replays.readers else "decoding is eager"
             log(f"sampler: no graph with {failed} pages ({brief(error):.200}), so {rest}.")

@@ -68,7 +68,7 @@ def attender(piece: Piece, past: list[Past]) -> tuple[Attend, KeysValues]:
     def attend(layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         if piece.children:
             own[layer] = key, value
-        if not evicts and (kernel := flash.kernel_for(query, value)):
+        if not evicts and (kernel := flash.kernel_for(query, value, layer)):
             keys, values = zip(*(p.keys_values[layer] for p in past), (key, value), strict=True)
             return flash.attend(kernel, layout(query.device), layer, query, _cat(keys), _cat(values))
         kvs = list(zip(key.split(sizes, 2), value.split(sizes, 2), strict=True))
