@@ -55,9 +55,10 @@ def run(path, flags, rows, prompt_len, passes, shared):
     """Seconds of prefill, and of decoding. Loading the model and a warm-up are in neither."""
     slots = rows * -(-(prompt_len + passes + 1) // 256) * 256
     command = f"-t {torch.get_num_threads()} -ngl 0 -ctk f32 -ctv f32 -c {slots} --output-format jsonl {flags} "
-    command += f"-npl {rows} -npp {prompt_len} -ntg {passes}" + " -pps" * shared
+    # It can exit before its last line is printed, so a case of one pass follows the one that counts.
+    command += f"-npl {rows} -npp {prompt_len} -ntg {passes},1" + " -pps" * shared
     done = subprocess.run([PROGRAM, "-m", path, *command.split()], capture_output=True, text=True, errors="replace")
-    lines = [json.loads(line) for line in done.stdout.splitlines() if line.startswith("{")]
+    lines = [json.loads(line) for line in done.stdout.splitlines() if line.startswith("{")][:1]
     if done.returncode or [(line["pl"], line["pp"], line["tg"]) for line in lines] != [(rows, prompt_len, passes)]:
         raise RuntimeError(f"llama-batched-bench {command} failed:\n{done.stderr[-2000:]}")
     return lines[0]["t_pp"], lines[0]["t_tg"]
