@@ -16,7 +16,8 @@ Speeds and ratios count prefill, but not loading, warm-up or compiling. The one-
   float32 weights and cache. It does not sample: it feeds random tokens, so it skips the softmax and draw that the rest
   pay for. It can share one prompt (-pps) but not four. So its decoding is that of all rows after one shared prompt, in
   one pass fewer than the new tokens, as ours is. Its prefill is that of four prompts, together or in turn, whichever is
-  faster. Flash attention is off, since it rounds keys and values to float16; --search shows it all the same.
+  faster. Each row has its own cache, which beat a unified one (-kvu). Flash attention is off: it was slower, and it
+  rounds keys and values to float16.
 """
 
 import argparse
@@ -48,7 +49,7 @@ PLAIN = dict(do_sample=True, temperature=1.0, top_k=0, top_p=1.0)
 SETTINGS = {  # what --search tries; the first of each is the one in use
     "generate": ["dynamic", "static"],  # its cache
     # The tokens of a page, the most tokens in a pass, and whether a group is forked from one request.
-    "generate_batch": [(16, 512, True), (32, 1024, True), (128, 512, True), (32, 256, False)],
+    "generate_batch": [(32, 1024, True), (8, 512, True), (128, 512, True), (32, 256, False)],
     "llama_cpp": ["-fa off", "-fa on", "-fa off -kvu", "-fa on -kvu", "-fa off -ub 16", "-fa off -t 1"],
 }
 sampling.end_tokens = lambda *_: set()
