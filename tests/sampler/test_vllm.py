@@ -178,8 +178,10 @@ def test_the_example_serves_a_trainer_that_knows_nothing_of_it(tmp_path):
     tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].clone()  # tied, and stored twice
     save_file(tensors, path, {"format": "pt"})
     flags = [tiny.write_config(tmp_path, tmp_path / "model"), *SMALL, "--infer.max_staleness", "0"]
+    (tmp_path / "rewards.py").write_text("def count_a(completion_ids, **_): return list(map(sum, completion_ids))")
     forks.finish([*forks.start_ranks(1, "train.py", *flags), forks.start("examples/vllm_sampler.py", *flags)])
-    assert [m["mismatch_kl_no_lag"] < 1e-8 for m in tiny.read_metrics(tmp_path / "out")] == [True] * 3
+    metrics = tiny.read_metrics(tmp_path / "out")
+    assert [m["grad_norm"] > 0 and m["mismatch_kl_no_lag"] < 1e-8 for m in metrics] == [True] * 3
 
 
 @needs_vllm
