@@ -14,7 +14,7 @@ test: imports
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/pytest -n 2
+	$(BIN)/pytest -n 2 --dist worksteal
 
 # Which file may import which: the contracts are in pyproject.toml.
 imports: .venv/requirements-dev.txt

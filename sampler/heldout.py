@@ -16,6 +16,8 @@ from sampler import episodes, sampling, turns
 from sampler.task import Task
 from support.utils import log, remove, step_name, wait_for, write_json
 
+BATCHES_AT_ONCE = 16
+
 
 def score_part(model: sampling.Model, task: Task, config: Config, part: int, parts: int) -> list[dict[str, Any]]:
     """For each prompt in one of `parts` parts, its id and its samples' rewards. They can be stored as JSON."""
@@ -24,11 +26,14 @@ def score_part(model: sampling.Model, task: Task, config: Config, part: int, par
     settings = config.infer.model_copy(update={"group_size": samples, "temperature": config.eval.temperature})
     everything = prompts.take(task.held_out, range(len(task.held_out.dataset)))
     mine = sorted(everything, key=lambda prompt: -len(prompt.ids))[part::parts]  # about equal work for each
-    seeds = [(config.seed, sampling.EVAL_STREAM, 0, prompt.id) for prompt in mine]
-    played = turns.play(model, task, config, task.held_out, mine, seeds, settings)
-    per_call, found = max(1, settings.batch_size // samples) * samples, []  # each call has one infer.reward_timeout
-    for first in range(0, len(played), per_call):  # a reward with a schedule is judged at its end
-        found += episodes.score(played[first : first + per_call], task, config, config.steps)
+    # Many batches go to the sampler at once, so that it can refill its places. A reward gets one, in its time limit.
+    per_batch, found = max(1, settings.batch_size // samples), []
+    for first in range(0, len(mine), per_batch * BATCHES_AT_ONCE):
+        asked = mine[first : first + per_batch * BATCHES_AT_ONCE]
+        seeds = [(config.seed, sampling.EVAL_STREAM, 0, prompt.id) for prompt in asked]
+        played = turns.play(model, task, config, task.held_out, asked, seeds, settings)
+        for at in range(0, len(played), per_batch * samples):  # a reward with a schedule is judged at its end
+            found += episodes.score(played[at : at + per_batch * samples], task, config, config.steps)
     return [{"prompt_id": p.id, "samples": found[i * samples : (i + 1) * samples]} for i, p in enumerate(mine)]
 
 

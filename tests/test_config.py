@@ -73,3 +73,8 @@ def test_the_manual_lists_every_key_with_its_default():
 
 def test_text_cannot_drive_the_terminal():
     assert printable("a\x1b[2J\rb\x9b é\n") == "a\\x1b[2J\\rb\\x9b é\n"
+
+
+@pytest.mark.parametrize(("word", "value"), [("false", False), ("true", True), ("auto", "auto")])
+def test_compilation_takes_a_flag_in_each_of_its_forms(word, value):
+    assert load_config(["--infer.compile", word]).infer.compile == value
