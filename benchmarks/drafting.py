@@ -2,7 +2,7 @@
 
     python benchmarks/drafting.py CONFIG [--section.key VALUE ...]
 
-It samples one step. For each group's longest row, from where it is alone, it drafts the tokens that followed the longest
+It samples one step. For each group's longest row, from where it is alone, it drafts what followed the longest
 earlier match of its last few, in the prompt, the siblings or itself. A row's draws are fixed by its seed, so a drafted
 token is accepted exactly when it is the one that was sampled.
 """
