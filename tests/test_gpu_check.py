@@ -47,6 +47,7 @@ import os
 from sampler import replay
 from trainer import ranks
 replay.KL_LIMIT = dict.fromkeys(replay.KL_LIMIT, -1)
+replay.compiled = lambda _, *arguments: replay.passes.decode(*arguments, replay.readers.gathered)  # saves compiling
 ranks.add_up = lambda _: os._exit(7)
 """
     status, table = run_with_fault(tmp_path, fault, "--only", "graphs_gathered", "nccl", "speed_eager")

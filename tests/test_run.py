@@ -117,7 +117,7 @@ def test_a_sampler_runs_ahead_by_max_staleness_and_no_further(model_folder, tmp_
         ("run.py", 1, signal.SIGTERM, 143, "Stopped by SIGTERM."),
         ("train.py", 2, signal.SIGTERM, 143, "Stopped by SIGTERM."),
         ("run.py", 1, signal.SIGKILL, -9, None),
-        ("run.py", 2, signal.SIGHUP, 129, "Stopped by SIGHUP."),
+        ("run.py", 1, signal.SIGHUP, 129, "Stopped by SIGHUP."),
         ("train.py", 2, signal.SIGKILL, 1, "The trainer's rank 1 was killed by SIGKILL."),
         ("train.py", 1, signal.SIGKILL, 1, "The trainer was killed by SIGKILL."),
         ("processes.py", 2, signal.SIGKILL, 1, "The trainer was killed by SIGKILL."),

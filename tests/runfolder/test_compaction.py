@@ -162,10 +162,10 @@ def test_a_rows_detached_gradient_does_not_depend_on_the_rows_beside_it(model_fo
 def test_a_run_with_compaction_replays_it_and_warns_when_it_cannot(model_folder, tmp_path):
     config, out = tiny.write_config(tmp_path, model_folder("gemma2")), tmp_path / "out"
     flags = ["--compaction.window_size", "2", "--compaction.stride", "1", "--train.segment_len", "3"]
-    assert "warning" not in tiny.python("run.py", config, *flags, "--infer.max_staleness", "0").stdout
+    assert "warning" not in tiny.run(config, *flags, "--infer.max_staleness", "0").stdout
     assert all(m["evictions"] > 0 and m["mismatch_kl_no_lag"] < 1e-9 for m in tiny.read_metrics(out))
 
     stripped = pq.read_table(out / "rollouts" / "step_000000").drop_columns("evictions").to_pylist()
     tiny.write_rollouts(tmp_path / "lost", stripped)
-    output = tiny.python("train.py", config, "--steps", "1", "--output_dir", tmp_path / "lost").stdout
+    output = tiny.script("train.py", config, "--steps", "1", "--output_dir", tmp_path / "lost").stdout
     assert "warning: rows with no policy lag have a mismatch_kl" in output
