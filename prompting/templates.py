@@ -4,12 +4,12 @@ import copy
 import json
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import takewhile
 from typing import Any
 
 from transformers import PreTrainedTokenizerBase as Tokenizer
 
 from prompting.toolcalls import Message
+from support.utils import common_length
 
 PROBE = "probe7text"
 FUNCTION = {"name": "f", "description": "d", "parameters": {"type": "object", "properties": {}, "required": []}}
@@ -85,7 +85,7 @@ def end_of_turn(tokenizer: Tokenizer, known: set[int]) -> set[int]:
     found = habits(tokenizer)
     texts = (found.after_last_turn.strip(), found.after_earlier_turn.strip())
     last, earlier = (tokenizer(text, add_special_tokens=False)["input_ids"] for text in texts)
-    common = [token for token, _ in takewhile(lambda pair: pair[0] == pair[1], zip(last, earlier, strict=False))]
+    common = last[: common_length(last, earlier)]
     closing = [token for token in common or last or earlier[:2] if str(tokenizer.decode([token])).strip()]
     special = tokenizer.added_tokens_decoder.keys() - {tokenizer.unk_token_id}
     return set() if known & set(closing) else set(closing[:1]) & special

@@ -32,19 +32,8 @@ SAMPLING = (*FIXED, "data.", "rewards", "infer.", "chat.", "compaction.")
 # These change how a run is carried out and what it keeps, but not what it learns.
 INCIDENTAL = (
     *("steps", "train.ranks", "train.shard", "train.export_tokens", "train.max_bad_gradients"),
-    *(
-        "infer.workers",
-        "infer.batch_size",
-        "infer.cache_gb",
-        "infer.compile",
-        "infer.engine",
-        "chat.concurrency",
-        "infer.reward_",
-        "repetition.",
-        "weights.",
-        "checkpoint.",
-        "rollouts.",
-    ),
+    *("infer.workers", "infer.batch_size", "infer.cache_gb", "infer.compile", "infer.engine", "infer.reward_"),
+    *("chat.concurrency", "repetition.", "weights.", "checkpoint.", "rollouts."),
 )
 
 

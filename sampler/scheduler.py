@@ -18,7 +18,7 @@ from sampler.decoding import Decoder, Flight
 from sampler.pages import Held
 from sampler.passes import Span
 from sampler.rows import Answers, Completion, Row, Rules
-from support.utils import log
+from support.utils import common_length, log
 
 
 @dataclass
@@ -77,7 +77,7 @@ def _admit(state: State) -> bool:
         tokens = row.context + row.completion.ids  # some, if it had to give up its pages
         if row.group is None:
             held, before = state.resting.pop(row, (Held(), []))
-            start = pages.cut(pool, held, _common(before, tokens[:-1]))
+            start = pages.cut(pool, held, common_length(before, tokens[:-1]))
         else:
             if row.group not in state.prompts:
                 prompt = state.prompts[row.group] = new_prompts[len(spans)] = Prompt(Held())
@@ -196,8 +196,3 @@ def _read(state: State) -> None:
             state.unfinished[row.group] -= 1
             if not state.unfinished[row.group] and row.group in state.prompts:
                 pages.release(state.decoder.pool, state.prompts.pop(row.group).held)
-
-
-def _common(one: list[int], other: list[int]) -> int:
-    """The length of their common start."""
-    return next((i for i, (a, b) in enumerate(zip(one, other, strict=False)) if a != b), min(len(one), len(other)))

@@ -19,7 +19,7 @@ from typing import Any
 
 from scoring import deadline, forked
 from scoring.graders import last_text
-from support.errands import awaited
+from support.errands import awaited, contained
 from support.userfiles import wanted
 from support.utils import UserError
 
@@ -149,10 +149,11 @@ def _call(reward: Reward, arguments: dict[str, Any]) -> Any:
 
 
 async def _when_done(result: Any) -> Any:
-    try:
-        return [item async for item in result] if isinstance(result, AsyncIterator) else _whole(await result)
-    except SystemExit as error:  # it would stop the loop, under whichever function is being waited for
-        raise RuntimeError(f"exit({error.code!r})") from error
+    return await contained(_listed(result)) if isinstance(result, AsyncIterator) else _whole(await contained(result))
+
+
+async def _listed(items: AsyncIterator[Any]) -> list[Any]:
+    return [item async for item in items]
 
 
 def _whole(result: Any) -> Any:

@@ -62,7 +62,7 @@ def awaited(result: Any) -> Any:
     if not inspect.isawaitable(result):
         return result
     if threading.current_thread().name.startswith(THREAD):
-        return asyncio.run_coroutine_threadsafe(_contained(result), event_loop()).result()
+        return asyncio.run_coroutine_threadsafe(contained(result), event_loop()).result()
     task = asyncio.ensure_future(result, loop=event_loop())
     try:
         return event_loop().run_until_complete(task)
@@ -72,7 +72,7 @@ def awaited(result: Any) -> Any:
         task.cancel()
 
 
-async def _contained(result: Awaitable[Any]) -> Any:
+async def contained(result: Awaitable[Any]) -> Any:
     try:
         return await result
     except SystemExit as error:  # it would stop the loop under all the others

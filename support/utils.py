@@ -7,7 +7,7 @@ import re
 import shutil
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
@@ -38,6 +38,11 @@ def log(message: str) -> None:
         sys.stdout.flush()
     except OSError:  # Ctrl-C also ends a `tee`, and the checkpoint is still to be saved
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def common_length(one: Sequence[int], other: Sequence[int]) -> int:
+    """Of the start that two lists of tokens have in common."""
+    return next((i for i, (a, b) in enumerate(zip(one, other, strict=False)) if a != b), min(len(one), len(other)))
 
 
 def step_name(step: int) -> str:
