@@ -19,21 +19,13 @@ test: imports
 
 # Which file may import which: the contracts are in pyproject.toml.
 imports: .venv/requirements-dev.txt
-	rm -rf .venv/wheel
-	$(BIN)/python -m hatchling build --target wheel --directory .venv/wheel
-	$(BIN)/python -m zipfile --extract .venv/wheel/*.whl .venv/wheel
-	PYTHONPATH=.venv/wheel $(BIN)/lint-imports --no-cache --no-logo
+	$(BIN)/lint-imports --no-cache --no-logo
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
-# Has this Python serve the released names that have moved (docs/api.md).
-.venv/startup.pth: | $(BIN)/python
-	printf '%s\nimport compat\n' "$(CURDIR)" > $@
-	cp $@ "$$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("purelib"))')/flatgrpo-checkout.pth"
-
 # A copy of each requirements file records that it is installed.
 .venv/requirements-dev.txt: .venv/requirements.txt
-.venv/%.txt: %.txt | .venv/startup.pth
+.venv/%.txt: %.txt | $(BIN)/python
 	$(BIN)/python -m pip install -r $<
 	cp $< $@

@@ -14,18 +14,17 @@ import numpy as np
 import torch
 
 import loss
-from config import Config
-from modeling import processors
-from runfolder import rollouts
-from runfolder.metrics import Metrics
-from runfolder.rollouts import Limits, Row
-from runfolder.summaries import EpisodeKey, Sample, Summary, all_records, is_of_episode, summarise
-from support import images
-from support.utils import UserError
-from trainer import terms
-from trainer.batches import Batch, make_batch
-from trainer.ranks import World, from_zero
-from trainer.terms import Choice
+from flatgrpo import images, rollouts
+from flatgrpo.config import Config
+from flatgrpo.errors import UserError
+from flatgrpo.model import processors
+from flatgrpo.rollouts import Limits, Row
+from flatgrpo.runs.metrics import Metrics
+from flatgrpo.summaries import EpisodeKey, Sample, Summary, all_records, is_of_episode, summarise
+from flatgrpo.trainer import loss_terms as terms
+from flatgrpo.trainer.batch import Batch, make_batch
+from flatgrpo.trainer.distributed import World, from_zero
+from flatgrpo.trainer.loss_terms import Choice
 
 
 def read_step(files: Sequence[Path], limits: Limits, config: Config, rank: int) -> list[Summary]:

@@ -23,13 +23,13 @@ from typing import IO, Any
 import torch
 import torch.distributed as dist
 
-import processes
-from config import Config, check_sampling, load_config
-from runfolder import evaluated, kept
-from sampler import earlier, engines, heldout
-from sampler.heldout import score_part, summarise
-from sampler.task import load_task
-from support.utils import UserError, log
+from flatgrpo import heldout, launch as processes
+from flatgrpo.config import Config, check_sampling, load_config
+from flatgrpo.engine import earlier, engines
+from flatgrpo.errors import UserError, log
+from flatgrpo.heldout import score_part, summarise
+from flatgrpo.runs import evaluated, kept
+from flatgrpo.task import load_task
 
 
 def main() -> None:

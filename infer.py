@@ -10,18 +10,20 @@ import argparse
 from statistics import fmean
 from typing import Any, Literal
 
-import processes
-from config import Config, check_sampling, load_config
-from prompting import mixing, supervised
-from runfolder import borrowed, history, resume, rollouts, storage, versions
-from runfolder.metrics import Metrics, timed
-from runfolder.versions import Version
-from sampler import curriculum, engines, environments, episodes, heldout, sampling, turns
-from sampler.curriculum import Plan
-from sampler.episodes import Group
-from sampler.task import Task, load_task
-from support import nfs
-from support.utils import UserError, remove, wait_for
+from flatgrpo import episode as episodes, heldout, launch as processes, nfs, rollouts, turns
+from flatgrpo.chat import supervised
+from flatgrpo.config import Config, check_sampling, load_config
+from flatgrpo.engine import engines, sampling
+from flatgrpo.envs import instances as environments
+from flatgrpo.episode import Group
+from flatgrpo.errors import UserError
+from flatgrpo.files import remove, wait_for
+from flatgrpo.prompts import curriculum, mixing
+from flatgrpo.prompts.curriculum import Plan
+from flatgrpo.runs import borrowed, history, resume, storage, versions
+from flatgrpo.runs.metrics import Metrics, timed
+from flatgrpo.runs.versions import Version
+from flatgrpo.task import Task, load_task
 
 Job = int | Literal["evaluate", "exit"]  # a number is the step to sample
 

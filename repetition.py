@@ -15,9 +15,16 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any, TextIO
 
-from support.repeats import STRIDE, THRESHOLD, WINDOW, analyze_repetition, check_settings
-from support.repeats import has_repetition as has_repetition  # for notebooks
-from support.utils import UserError, atomic, brief, log, printable
+from flatgrpo.errors import UserError, brief, log, printable
+from flatgrpo.files import atomic
+from flatgrpo.repeats import (
+    STRIDE,
+    THRESHOLD,
+    WINDOW,
+    analyze_repetition,
+    check_settings,
+    has_repetition as has_repetition,  # for notebooks
+)
 
 TEXT_KEYS = ("completion", "response")
 IDENTIFIERS = {  # the name in the report: the keys that it is taken from

@@ -22,13 +22,14 @@ from typing import Any
 from pydantic import ValidationError
 from tokenizers import Tokenizer
 
-import processes
-from config import Config
-from runfolder import evaluated, history, rollouts, storage, summaries, trained
-from support.utils import UserError, atomic, brief, log
-from viewer import groups, pairs, runs, variety
+from flatgrpo import PACKAGE, launch as processes, rollouts, summaries, trained
+from flatgrpo.config import Config
+from flatgrpo.errors import UserError, brief, log
+from flatgrpo.files import atomic
+from flatgrpo.runs import evaluated, history, storage
+from flatgrpo.viewer import groups, pairs, runs, variety
 
-TEMPLATE = Path(__file__).parent / "viewer" / "report.html"
+TEMPLATE = PACKAGE / "viewer" / "report.html"
 DEFAULT_STEPS = 100
 
 

@@ -14,13 +14,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import processes
-from config import QUICKSTART, Config, check_sampling, check_training, file_and_flags, load_config
-from interactive.arguments import settings_from
-from interactive.launch import Result, launch
-from processes import Child
-from runfolder import borrowed, card, resume, storage, trackers
-from support.utils import UserError, atomic, log
+from flatgrpo import launch as processes
+from flatgrpo.config import QUICKSTART, Config, check_sampling, check_training, file_and_flags, load_config
+from flatgrpo.errors import UserError, log
+from flatgrpo.files import atomic
+from flatgrpo.launch import Child
+from flatgrpo.notebook import Result, launch
+from flatgrpo.notebook_settings import settings_from
+from flatgrpo.runs import borrowed, model_card as card, resume, storage, trackers
 
 HERE = Path(__file__).parent
 CLOSE_SECONDS = 30  # for a sampler that is stopped to close its environments
@@ -71,11 +72,11 @@ def preflight(config: Config) -> tuple[int, list[str]]:
         check_sampling(config)
     import torch  # only now, so that a mistyped key is reported at once
 
-    from prompting import mixing
-    from sampler import curriculum, preview
-    from sampler.task import load_task
-    from sizing import facts
-    from trainer import terms
+    from flatgrpo import preview
+    from flatgrpo.memory import facts
+    from flatgrpo.prompts import curriculum, mixing
+    from flatgrpo.task import load_task
+    from flatgrpo.trainer import loss_terms as terms
 
     borrowed.keep(config)
     terms.check_sources(config := borrowed.resolved(config))
@@ -89,7 +90,8 @@ def preflight(config: Config) -> tuple[int, list[str]]:
 def check_one_group(config: Config) -> None:
     check_sampling(config)
     import infer
-    from sampler import engines, preview, task
+    from flatgrpo import preview, task
+    from flatgrpo.engine import engines
 
     one_group = {"prompts_per_step": 1, "workers": 1, "resample_rounds": 0}
     whole = borrowed.resolved(config)

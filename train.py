@@ -12,17 +12,26 @@ import torch
 
 import data
 import loss
-import processes
-from config import Config, check_training, load_config
-from modeling import models
-from runfolder import best, borrowed, card, metrics, resume, rollouts, storage, trackers, trained
-from runfolder.metrics import Metrics, timed
-from runfolder.resume import Progress
-from support.utils import log
-from trainer import backward, checkpoint, inbox, optimize, ranks, room, terms, token_export
-from trainer.handover import Handover
-from trainer.loading import load_policies
-from trainer.ranks import World
+from flatgrpo import launch as processes, rollouts, trained
+from flatgrpo.config import Config, check_training, load_config
+from flatgrpo.errors import log
+from flatgrpo.model import loading as models
+from flatgrpo.runs import best, borrowed, metrics, model_card as card, resume, storage, trackers
+from flatgrpo.runs.metrics import Metrics, timed
+from flatgrpo.runs.resume import Progress
+from flatgrpo.trainer import (
+    backward,
+    checkpoint,
+    distributed as ranks,
+    inbox,
+    loss_terms as terms,
+    optimize,
+    room,
+    token_export,
+)
+from flatgrpo.trainer.distributed import World
+from flatgrpo.trainer.loading import load_policies
+from flatgrpo.trainer.weight_sync import Handover
 
 
 def main() -> int:

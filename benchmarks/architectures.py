@@ -42,13 +42,13 @@ from transformers.models.auto.modeling_auto import (
 
 ROOT = Path(__file__).parent.parent
 sys.path[:0] = [str(ROOT), str(ROOT / "tests")]
-from config import InferConfig
-from modeling import attention, models
-from runfolder.rollouts import Row
-from sampler import sampling
-from support.utils import UserError
-from trainer import segments
-from trainer.batches import make_batch
+from flatgrpo.config import InferConfig
+from flatgrpo.engine import sampling
+from flatgrpo.errors import UserError
+from flatgrpo.model import attention, loading as models
+from flatgrpo.rollouts import Row
+from flatgrpo.trainer import forward_backward as segments
+from flatgrpo.trainer.batch import make_batch
 
 import tiny
 

@@ -15,11 +15,11 @@ import torch
 
 ROOT = Path(__file__).parent.parent
 sys.path[:0] = [str(ROOT), str(ROOT / "tests")]
-from config import load_config
-from modeling import models
-from runfolder import rollouts
-from support.utils import step_name
-from trainer import segments
+from flatgrpo import rollouts
+from flatgrpo.config import load_config
+from flatgrpo.files import step_name
+from flatgrpo.model import loading as models
+from flatgrpo.trainer import forward_backward as segments
 
 import stepping
 

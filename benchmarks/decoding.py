@@ -38,9 +38,9 @@ sys.path.insert(0, str(Path(__file__).parent.parent))
 import llama_bench
 from versus_trl import WORDS, WORK, make_model
 
-from config import InferConfig, ModelConfig
-from modeling import models
-from sampler import decoding, sampling
+from flatgrpo.config import InferConfig, ModelConfig
+from flatgrpo.engine import decoding, sampling
+from flatgrpo.model import loading as models
 
 CUDA = torch.cuda.is_available()
 SHAPE, DTYPE, GROUPS = ("qwen3", "bfloat16", 32) if CUDA else ("llama", "float32", 4)

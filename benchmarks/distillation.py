@@ -17,8 +17,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 ROOT = Path(__file__).parent.parent
 sys.path.insert(0, str(ROOT))
-from config import load_config
 from examples.sentiment import held_out
+from flatgrpo.config import load_config
 
 SAMPLES = 4  # of each opening
 

@@ -13,9 +13,9 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 import infer
-from config import load_config
-from sampler import engines
-from sampler.task import load_task
+from flatgrpo.config import load_config
+from flatgrpo.engine import engines
+from flatgrpo.task import load_task
 
 
 def draft(so_far, siblings, size):

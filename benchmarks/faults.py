@@ -26,7 +26,7 @@ import torch.distributed.checkpoint as dcp
 
 ROOT = Path(__file__).parent.parent
 sys.path += [str(ROOT), str(ROOT / "tests")]
-from processes import alive
+from flatgrpo.launch import alive
 
 import forks
 import tiny

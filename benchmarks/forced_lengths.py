@@ -4,7 +4,7 @@ import itertools
 import json
 import os
 
-from sampler import sampling
+from flatgrpo.engine import sampling
 
 LENGTHS = json.loads(os.environ["FORCED_LENGTHS"])  # of a group's rows: in the warm-up step, and after it
 steps, unforced = itertools.count(), sampling.sample

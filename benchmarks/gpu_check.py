@@ -38,7 +38,7 @@ import torch
 import transformers
 from gpu_paths import CHECKS, REAL, Bench
 
-from support.utils import brief
+from flatgrpo.errors import brief
 
 CHECKS |= gpu_sharding.CHECKS | gpu_handover.CHECKS | gpu_topk.CHECKS | gpu_quant.CHECKS
 CHECKS |= gpu_memory.CHECKS  # last, as some of them run alone

@@ -8,11 +8,11 @@ import torch
 import torch.distributed as dist
 from gpu_paths import BFLOAT16, FLOAT32, load_ours, require, save_model
 
-from config import Config
-from modeling import models
-from runfolder import resume, versions
-from trainer import checkpoint, optimize, ranks, segments, sharding
-from trainer.handover import Handover
+from flatgrpo.config import Config
+from flatgrpo.model import loading as models
+from flatgrpo.runs import resume, versions
+from flatgrpo.trainer import checkpoint, distributed as ranks, forward_backward as segments, optimize, sharding
+from flatgrpo.trainer.weight_sync import Handover
 
 
 def check_handover(bench, shard):

@@ -12,14 +12,14 @@ import numpy as np
 import torch
 from gpu_paths import BFLOAT16, ROOT, judge_samples, load_sampler, require, sample, save_model, within
 
-from config import Config
-from runfolder.resume import Progress
-from runfolder.rollouts import Row
-from runfolder.versions import Version
-from sampler import decoding
-from sizing import facts
-from trainer import batches, loading, optimize, room, segments
-from trainer.ranks import World
+from flatgrpo.config import Config
+from flatgrpo.engine import decoding
+from flatgrpo.memory import facts
+from flatgrpo.rollouts import Row
+from flatgrpo.runs.resume import Progress
+from flatgrpo.runs.versions import Version
+from flatgrpo.trainer import batch as batches, forward_backward as segments, loading, optimize, room
+from flatgrpo.trainer.distributed import World
 
 
 def on_gpu(bench):

@@ -24,13 +24,22 @@ from tokenizers.models import WordLevel
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 from versus_trl import SHAPES
 
-from config import CompactionConfig, Config, InferConfig, TrainConfig
-from modeling import attention, models, processors
-from runfolder import resume, versions
-from runfolder.rollouts import Row
-from sampler import decoding, engines, readers, sampling
-from sampler.rows import Row as Turn
-from trainer import batches, checkpoint, flash, optimize, publishing, ranks, segments, sharding
+from flatgrpo.config import CompactionConfig, Config, InferConfig, TrainConfig
+from flatgrpo.engine import attention as readers, decoding, engines, sampling
+from flatgrpo.engine.rows import Row as Turn
+from flatgrpo.model import attention, loading as models, processors
+from flatgrpo.rollouts import Row
+from flatgrpo.runs import resume, versions
+from flatgrpo.trainer import (
+    batch as batches,
+    checkpoint,
+    distributed as ranks,
+    flash,
+    forward_backward as segments,
+    optimize,
+    publishing,
+    sharding,
+)
 
 ROOT = Path(__file__).resolve().parent.parent
 BFLOAT16, FLOAT32 = torch.bfloat16, torch.float32

@@ -19,11 +19,11 @@ from gpu_paths import (
     within,
 )
 
-from config import Config
-from modeling import attention, lora, models
-from runfolder.rollouts import Row
-from sampler import decoding, readers
-from trainer import batches, segments
+from flatgrpo.config import Config
+from flatgrpo.engine import attention as readers, decoding
+from flatgrpo.model import attention, loading as models, lora
+from flatgrpo.rollouts import Row
+from flatgrpo.trainer import batch as batches, forward_backward as segments
 
 
 def load(bench, kind):

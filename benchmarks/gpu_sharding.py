@@ -7,9 +7,9 @@ import torch.distributed as dist
 from gpu_paths import BFLOAT16, FLOAT32, TINY, judge_gradient, require, save_model
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from config import TrainConfig
-from modeling import attention, models
-from trainer import optimize, ranks, segments, sharding
+from flatgrpo.config import TrainConfig
+from flatgrpo.model import attention, loading as models
+from flatgrpo.trainer import distributed as ranks, forward_backward as segments, optimize, sharding
 
 
 def start(name, world):

@@ -19,12 +19,12 @@ from gpu_paths import (
 )
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
-from config import InferConfig
-from modeling import head, models
-from runfolder.metrics import MISMATCH_LIMIT
-from runfolder.rollouts import Row
-from sampler import passes, sampling, truncation
-from trainer import batches, segments
+from flatgrpo.config import InferConfig
+from flatgrpo.engine import model_runner as passes, sampling, truncation
+from flatgrpo.model import lm_head as head, loading as models
+from flatgrpo.rollouts import Row
+from flatgrpo.runs.metrics import MISMATCH_LIMIT
+from flatgrpo.trainer import batch as batches, forward_backward as segments
 
 
 def check_kernels(bench, top_k, top_p):

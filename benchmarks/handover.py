@@ -22,13 +22,14 @@ import torch
 
 ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT))
-import run
 from compat.wrappers import gather
-from config import Config, load_config
-from runfolder.metrics import timed
-from runfolder.versions import Version
-from trainer import loading, publishing, ranks
-from trainer.handover import Handover
+
+import run
+from flatgrpo.config import Config, load_config
+from flatgrpo.runs.metrics import timed
+from flatgrpo.runs.versions import Version
+from flatgrpo.trainer import distributed as ranks, loading, publishing
+from flatgrpo.trainer.weight_sync import Handover
 
 
 def train_without_thread():

@@ -19,17 +19,17 @@ from versus_trl import WORK, make_model
 
 ROOT = Path(__file__).parent.parent
 sys.path[:0] = [str(ROOT), str(ROOT / "tests")]
-from config import Config
-from modeling import models
-from runfolder import rollouts
-from runfolder.resume import Progress
-from runfolder.versions import Version
-from sampler import decoding, pages
-from sampler.pages import Held
-from sampler.rows import Row, Rules
-from trainer import optimize
-from trainer.batches import make_batch
-from trainer.segments import Policy
+from flatgrpo import rollouts
+from flatgrpo.config import Config
+from flatgrpo.engine import decoding, kv_cache as pages
+from flatgrpo.engine.kv_cache import Held
+from flatgrpo.engine.rows import Row, Rules
+from flatgrpo.model import loading as models
+from flatgrpo.runs.resume import Progress
+from flatgrpo.runs.versions import Version
+from flatgrpo.trainer import optimize
+from flatgrpo.trainer.batch import make_batch
+from flatgrpo.trainer.forward_backward import Policy
 
 import stepping
 

@@ -21,8 +21,8 @@ import pyarrow as pa
 
 ROOT = Path(__file__).parent.parent
 sys.path += [str(ROOT), str(ROOT / "tests")]
-from config import Config
-from runfolder import rollouts
+from flatgrpo import rollouts
+from flatgrpo.config import Config
 
 import forks
 import stepping

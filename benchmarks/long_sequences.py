@@ -26,14 +26,14 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 ROOT = Path(__file__).parent.parent
 sys.path.insert(0, str(ROOT))
-from config import TrainConfig
-from modeling import head, probe
-from runfolder import compaction
-from runfolder.resume import Progress
-from runfolder.rollouts import Row
-from runfolder.versions import Version
-from trainer import optimize, segments
-from trainer.batches import make_batch
+from flatgrpo import compaction
+from flatgrpo.config import TrainConfig
+from flatgrpo.model import lm_head as head, probe
+from flatgrpo.rollouts import Row
+from flatgrpo.runs.resume import Progress
+from flatgrpo.runs.versions import Version
+from flatgrpo.trainer import forward_backward as segments, optimize
+from flatgrpo.trainer.batch import make_batch
 
 LENGTHS = [1024, 2048, 4096, 8192, 16384, 32768]
 METHODS = ["plain", "checkpointing", "exact", "detached", "exact + compaction", "detached + compaction"]

@@ -17,9 +17,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
-from config import Config
-from modeling import models
-from prompting import prompts
+from flatgrpo.config import Config
+from flatgrpo.model import loading as models
+from flatgrpo.prompts import sources as prompts
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

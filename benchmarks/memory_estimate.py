@@ -31,12 +31,12 @@ from tokenizers.models import WordLevel
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 from versus_trl import SHAPES
 
-from config import load_config
-from sampler import preview
-from sampler.task import load_task
-from sizing import plan
-from sizing.estimate import Job
-from sizing.facts import Facts
+from flatgrpo import preview
+from flatgrpo.config import load_config
+from flatgrpo.memory import plan
+from flatgrpo.memory.estimate import Job
+from flatgrpo.memory.facts import Facts
+from flatgrpo.task import load_task
 
 LIMIT = 0.25
 NARROW = dict(vocab_size=16000, hidden_size=256, intermediate_size=896, num_attention_heads=4, tie_word_embeddings=True)

@@ -18,10 +18,10 @@ sys.path.insert(0, str(ROOT))
 
 import matplotlib.pyplot as plt
 
-from config import load_config
-from prompting import prompts
-from sampler import engines, sampling
-from sampler.task import load_task
+from flatgrpo.config import load_config
+from flatgrpo.engine import engines, sampling
+from flatgrpo.prompts import sources as prompts
+from flatgrpo.task import load_task
 
 CONFIG, SEEDS = str(ROOT / "configs" / "needle.toml"), (0, 1)
 

@@ -20,11 +20,11 @@ from trl.rewards import get_soft_overlong_punishment
 
 ROOT = Path(__file__).parent.parent
 sys.path[:0] = [str(ROOT), str(ROOT / "tests")]
-from config import Config
-from modeling import models
-from runfolder import rollouts
-from trainer import backward
-from trainer.segments import Policy
+from flatgrpo import rollouts
+from flatgrpo.config import Config
+from flatgrpo.model import loading as models
+from flatgrpo.trainer import backward
+from flatgrpo.trainer.forward_backward import Policy
 
 import stepping
 import tiny

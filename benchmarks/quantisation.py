@@ -18,8 +18,8 @@ import torch
 
 ROOT = Path(__file__).parent.parent
 sys.path.insert(0, str(ROOT))
-from config import load_config
-from modeling import models, quantized
+from flatgrpo.config import load_config
+from flatgrpo.model import loading as models, quantize as quantized
 
 CPU, FLOAT32 = torch.device("cpu"), torch.float32
 FLAGS = "--model.name HuggingFaceTB/SmolLM2-135M-Instruct --model.dtype float32 --lora.rank 16 --train.lr 3e-4"

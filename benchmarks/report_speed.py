@@ -15,7 +15,7 @@ import numpy as np
 
 ROOT = Path(__file__).parent.parent
 sys.path[:0] = [str(ROOT), str(ROOT / "tests")]
-from runfolder import rollouts
+from flatgrpo import rollouts
 
 import browser
 

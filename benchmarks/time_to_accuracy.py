@@ -20,10 +20,10 @@ import psutil
 
 ROOT = Path(__file__).parent.parent
 sys.path.insert(0, str(ROOT))
-from config import ModelConfig, load_config
-from modeling import models
-from sampler.heldout import score_part, summarise
-from sampler.task import load_task
+from flatgrpo.config import ModelConfig, load_config
+from flatgrpo.heldout import score_part, summarise
+from flatgrpo.model import loading as models
+from flatgrpo.task import load_task
 
 EVERY, MICRO_BATCH = 2, 64
 
@@ -32,7 +32,7 @@ def with_trl(out, seed):
     import trl
     from transformers import AutoModelForCausalLM, TrainerCallback
 
-    from scoring import rewards
+    from flatgrpo.rewards import scoring as rewards
 
     config = load_config([])
     task, infer = load_task(config, check_prompts=False), config.infer

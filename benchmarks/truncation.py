@@ -14,10 +14,10 @@ from pathlib import Path
 import torch
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
-from modeling import head
-from sampler import passes
-from sampler.rows import Rules
-from sampler.sampling import NO_COMPACTION
+from flatgrpo.engine import model_runner as passes
+from flatgrpo.engine.rows import Rules
+from flatgrpo.engine.sampling import NO_COMPACTION
+from flatgrpo.model import lm_head as head
 
 VOCAB = 151_936
 CASES = {

@@ -12,10 +12,10 @@ from pathlib import Path
 import torch.distributed as dist
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
-from config import Config, ModelConfig
-from runfolder import rollouts
-from runfolder.versions import Version
-from trainer import inbox, ranks
+from flatgrpo import rollouts
+from flatgrpo.config import Config, ModelConfig
+from flatgrpo.runs.versions import Version
+from flatgrpo.trainer import distributed as ranks, inbox
 
 
 def main() -> None:

@@ -9,9 +9,9 @@ from tokenizers.models import BPE
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 import infer
-from config import check_sampling, load_config
-from modeling import models
-from sampler.task import load_task
+from flatgrpo.config import check_sampling, load_config
+from flatgrpo.model import loading as models
+from flatgrpo.task import load_task
 
 import tiny
 

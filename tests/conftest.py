@@ -1,5 +1,6 @@
 import gc
 import os
+import sys
 
 os.environ["HF_HUB_OFFLINE"] = "1"  # the tests make their own models and data
 os.environ["OMP_NUM_THREADS"] = "1"  # tiny models gain nothing from threads, and several processes run at once
@@ -33,6 +34,18 @@ def model_folder(tmp_path_factory):
         return str(root / architecture)
 
     return folder
+
+
+@pytest.fixture(autouse=True)
+def own_user_modules(tmp_path_factory, monkeypatch):
+    """Each test's files import their own neighbours, as in a process of their own."""
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    before = set(sys.modules)
+    yield
+    for name in set(sys.modules) - before:
+        file = getattr(sys.modules[name], "__dict__", {}).get("__file__") or ""
+        if file.startswith(str(tmp_path_factory.getbasetemp())) and not name.startswith("user_"):
+            del sys.modules[name]
 
 
 @pytest.fixture(autouse=True)

@@ -34,6 +34,7 @@ def _become(arguments, cwd, environment, log):
     os.dup2(output, 1)
     os.dup2(output, 2)
     sys.argv = arguments
+    sys.path.insert(0, os.path.dirname(arguments[0]))  # as `python script.py` does
     runpy.run_path(arguments[0], run_name="__main__")
 
 

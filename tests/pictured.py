@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 from transformers import AutoConfig, AutoModelForImageTextToText
 
-from modeling import processors
+from flatgrpo.model import processors
 
 import tiny
 

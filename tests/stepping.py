@@ -2,8 +2,8 @@
 
 import data
 import loss
-from trainer import backward, publishing
-from trainer.ranks import World
+from flatgrpo.trainer import backward, publishing
+from flatgrpo.trainer.distributed import World
 
 
 def read_batch(files, limits, config, rank, ranks, device):

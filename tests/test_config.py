@@ -4,8 +4,8 @@ import tomllib
 
 import pytest
 
-from config import Config, all_keys, check_sampling, load_config
-from support.utils import UserError, printable
+from flatgrpo.config import Config, all_keys, check_sampling, load_config
+from flatgrpo.errors import UserError, printable
 
 import tiny
 

@@ -3,14 +3,13 @@ import math
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 from pytest import approx
 
 import data
-from config import Config
-from runfolder import rollouts
-from support.utils import UserError
+from flatgrpo import rollouts
+from flatgrpo.config import Config
+from flatgrpo.errors import UserError
 
 import stepping
 import tiny

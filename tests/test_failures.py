@@ -11,8 +11,8 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 
-from processes import alive
-from runfolder import resume
+from flatgrpo.launch import alive
+from flatgrpo.runs import resume
 
 import forks
 import tiny
@@ -20,7 +20,7 @@ import tiny
 ON_POLICY = ["--infer.max_staleness", 0]
 REWARDS = """
 import ctypes, itertools, os, pathlib, subprocess, time
-from scoring import deadline
+from flatgrpo import deadline
 deadline.GRACE_SECONDS = 0.2
 here, calls = pathlib.Path(__file__).parent, itertools.count(1)
 

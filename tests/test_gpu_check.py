@@ -32,8 +32,8 @@ def test_every_check_that_a_cpu_can_run_passes():
 
 def test_wrong_results_fail(tmp_path):
     fault = """
-from sampler import readers
-from trainer import context
+from flatgrpo.engine import attention as readers
+from flatgrpo.trainer import attention as context
 keep, gathered = context.keep, readers.gathered
 context.keep = lambda piece, own, requires_grad: keep(piece, own, False)
 readers.gathered = lambda pool, plan: gathered(pool, plan._replace(evicted_to=plan.positions // 2))
@@ -46,8 +46,8 @@ readers.gathered = lambda pool, plan: gathered(pool, plan._replace(evicted_to=pl
 def test_a_fall_back_and_a_crash_each_fail_and_the_rest_goes_on(tmp_path):
     fault = """
 import os
-from sampler import replay
-from trainer import ranks
+from flatgrpo.engine import cuda_graphs as replay
+from flatgrpo.trainer import distributed as ranks
 replay.KL_LIMIT = dict.fromkeys(replay.KL_LIMIT, -1)
 replay.compiled = lambda _, *arguments: replay.passes.decode(*arguments, replay.readers.gathered)  # saves compiling
 ranks.add_up = lambda _: os._exit(7)
@@ -58,7 +58,7 @@ ranks.add_up = lambda _: os._exit(7)
 
 
 def test_a_check_that_hangs_is_ended(tmp_path):
-    fault = "import time\nfrom sampler import sampling\nsampling.sample = lambda *_: time.sleep(600)"
+    fault = "import time\nfrom flatgrpo.engine import sampling\nsampling.sample = lambda *_: time.sleep(600)"
     assert run_with_fault(tmp_path, fault, "--limit", 0.5, "--only", "eager") == (
         1,
         {"eager": ("failed", "out of time")},

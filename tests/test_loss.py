@@ -3,8 +3,7 @@ import statistics
 
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 from pytest import approx
 
 from loss import group_advantages, grpo_loss, kl_divergence

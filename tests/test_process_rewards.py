@@ -15,11 +15,11 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import data
 import loss
 import report
-from config import Config
-from modeling import models
-from runfolder import rollouts
-from support.utils import UserError
-from trainer.segments import Policy
+from flatgrpo import rollouts
+from flatgrpo.config import Config
+from flatgrpo.errors import UserError
+from flatgrpo.model import loading as models
+from flatgrpo.trainer.forward_backward import Policy
 
 import chatty
 import stepping

@@ -5,8 +5,7 @@ import zlib
 
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from repetition import analyze_repetition, has_repetition
 

@@ -15,12 +15,12 @@ from pytest import approx
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import run
-from config import Config, load_config
-from modeling import models
-from processes import alive
-from runfolder import resume
-from runfolder.versions import Version
-from support.utils import UserError
+from flatgrpo.config import Config, load_config
+from flatgrpo.errors import UserError
+from flatgrpo.launch import alive
+from flatgrpo.model import loading as models
+from flatgrpo.runs import resume
+from flatgrpo.runs.versions import Version
 
 import forks
 import stepping

@@ -10,12 +10,12 @@ import torch
 from pytest import approx
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from config import Config, TrainConfig
-from modeling import models
-from runfolder.resume import Progress
-from runfolder.versions import Version
-from trainer import optimize
-from trainer.segments import Policy
+from flatgrpo.config import Config, TrainConfig
+from flatgrpo.model import loading as models
+from flatgrpo.runs.resume import Progress
+from flatgrpo.runs.versions import Version
+from flatgrpo.trainer import optimize
+from flatgrpo.trainer.forward_backward import Policy
 
 import forks
 import textbook

@@ -13,14 +13,15 @@ import torch
 from pytest import approx
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
-from config import Config, InferConfig
-from modeling import head, models, processors
-from runfolder import best, rollouts
-from sampler import decoding, heldout, passes, readers, sampling, truncation
-from sampler.rows import Rules
-from support.utils import UserError
-from trainer import backward, terms, token_export
-from trainer.segments import Policy
+from flatgrpo import heldout, rollouts
+from flatgrpo.config import Config, InferConfig
+from flatgrpo.engine import attention as readers, decoding, model_runner as passes, sampling, truncation
+from flatgrpo.engine.rows import Rules
+from flatgrpo.errors import UserError
+from flatgrpo.model import lm_head as head, loading as models, processors
+from flatgrpo.runs import best
+from flatgrpo.trainer import backward, loss_terms as terms, token_export
+from flatgrpo.trainer.forward_backward import Policy
 
 import chatty
 import pictured

@@ -150,7 +150,7 @@ def write_config(folder, model, prompts=("a cat", "the dog: ", "b", "why? so."),
 
 def copy_checkout(folder):
     """The product's files."""
-    for path in [*ROOT.glob("*.py"), ROOT / "Makefile", *(path.parent for path in ROOT.glob("*/__init__.py"))]:
+    for path in [*ROOT.glob("*.py"), ROOT / "Makefile", ROOT / "flatgrpo"]:
         folder.mkdir(exist_ok=True)
         (shutil.copytree if path.is_dir() else shutil.copy)(path, folder / path.name)
     return folder

@@ -16,17 +16,18 @@ import pytest
 import torch
 from datasets import Dataset, DatasetDict
 
-from config import load_config
-from interactive import fingerprint
-from interactive.arguments import settings_from
-from interactive.launch import hand_over, launch
-from prompting import environment, tables
+from flatgrpo import fingerprint, pickling as handed
+from flatgrpo.config import load_config
+from flatgrpo.envs import environment
+from flatgrpo.errors import UserError
+from flatgrpo.files import write_json
+from flatgrpo.notebook import hand_over, launch
+from flatgrpo.notebook_settings import settings_from
+from flatgrpo.prompts import tables
+from flatgrpo.rewards import scoring as rewards
+from flatgrpo.runs import history, resume
+from flatgrpo.runs.versions import FILE
 from run import run
-from runfolder import history, resume
-from runfolder.versions import FILE
-from scoring import rewards
-from support import handed
-from support.utils import UserError, write_json
 
 import tiny
 
@@ -130,7 +131,7 @@ def test_a_mistake_raises_its_cause(arguments, message):
 
 def test_a_failure_to_save_after_an_interrupt_is_told(tmp_path, capsys):
     (tmp_path / "launcher.py").write_text(
-        f"import os, signal, sys; sys.path.insert(0, {str(tiny.ROOT)!r}); import processes\n"
+        f"import os, signal, sys; sys.path.insert(0, {str(tiny.ROOT)!r}); from flatgrpo import launch as processes\n"
         "def main():\n"
         "    os.kill(os.getppid(), signal.SIGINT)\n"
         "    signal.sigwait([signal.SIGINT])\n"
@@ -201,7 +202,7 @@ def test_a_setting_alone_unpickles_nothing():
 
 
 def test_the_same_cell_has_the_same_digest_in_another_process(tmp_path):
-    code = "from interactive import fingerprint; print(fingerprint.record(reward)[0])"
+    code = "from flatgrpo import fingerprint; print(fingerprint.record(reward)[0])"
     (tmp_path / "cell.py").write_text(f"import sys; sys.path.insert(0, '.')\n\n{CELL}\n{code}")
     text = tiny.python(tmp_path / "cell.py", PYTHONHASHSEED="1").stdout
     assert text.partition("\n")[0] == digest(defined())

@@ -15,9 +15,9 @@ from nbclient import NotebookClient
 from pytest import approx
 from test_wheel import site  # noqa: F401 (a fixture)
 
-from interactive.arguments import settings_from
-from interactive.launch import hand_over
-from runfolder import history, resume
+from flatgrpo.notebook import hand_over
+from flatgrpo.notebook_settings import settings_from
+from flatgrpo.runs import history, resume
 
 import forks
 import tiny

@@ -11,14 +11,14 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 
 import train
-from config import Config
-from modeling import lora, models
-from runfolder import rollouts
-from runfolder.versions import Version
-from sampler import engines
-from support.utils import UserError
-from trainer import segments
-from trainer.ranks import World
+from flatgrpo import rollouts
+from flatgrpo.config import Config
+from flatgrpo.engine import engines
+from flatgrpo.errors import UserError
+from flatgrpo.model import loading as models, lora
+from flatgrpo.runs.versions import Version
+from flatgrpo.trainer import forward_backward as segments
+from flatgrpo.trainer.distributed import World
 
 import stepping
 import textbook

@@ -9,22 +9,23 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from compat import wrappers
 from pytest import approx
 from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import train
-from compat import wrappers
-from config import Config, InferConfig
-from modeling import attention, lora, models, probe, processors, recurrent, vision
-from runfolder import rollouts, weights
-from runfolder.rollouts import Limits
-from runfolder.versions import Version
-from sampler import decoding, engines, pages, passes, readers, sampling
-from sampler.rows import Row
-from support.utils import UserError
-from trainer import optimize
-from trainer.ranks import World
+from flatgrpo import rollouts
+from flatgrpo.config import Config, InferConfig
+from flatgrpo.engine import attention as readers, decoding, engines, kv_cache as pages, model_runner as passes, sampling
+from flatgrpo.engine.rows import Row
+from flatgrpo.errors import UserError
+from flatgrpo.model import attention, loading as models, lora, probe, processors, recurrent, vision
+from flatgrpo.rollouts import Limits
+from flatgrpo.runs import weights
+from flatgrpo.runs.versions import Version
+from flatgrpo.trainer import optimize
+from flatgrpo.trainer.distributed import World
 
 import pictured
 import stepping
@@ -232,10 +233,10 @@ import json, sys, torch
 sys.path.append("tests")
 import stepping, train
 from compat import wrappers
-from config import Config
-from runfolder.rollouts import Limits
+from flatgrpo.config import Config
+from flatgrpo.rollouts import Limits
 from pathlib import Path
-from trainer import optimize, ranks
+from flatgrpo.trainer import optimize; from flatgrpo.trainer import distributed as ranks
 
 world = ranks.join()
 for folder in map(Path, sys.argv[1:]):

@@ -8,10 +8,10 @@ import pytest
 import torch
 from pytest import approx
 
-from config import Config
-from modeling import lora, models
-from runfolder import versions, weights
-from support.utils import UserError
+from flatgrpo.config import Config
+from flatgrpo.errors import UserError
+from flatgrpo.model import loading as models, lora
+from flatgrpo.runs import versions, weights
 
 import stepping
 import textbook

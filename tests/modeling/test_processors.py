@@ -9,8 +9,8 @@ import torch
 from PIL import Image
 from transformers import AutoModelForImageTextToText
 
-from modeling import processors
-from support.utils import UserError
+from flatgrpo.errors import UserError
+from flatgrpo.model import processors
 
 import pictured
 

@@ -14,11 +14,11 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer, GenerationConfig
 
-from config import Config
-from modeling import attention, head, lora, models
-from runfolder import weights
-from runfolder.versions import Version
-from support.utils import UserError
+from flatgrpo.config import Config
+from flatgrpo.errors import UserError
+from flatgrpo.model import attention, lm_head as head, loading as models, lora
+from flatgrpo.runs import weights
+from flatgrpo.runs.versions import Version
 
 import stepping
 import textbook

@@ -12,13 +12,14 @@ from torch import nn
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 from transformers.pytorch_utils import Conv1D
 
-from config import Config, InferConfig
-from modeling import attention, lora, models, quantized, vision
-from runfolder import rollouts, versions, weights
-from sampler import sampling
-from support.utils import UserError
-from trainer import loading
-from trainer.ranks import World
+from flatgrpo import rollouts
+from flatgrpo.config import Config, InferConfig
+from flatgrpo.engine import sampling
+from flatgrpo.errors import UserError
+from flatgrpo.model import attention, loading as models, lora, quantize as quantized, vision
+from flatgrpo.runs import versions, weights
+from flatgrpo.trainer import loading
+from flatgrpo.trainer.distributed import World
 
 import pictured
 import stepping

@@ -5,13 +5,13 @@ import torch
 from pytest import approx
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from config import Config
-from modeling import rwkv
-from runfolder.resume import Progress
-from runfolder.versions import Version
-from trainer import checkpoint, loading, optimize
-from trainer.ranks import World
-from trainer.segments import Policy
+from flatgrpo.config import Config
+from flatgrpo.model import rwkv
+from flatgrpo.runs.resume import Progress
+from flatgrpo.runs.versions import Version
+from flatgrpo.trainer import checkpoint, loading, optimize
+from flatgrpo.trainer.distributed import World
+from flatgrpo.trainer.forward_backward import Policy
 
 import stepping
 import textbook

@@ -10,17 +10,17 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 import train
-from config import Config
-from modeling import leftovers, lora, models
-from modeling.lineage import Source
-from runfolder import versions, weights
-from runfolder.resume import Progress
-from runfolder.versions import Version
-from sampler import engines
-from support.utils import UserError
-from trainer import checkpoint, loading, optimize
-from trainer.ranks import World
-from trainer.segments import Policy
+from flatgrpo.config import Config
+from flatgrpo.engine import engines
+from flatgrpo.errors import UserError
+from flatgrpo.model import leftovers, loading as models, lora
+from flatgrpo.model.lineage import Source
+from flatgrpo.runs import versions, weights
+from flatgrpo.runs.resume import Progress
+from flatgrpo.runs.versions import Version
+from flatgrpo.trainer import checkpoint, loading, optimize
+from flatgrpo.trainer.distributed import World
+from flatgrpo.trainer.forward_backward import Policy
 
 import pictured
 import stepping

@@ -8,9 +8,10 @@ import datasets
 import pandas as pd
 import pytest
 
-from config import Config
-from prompting import prompts, supervised
-from support.utils import UserError
+from flatgrpo.chat import supervised
+from flatgrpo.config import Config
+from flatgrpo.errors import UserError
+from flatgrpo.prompts import sources as prompts
 
 import chatty
 

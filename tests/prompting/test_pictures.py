@@ -15,16 +15,16 @@ from PIL import Image
 
 import data
 import infer
-from config import Config
 from examples import shapes
-from modeling import models
-from prompting import pictures, prompts, supervised, tables, transcript
+from flatgrpo import heldout, images, preview, rollouts
+from flatgrpo.chat import supervised, transcript
+from flatgrpo.config import Config
+from flatgrpo.engine import sampling
+from flatgrpo.errors import UserError
+from flatgrpo.model import loading as models
+from flatgrpo.prompts import pictures, sources as prompts, tables
+from flatgrpo.task import load_task
 from report import step_groups
-from runfolder import rollouts
-from sampler import heldout, preview, sampling
-from sampler.task import load_task
-from support import images
-from support.utils import UserError
 
 import pictured
 import stepping

@@ -3,11 +3,11 @@ import json
 import datasets
 import pytest
 
-from config import Config, RewardConfig, Source
-from prompting import prompts, tables
-from scoring import rewards
-from support.userfiles import load_function
-from support.utils import UserError
+from flatgrpo.config import Config, RewardConfig, Source
+from flatgrpo.errors import UserError
+from flatgrpo.prompts import sources as prompts, tables
+from flatgrpo.rewards import scoring as rewards
+from flatgrpo.user_code import load_function
 
 import tiny
 

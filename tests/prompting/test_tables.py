@@ -13,9 +13,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from config import Source
-from prompting import delimited, tables
-from support.utils import UserError
+from flatgrpo.config import Source
+from flatgrpo.errors import UserError
+from flatgrpo.prompts import delimited, tables
 
 ODD_NAMES = ["q[1]", "q*", "q?", "q::1", "data:1", "q#1", "q%201", "proj [v2]", "~q", "q.py:1", "{q}"]
 

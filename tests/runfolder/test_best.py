@@ -9,11 +9,12 @@ import torch
 from pytest import approx
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from config import Config
-from runfolder import best, history, storage, versions
-from runfolder.versions import Version
-from sampler import heldout
-from support.utils import UserError, step_name, write_json
+from flatgrpo import heldout
+from flatgrpo.config import Config
+from flatgrpo.errors import UserError
+from flatgrpo.files import step_name, write_json
+from flatgrpo.runs import best, history, storage, versions
+from flatgrpo.runs.versions import Version
 
 import chatty
 import stepping

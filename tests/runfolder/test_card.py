@@ -3,9 +3,9 @@ import itertools
 import pytest
 from huggingface_hub import ModelCard
 
-from config import Config
-from runfolder import card, history, versions
-from support.utils import step_name, write_json
+from flatgrpo.config import Config
+from flatgrpo.files import step_name, write_json
+from flatgrpo.runs import history, model_card as card, versions
 
 
 def begin(out, **settings):

@@ -6,8 +6,7 @@ from dataclasses import replace
 import pyarrow.parquet as pq
 import pytest
 import torch
-from hypothesis import assume, given
-from hypothesis import strategies as st
+from hypothesis import assume, given, strategies as st
 from pytest import approx
 from test_paging import converse, gigabytes, load
 from test_sampling import PROMPTS
@@ -15,13 +14,13 @@ from test_segments import check, read, trained, twins
 from transformers import DynamicCache
 
 import infer
-from config import CompactionConfig, Config, InferConfig
-from modeling import attention, models, processors
-from runfolder import compaction, rollouts
-from runfolder.rollouts import Limits
-from sampler import sampling, scheduler
-from support.utils import UserError
-from trainer import optimize, segments
+from flatgrpo import compaction, rollouts
+from flatgrpo.config import CompactionConfig, Config, InferConfig
+from flatgrpo.engine import sampling, scheduler
+from flatgrpo.errors import UserError
+from flatgrpo.model import attention, loading as models, processors
+from flatgrpo.rollouts import Limits
+from flatgrpo.trainer import forward_backward as segments, optimize
 
 import chatty
 import pictured

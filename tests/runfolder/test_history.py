@@ -13,10 +13,12 @@ import pytest
 import torch
 from pytest import approx
 
-from config import load_config
+from flatgrpo import rollouts
+from flatgrpo.config import load_config
+from flatgrpo.errors import UserError
+from flatgrpo.files import writing
+from flatgrpo.runs import history, resume
 from report import read_changes, step_groups
-from runfolder import history, resume, rollouts
-from support.utils import UserError, writing
 
 import forks
 import tiny

@@ -12,11 +12,11 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoTokenizer
 
-from config import load_config
-from modeling import embeddings
-from runfolder import checkpoints, evaluated, kept
-from sampler import earlier
-from support.utils import UserError
+from flatgrpo.config import load_config
+from flatgrpo.engine import earlier
+from flatgrpo.errors import UserError
+from flatgrpo.model import embeddings
+from flatgrpo.runs import checkpoints, evaluated, kept
 
 import textbook
 import tiny

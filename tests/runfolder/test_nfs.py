@@ -5,7 +5,7 @@ import shutil
 
 import torch
 
-from runfolder import outcomes, storage
+from flatgrpo.runs import outcomes, storage
 
 import forks
 import tiny

@@ -12,14 +12,15 @@ import torch
 from pytest import approx
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from config import Config
-from modeling import embeddings
-from runfolder import borrowed, resume, rollouts, storage, versions
-from runfolder.versions import Version
-from support.utils import UserError
-from trainer import checkpoint, inbox, optimize
-from trainer.ranks import World
-from trainer.segments import Policy
+from flatgrpo import rollouts
+from flatgrpo.config import Config
+from flatgrpo.errors import UserError
+from flatgrpo.model import embeddings
+from flatgrpo.runs import borrowed, resume, storage, versions
+from flatgrpo.runs.versions import Version
+from flatgrpo.trainer import checkpoint, inbox, optimize
+from flatgrpo.trainer.distributed import World
+from flatgrpo.trainer.forward_backward import Policy
 
 import forks
 import textbook

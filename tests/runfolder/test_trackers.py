@@ -10,10 +10,11 @@ from contextlib import closing
 import psutil
 import pytest
 
-from config import Config
-from runfolder import follower, resume, trackers
-from runfolder.versions import Version
-from support.utils import UserError, write_json
+from flatgrpo.config import Config
+from flatgrpo.errors import UserError
+from flatgrpo.files import write_json
+from flatgrpo.runs import follower, resume, trackers
+from flatgrpo.runs.versions import Version
 
 import forks
 import tiny

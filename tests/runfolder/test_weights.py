@@ -7,11 +7,11 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from config import Config
-from modeling import models
-from runfolder import storage, versions, weights
-from runfolder.versions import Version
-from support.utils import UserError
+from flatgrpo.config import Config
+from flatgrpo.errors import UserError
+from flatgrpo.model import loading as models
+from flatgrpo.runs import storage, versions, weights
+from flatgrpo.runs.versions import Version
 
 import forks
 import stepping
@@ -74,7 +74,7 @@ def test_pruning_spares_the_last_and_every_kth_and_finishes_what_was_cut_short(t
 def test_a_sampler_sees_only_whole_versions_while_they_come_and_go(model_folder, tmp_path):
     config = settings(model_folder(), tmp_path, weights={"keep_last": 1})
     (tmp_path / "publish.py").write_text(
-        "import sys, torch, config, stepping\nfrom modeling import models\nfrom runfolder import versions\n"
+        "import sys, torch, stepping\nfrom flatgrpo import config\nfrom flatgrpo.model import loading as models\nfrom flatgrpo.runs import versions\n"
         "settings, version = config.Config.model_validate_json(sys.argv[1]), versions.Version()\n"
         "model = models.load_weights(settings.model.name, torch.float32)\n"
         "for number in range(1, 101):\n"

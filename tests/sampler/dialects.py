@@ -9,10 +9,10 @@ from tokenizers.models import BPE
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 import infer
-from config import load_config
-from modeling import models
-from sampler import rows, sampling
-from sampler.task import load_task
+from flatgrpo.config import load_config
+from flatgrpo.engine import rows, sampling
+from flatgrpo.model import loading as models
+from flatgrpo.task import load_task
 
 import tiny
 

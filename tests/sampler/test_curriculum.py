@@ -14,13 +14,13 @@ import pytest
 import torch
 from pytest import approx
 
-from config import Config, load_config
-from prompting import mixing, prompts, tables
-from runfolder import outcomes, resume, rollouts, storage
-from runfolder.versions import Version
-from sampler import curriculum, records
-from sampler.task import load_task
-from support.utils import UserError
+from flatgrpo import rollouts
+from flatgrpo.config import Config, load_config
+from flatgrpo.errors import UserError
+from flatgrpo.prompts import curriculum, mixing, records, sources as prompts, tables
+from flatgrpo.runs import outcomes, resume, storage
+from flatgrpo.runs.versions import Version
+from flatgrpo.task import load_task
 
 import chatty
 import forks

@@ -11,11 +11,11 @@ from typing import Literal
 import pytest
 from pytest import approx
 
-from prompting import prompts, toolcalls
-from sampler import turns
-from support import errands
-from support.userfiles import load_function
-from support.utils import UserError
+from flatgrpo import turns, workers as errands
+from flatgrpo.chat import parsing as toolcalls
+from flatgrpo.errors import UserError
+from flatgrpo.prompts import sources as prompts
+from flatgrpo.user_code import load_function
 
 import chatty
 import textbook

@@ -8,7 +8,7 @@ import pytest
 from pytest import approx
 
 import infer
-from support.utils import UserError
+from flatgrpo.errors import UserError
 
 import chatty
 import textbook

@@ -12,12 +12,11 @@ import pytest
 from pytest import approx
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from runfolder import best, evaluated, resume
-from runfolder.versions import Version
-from sampler import heldout
-from support import texts
-from support.utils import UserError
-from viewer import pairs
+from flatgrpo import heldout, texts
+from flatgrpo.errors import UserError
+from flatgrpo.runs import best, evaluated, resume
+from flatgrpo.runs.versions import Version
+from flatgrpo.viewer import pairs
 
 import chatty
 import tiny

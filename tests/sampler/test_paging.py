@@ -9,17 +9,23 @@ from functools import cache
 import numpy as np
 import pytest
 import torch
-from hypothesis import example, given
-from hypothesis import strategies as st
+from hypothesis import example, given, strategies as st
 from pytest import approx
 from torch.overrides import TorchFunctionMode
 
 import infer
-from config import CompactionConfig, Config, InferConfig
-from modeling import layers, models
-from runfolder import resume
-from sampler import decoding, pages, passes, readers, sampling, scheduler
-from sampler.rows import Row, Rules
+from flatgrpo.config import CompactionConfig, Config, InferConfig
+from flatgrpo.engine import (
+    attention as readers,
+    decoding,
+    kv_cache as pages,
+    model_runner as passes,
+    sampling,
+    scheduler,
+)
+from flatgrpo.engine.rows import Row, Rules
+from flatgrpo.model import layers, loading as models
+from flatgrpo.runs import resume
 
 import chatty
 import textbook

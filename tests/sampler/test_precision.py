@@ -5,12 +5,12 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from config import InferConfig
-from modeling import attention, models
-from runfolder.rollouts import Row
-from sampler import sampling
-from trainer import segments
-from trainer.batches import make_batch
+from flatgrpo.config import InferConfig
+from flatgrpo.engine import sampling
+from flatgrpo.model import attention, loading as models
+from flatgrpo.rollouts import Row
+from flatgrpo.trainer import forward_backward as segments
+from flatgrpo.trainer.batch import make_batch
 
 import textbook
 import tiny

@@ -2,11 +2,11 @@ import re
 
 import report
 import run
-from config import load_config
-from prompting import prompts, transcript
-from runfolder import rollouts
-from sampler import episodes, preview
-from sampler.task import load_task
+from flatgrpo import episode as episodes, preview, rollouts
+from flatgrpo.chat import transcript
+from flatgrpo.config import load_config
+from flatgrpo.prompts import sources as prompts
+from flatgrpo.task import load_task
 
 import tiny
 

@@ -7,13 +7,13 @@ import pytest
 import torch
 from pytest import approx
 
-from config import InferConfig
-from modeling import layers, models
-from runfolder.rollouts import Row
-from sampler import decoding, passes, sampling
-from support.utils import UserError
-from trainer import segments
-from trainer.batches import make_batch
+from flatgrpo.config import InferConfig
+from flatgrpo.engine import decoding, model_runner as passes, sampling
+from flatgrpo.errors import UserError
+from flatgrpo.model import layers, loading as models
+from flatgrpo.rollouts import Row
+from flatgrpo.trainer import forward_backward as segments
+from flatgrpo.trainer.batch import make_batch
 
 import textbook
 import tiny

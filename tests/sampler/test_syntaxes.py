@@ -8,8 +8,8 @@ import time
 import pytest
 
 import infer
-from prompting import chat, toolcalls
-from support.utils import UserError
+from flatgrpo.chat import parsing as toolcalls, rendering as chat
+from flatgrpo.errors import UserError
 
 import dialects
 from dialects import GLM, HARMONY, LLAMA, QWEN, QWEN_APART

@@ -9,7 +9,7 @@ from tokenizers import Tokenizer, decoders, pre_tokenizers
 from tokenizers.models import BPE
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from prompting import templates, toolcalls
+from flatgrpo.chat import parsing as toolcalls, templates
 
 import chatty
 import tiny

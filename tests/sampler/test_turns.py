@@ -7,9 +7,9 @@ from tokenizers import Tokenizer, decoders, pre_tokenizers
 from tokenizers.models import BPE
 from transformers import PreTrainedTokenizerFast
 
-from config import Config
-from prompting import chat, toolcalls, transcript
-from support.utils import UserError
+from flatgrpo.chat import parsing as toolcalls, rendering as chat, transcript
+from flatgrpo.config import Config
+from flatgrpo.errors import UserError
 
 import chatty
 import textbook

@@ -14,12 +14,12 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig, TopKLogitsWarper, TopPLogitsWarper
 
 import infer
-from config import load_config
-from runfolder import versions
-from runfolder.versions import Version
-from sampler import engines, sampling
-from sampler.task import load_task
-from support.utils import UserError
+from flatgrpo.config import load_config
+from flatgrpo.engine import engines, sampling
+from flatgrpo.errors import UserError
+from flatgrpo.runs import versions
+from flatgrpo.runs.versions import Version
+from flatgrpo.task import load_task
 
 import chatty
 import forks
@@ -100,7 +100,7 @@ def test_evaluation_under_torchrun_is_refused(tmp_path, monkeypatch):
 
 @pytest.mark.skipif(INSTALLED, reason="needs an environment without vLLM")
 def test_without_vllm_the_example_names_the_extra(model_folder, tmp_path):
-    result = tiny.script("examples/vllm_sampler.py", tiny.write_config(tmp_path, model_folder()), check=False)
+    result = tiny.script("infer.py", tiny.write_config(tmp_path, model_folder()), *VLLM, check=False)
     assert result.returncode == 1 and ".[vllm]" in result.stdout and "Traceback" not in result.stdout
 
 
@@ -196,7 +196,7 @@ def test_the_example_serves_a_trainer_that_knows_nothing_of_it(tmp_path):
     save_file(tensors, path, {"format": "pt"})
     flags = [tiny.write_config(tmp_path, tmp_path / "model"), *SMALL, "--infer.max_staleness", "0"]
     (tmp_path / "rewards.py").write_text("def count_a(completion_ids, **_): return list(map(sum, completion_ids))")
-    forks.finish([*forks.start_ranks(1, "train.py", *flags), forks.start("examples/vllm_sampler.py", *flags)])
+    forks.finish([*forks.start_ranks(1, "train.py", *flags), forks.start("infer.py", *flags, *VLLM)])
     metrics = tiny.read_metrics(tmp_path / "out")
     assert [m["grad_norm"] > 0 and m["mismatch_kl_no_lag"] < 1e-8 for m in metrics] == [True] * 3
 

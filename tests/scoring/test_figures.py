@@ -10,12 +10,12 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 
-from runfolder import rollouts
-from scoring import rewards
-from scoring.calls import Instances
-from scoring.retries import OnError
-from scoring.rewards import Reward
-from support.utils import UserError
+from flatgrpo import rollouts
+from flatgrpo.errors import UserError
+from flatgrpo.rewards import scoring as rewards
+from flatgrpo.rewards.calls import Instances
+from flatgrpo.rewards.retries import OnError
+from flatgrpo.rewards.scoring import Reward
 
 import tiny
 
@@ -154,7 +154,7 @@ def test_a_datasets_own_columns_are_not_replaced_or_taken_for_instances():
 STUCK = f"""
 import sys, threading
 from pathlib import Path
-from scoring import calls, deadline, rewards
+from flatgrpo.rewards import calls; from flatgrpo import deadline; from flatgrpo.rewards import scoring as rewards
 deadline.GRACE_SECONDS = 0
 def judge(completions, environments):
     return [sum(range(10**12)) if text == "bad" else 1 for text in completions]

@@ -5,11 +5,10 @@ import re
 
 import pytest
 
-from config import Config, Source
-from prompting import tables
-from scoring import graders
-from support import gym
-from support.utils import UserError
+from flatgrpo.config import Config, Source
+from flatgrpo.errors import UserError
+from flatgrpo.prompts import tables
+from flatgrpo.rewards import graders, gym
 
 import tiny
 

@@ -2,7 +2,7 @@ import time
 
 import pytest
 
-from scoring import graders, math_answers
+from flatgrpo.rewards import graders, math_answers
 
 # Either of a pair may be the gold.
 SAME = [

@@ -7,10 +7,10 @@ from collections import Counter
 
 import pytest
 
-from scoring import rewards
-from scoring.retries import OnError
-from scoring.rewards import Reward
-from support.utils import UserError
+from flatgrpo.errors import UserError
+from flatgrpo.rewards import scoring as rewards
+from flatgrpo.rewards.retries import OnError
+from flatgrpo.rewards.scoring import Reward
 
 BATCH = {"prompts": ["p", "p", "q", "q"], "completions": ["1", "2", "bad", "4"]}
 

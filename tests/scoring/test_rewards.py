@@ -11,10 +11,10 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForSequenceClassification
 
-from config import RewardConfig
-from scoring import rewards
-from scoring.rewards import Reward
-from support.utils import UserError
+from flatgrpo.config import RewardConfig
+from flatgrpo.errors import UserError
+from flatgrpo.rewards import scoring as rewards
+from flatgrpo.rewards.scoring import Reward
 
 import tiny
 
@@ -256,7 +256,7 @@ def test_a_function_that_ends_its_process_is_named():
 @pytest.mark.skipif(sys.platform != "linux", reason="elsewhere SIGIO does not end a process")
 def test_a_helper_stuck_in_arithmetic_dies_with_its_parent_and_so_does_what_it_started():
     code = (
-        "import subprocess\nfrom scoring import forked\n"
+        "import subprocess\nfrom flatgrpo import forked\n"
         "def stuck(n):\n    subprocess.Popen(['sleep', '60']); print(flush=True); return n ** n ** n\n"
         "forked.call_each(stuck, [9], 60, 1)"
     )

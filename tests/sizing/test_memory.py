@@ -11,17 +11,26 @@ from pytest import approx
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import run
-from config import Config, InferConfig, load_config
-from modeling import attention, models
-from runfolder import storage
-from runfolder.rollouts import Limits
-from sampler import decoding, engines, pages, passes, readers, sampling, vllm_engine
-from sizing import estimate, facts, footprint, plan
-from sizing.estimate import Job
-from sizing.facts import Facts
-from support.utils import UserError, write_json
-from trainer import backward, context, loading, optimize, room, segments
-from trainer.ranks import World
+from flatgrpo.config import Config, InferConfig, load_config
+from flatgrpo.engine import (
+    attention as readers,
+    decoding,
+    engines,
+    kv_cache as pages,
+    model_runner as passes,
+    sampling,
+    vllm as vllm_engine,
+)
+from flatgrpo.errors import UserError
+from flatgrpo.files import write_json
+from flatgrpo.memory import estimate, facts, footprint, plan
+from flatgrpo.memory.estimate import Job
+from flatgrpo.memory.facts import Facts
+from flatgrpo.model import attention, loading as models
+from flatgrpo.rollouts import Limits
+from flatgrpo.runs import storage
+from flatgrpo.trainer import attention as context, backward, forward_backward as segments, loading, optimize, room
+from flatgrpo.trainer.distributed import World
 
 import forks
 import stepping
@@ -287,14 +296,24 @@ HUGE = "torch.empty(2**60, dtype=torch.uint8)"
     [
         (
             "train.py",
-            "modeling.models.load_whole",
+            "flatgrpo.model.loading.load_whole",
             "bytearray(2**60)",
             "memory while loading the models. Set lora.rank",
         ),
-        ("train.py", "modeling.head.token_scores", HUGE, "memory in a pass. Lower train.segment_len (now 77)."),
+        (
+            "train.py",
+            "flatgrpo.model.lm_head.token_scores",
+            HUGE,
+            "memory in a pass. Lower train.segment_len (now 77).",
+        ),
         ("train.py", "torch.optim.AdamW._init_group", "raise torch.OutOfMemoryError", "GPU memory for the optimizer's"),
-        ("train.py", "runfolder.weights.finish", HUGE, "memory while writing the final model."),
-        ("infer.py", "sampler.pages._resize", HUGE, "memory while sampling. Lower infer.cache_gb (now 0.5) or"),
+        ("train.py", "flatgrpo.runs.weights.finish", HUGE, "memory while writing the final model."),
+        (
+            "infer.py",
+            "flatgrpo.engine.kv_cache._resize",
+            HUGE,
+            "memory while sampling. Lower infer.cache_gb (now 0.5) or",
+        ),
     ],
 )
 def test_running_out_of_memory_gives_one_message(model_folder, tmp_path, script, where, fault, message):

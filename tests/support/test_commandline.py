@@ -2,8 +2,8 @@ import re
 
 import pytest
 
-from config import load_config
-from support.utils import UserError
+from flatgrpo.config import load_config
+from flatgrpo.errors import UserError
 
 TWO = '[{"name": "a", "path": "x"}, {"name": "b", "path": "y"}]'
 

@@ -8,8 +8,8 @@ import torch
 from test_segments import varlen_twin
 from torch.nn.attention import varlen
 
-from support.utils import UserError
-from trainer import flash
+from flatgrpo.errors import UserError
+from flatgrpo.trainer import flash
 
 import tiny
 

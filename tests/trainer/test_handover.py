@@ -10,12 +10,12 @@ import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForImageTextToText
 
-from config import Config
-from modeling import lora, models, saving
-from runfolder import versions, weights
-from runfolder.versions import Version
-from trainer import publishing
-from trainer.ranks import World
+from flatgrpo.config import Config
+from flatgrpo.model import export as saving, loading as models, lora
+from flatgrpo.runs import versions, weights
+from flatgrpo.runs.versions import Version
+from flatgrpo.trainer import publishing
+from flatgrpo.trainer.distributed import World
 
 import forks
 import pictured
@@ -24,7 +24,7 @@ import tiny
 # Each write stands still until the loop has come to wait for it, and then gives a hasty update the time to land.
 SLOW = """
 import threading, time
-from trainer import checkpoint, handover, publishing
+from flatgrpo.trainer import checkpoint; from flatgrpo.trainer import weight_sync as handover; from flatgrpo.trainer import publishing
 waiting, wait = threading.Event(), handover.Handover.wait
 
 def waits(self):
@@ -108,7 +108,7 @@ def test_sharded_ranks_each_write_some_layers_and_together_all_that_came_in(mode
     save_file(before | extra, base / "model.safetensors", {"format": "pt"})
     noting = f"""
 import os
-from modeling import saving
+from flatgrpo.model import export as saving
 def write_file(layout, file, whole, folder, write=saving.write_file):
     with open(r"{tmp_path}/rank" + os.environ["RANK"], "a") as notes:
         print(file, file=notes)

@@ -10,13 +10,13 @@ import pytest
 import torch
 from pytest import approx
 
-from config import Config, check_training
+from flatgrpo.config import Config, check_training
+from flatgrpo.errors import UserError
+from flatgrpo.model import loading as models
+from flatgrpo.rollouts import Limits
+from flatgrpo.trainer import backward, loss_terms as terms, token_export
+from flatgrpo.trainer.forward_backward import Policy
 from loss import grpo_loss
-from modeling import models
-from runfolder.rollouts import Limits
-from support.utils import UserError
-from trainer import backward, terms, token_export
-from trainer.segments import Policy
 
 import stepping
 import textbook

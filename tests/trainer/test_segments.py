@@ -5,15 +5,21 @@ from functools import cache, partial
 
 import pytest
 import torch
-from hypothesis import assume, given
-from hypothesis import strategies as st
+from hypothesis import assume, given, strategies as st
 
-from config import Config
-from modeling import attention, head, models
-from runfolder.rollouts import Limits
-from support.utils import UserError
-from trainer import backward, context, flash, optimize, packing, segments
-from trainer.segments import Policy
+from flatgrpo.config import Config
+from flatgrpo.errors import UserError
+from flatgrpo.model import attention, lm_head as head, loading as models
+from flatgrpo.rollouts import Limits
+from flatgrpo.trainer import (
+    attention as context,
+    backward,
+    flash,
+    forward_backward as segments,
+    optimize,
+    prefix_tree as packing,
+)
+from flatgrpo.trainer.forward_backward import Policy
 
 import stepping
 import textbook

@@ -9,11 +9,11 @@ from safetensors.torch import load_file, save_file
 from torch.multiprocessing.reductions import StorageWeakRef
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from config import Config
-from modeling import attention, embeddings, lora, models, probe, stored, vision
-from support.utils import UserError
-from trainer import loading, sharding
-from trainer.ranks import World
+from flatgrpo.config import Config
+from flatgrpo.errors import UserError
+from flatgrpo.model import attention, embeddings, loading as models, lora, meta_init as stored, probe, vision
+from flatgrpo.trainer import loading, sharding
+from flatgrpo.trainer.distributed import World
 
 import pictured
 import tiny
@@ -124,9 +124,9 @@ def test_the_probe_holds_the_embeddings_and_one_layer_at_a_time(tmp_path, monkey
 
 RANKS = """
 import json, sys, torch
-from config import Config
-from modeling import attention
-from trainer import loading, ranks
+from flatgrpo.config import Config
+from flatgrpo.model import attention
+from flatgrpo.trainer import loading; from flatgrpo.trainer import distributed as ranks
 
 world, found = ranks.join(), []
 for settings in json.loads(sys.argv[2]):

@@ -9,11 +9,13 @@ import numpy as np
 import pyarrow.parquet as pq
 import pytest
 
-from config import Config
+from flatgrpo import rollouts
+from flatgrpo.config import Config
+from flatgrpo.errors import UserError
+from flatgrpo.files import write_json
+from flatgrpo.runs import evaluated
+from flatgrpo.viewer import pairs, runs, variety
 from report import read_config, read_evals, step_groups
-from runfolder import evaluated, rollouts
-from support.utils import UserError, write_json
-from viewer import pairs, runs, variety
 
 import browser
 import pictured

@@ -1,0 +1,1 @@
+"""The inference engine, which samples tokens for requests."""

@@ -1,0 +1,1 @@
+"""How much memory each side needs, and how the two divide a device."""

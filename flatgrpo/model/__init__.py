@@ -1,0 +1,1 @@
+"""What we ask of a transformers model: loading it, running its layers, its images, adapters and export."""

@@ -1,0 +1,67 @@
+"""Score texts or conversations with a Hugging Face sequence classifier, for the `reward_model` reward."""
+
+from functools import cache
+from typing import Any
+
+import torch
+from transformers import AutoModelForSequenceClassification as AutoClassifier
+
+from flatgrpo.errors import UserError
+from flatgrpo.model import loading as models
+
+BATCH_TOKENS = 4096
+
+
+@torch.no_grad()
+def judge(name: str, samples: list[Any], label: str, truncate: bool) -> list[float]:
+    model, tokenizer = _load(name)
+    labels = [model.config.id2label[index] for index in range(model.config.num_labels)]
+    if len(labels) > 1 and label not in labels:
+        raise UserError(f'"{name}" has the labels {", ".join(labels)}. Name the good one as label in rewards.kwargs.')
+    limit = min(tokenizer.model_max_length, models.context_length(model.config) or 10**9)
+    rows = [_encode(sample, tokenizer, limit if truncate else None) for sample in samples]
+    longest = max(map(len, rows), default=1)
+    if longest > limit:
+        raise UserError(
+            f'A sample has {longest} tokens, and "{name}" reads {limit}. Lower infer.max_new_tokens, or set '
+            "truncate = true in rewards.kwargs to drop the start of such samples."
+        )
+    # A decoder finds its last token by the pad id in its own config. Without one, it takes a row at a time.
+    pad = model.config.get_text_config().pad_token_id
+    size = 1 if pad is None or pad < 0 else max(1, BATCH_TOKENS // longest)
+    scores = []
+    for first in range(0, len(rows), size):
+        batch = [torch.tensor(row, device=model.device) for row in rows[first : first + size]]
+        ids = torch.nn.utils.rnn.pad_sequence(batch, batch_first=True, padding_value=pad or 0)
+        mask = torch.nn.utils.rnn.pad_sequence([torch.ones_like(row) for row in batch], batch_first=True)
+        logits = model(input_ids=ids, attention_mask=mask).logits.float()
+        scores += (logits.softmax(-1)[:, labels.index(label)] if len(labels) > 1 else logits[:, 0]).tolist()
+    return scores
+
+
+def _encode(sample: Any, tokenizer: Any, limit: int | None) -> list[int]:
+    if isinstance(sample, list):  # a classifier gets no images
+        sample = [message | {"content": _text(message.get("content"))} for message in sample]
+    templated = isinstance(sample, list) and bool(tokenizer.chat_template)
+    if templated:
+        sample = tokenizer.apply_chat_template(sample, tokenize=False)
+    elif isinstance(sample, list):
+        sample = "\n".join(message.get("content") or "" for message in sample)
+    options = {"add_special_tokens": not templated, "truncation": bool(limit), "max_length": limit, "verbose": False}
+    return tokenizer(sample, **options)["input_ids"]
+
+
+def _text(content: Any) -> Any:
+    return "".join(part.get("text", "") for part in content) if isinstance(content, list) else content
+
+
+@cache
+def _load(name: str) -> tuple[Any, Any]:
+    device, dtype = ("cuda", "auto") if torch.cuda.is_available() else ("cpu", "float32")
+    way_out = "Set model in rewards.kwargs to a sequence classifier with safetensors weights."
+    model, report = models.from_pretrained(AutoClassifier, name, way_out, dtype=dtype, **models.SAFETENSORS)
+    if report["missing_keys"]:  # they would be random
+        raise UserError(f'The reward model "{name}" lacks weights ({min(report["missing_keys"])}). {way_out}')
+    tokenizer = models.load_tokenizer(name)
+    tokenizer.truncation_side = "left"
+    return model.to(device).eval(), tokenizer

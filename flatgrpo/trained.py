@@ -1,0 +1,54 @@
+"""What each row of a step was trained with, for the report and for whoever asks later. See docs/formats.md."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from flatgrpo.errors import UserError, brief
+from flatgrpo.files import atomic, step_name
+from flatgrpo.summaries import Summary
+
+
+def path(output_dir: Path, step: int) -> Path:
+    return output_dir / "trained" / step_name(step) / "rows.parquet"
+
+
+def table(rows: list[Summary], terms: list[str]) -> pa.Table:
+    """One row for each of the step's, in the order of its parts."""
+    samples = [row.sample for row in rows]
+    advantages = [
+        np.ravel(s.columns["advantages"]).astype(float) if "advantages" in s.columns else None for s in samples
+    ]
+    columns = {"advantages": pa.array(advantages, pa.list_(pa.float64()))}
+    for term in terms:
+        columns[f"tokens_{term}"] = pa.array([s.terms.get(term, (0, None))[0] for s in samples], pa.int64())
+        columns[f"weight_{term}"] = pa.array([s.terms.get(term, (0, None))[1] for s in samples], pa.float64())
+    return pa.table(columns)
+
+
+def write(output_dir: Path, step: int, used: pa.Table) -> None:
+    with atomic(path(output_dir, step)) as temporary, temporary.open("wb") as file:
+        pq.write_table(used, file)
+
+
+def restore(output_dir: Path, step: int, rows: list[Summary]) -> bool:
+    """Give the rows their stored advantages and terms. False if the step has no record."""
+    if not (file := path(output_dir, step)).exists():
+        return False
+    try:
+        with pq.ParquetFile(file.absolute()) as opened:
+            stored: list[dict[str, Any]] = opened.read().to_pylist()
+    except pa.ArrowException as error:
+        raise UserError(f"Cannot read {file} ({brief(error)}). Move it away to compute the advantages anew.") from None
+    if len(stored) != len(rows):
+        raise UserError(f"This step trained on {len(stored)} rows, and its rollout files now hold {len(rows)}.")
+    for row, used in zip(rows, stored, strict=True):
+        row.sample.columns.pop("advantages", None)
+        if values := used.pop("advantages"):
+            row.sample.columns["advantages"] = values[0] if len(values) == 1 else np.array(values)
+        terms = [name.removeprefix("tokens_") for name in used if name.startswith("tokens_")]
+        row.sample.terms = {term: (used[f"tokens_{term}"], used[f"weight_{term}"]) for term in terms}
+    return True

@@ -1,0 +1,1 @@
+"""From a step's samples to new weights."""
