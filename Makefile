@@ -2,6 +2,9 @@ PYTHON ?= python3
 CONFIG ?= configs/quickstart.toml
 BIN := .venv/bin
 
+# An earlier release put this start-up hook into .venv. It imports a folder that is gone.
+$(shell rm -f .venv/lib/*/site-packages/flatgrpo-checkout.pth)
+
 .PHONY: run test setup imports
 
 # make run CONFIG=configs/sentiment.toml ARGS="--seed 1"
