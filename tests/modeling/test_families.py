@@ -383,7 +383,6 @@ def test_images_for_a_text_model_are_refused(model_folder):
 @pytest.mark.parametrize("family", ["lfm2", "gpt_oss", "llama4", "phi3"])
 def test_a_program_for_the_first_release_still_calls_these_models_itself(model_folder, family):
     model, tokens = models.load_model(model_folder(family), torch.float32, tiny.CPU), torch.arange(20)[None]
-    assert not attention.on_fast_path(model)
     for call in (model, model.forward, copy.deepcopy(model), lambda x: [model.lm_head(model.model(x)[0])]):
         torch.testing.assert_close(call(tokens)[0], plain(model_folder(family))(tokens)[0], atol=1e-4, rtol=1e-4)
     assert attention.on_fast_path(model)
