@@ -1,0 +1,147 @@
+"""What all engines have in common: requests go in with `submit`, and come back finished from `step`.
+
+    engine.submit(Request(prompt_ids, SamplingParams(temperature=0.7), draw_uniforms(seed, 1, 256)[0]))
+    while engine.busy:
+        for request in engine.step():
+            print(request.ids, request.logprobs)
+
+A request brings its own random numbers, so its tokens do not depend on what else is running, up to rounding.
+"""
+
+from collections import deque
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from transformers import PreTrainedTokenizerBase
+
+from flatgrpo import compaction
+from flatgrpo.config import CompactionConfig, Config
+from flatgrpo.errors import UserError
+from flatgrpo.runs.versions import Version
+
+NO_COMPACTION = CompactionConfig()
+NO_SUPPORT_SIZES = (
+    "Training with infer.top_k or infer.top_p needs the number of tokens that each draw kept, which only our own "
+    'engine reports. Set infer.engine to "hf", or remove both. eval.top_k and eval.top_p may stay.'
+)
+
+
+@dataclass(frozen=True)
+class SamplingParams:
+    temperature: float = 1.0  # 0 is greedy
+    top_k: int = 0
+    top_p: float = 1.0
+    stop: tuple[str, ...] = ()  # strings that end a completion, and stay in it
+
+
+@dataclass(eq=False)
+class Request:
+    """One call to the model. The engine fills in the fields from `ids` on."""
+
+    prompt_ids: list[int]
+    params: SamplingParams
+    uniforms: NDArray[np.float32]  # in [0, 1), one for each token that it may sample
+    images: tuple[bytes, ...] = ()  # the files of the prompt's images
+    session: Hashable = None  # the same for all calls of a conversation; see `Engine.end_session`
+    window_start: int | None = None  # compaction evicts nothing before this position; None is the end of the prompt
+
+    ids: list[int] = field(default_factory=list)  # as sampled, the stop token included
+    logprobs: list[float] = field(default_factory=list)
+    support_sizes: list[int] = field(default_factory=list)  # how many tokens top-k and top-p left; empty without them
+    evictions: list[dict[str, int]] = field(default_factory=list)  # those within the prompt too
+    finish_reason: str = ""  # "stop" or "length"; empty until then
+
+    @property
+    def protected(self) -> int:
+        """How many tokens at the start are never evicted."""
+        return self.window_start or len(self.prompt_ids)
+
+
+def draw_uniforms(seed: Sequence[int], group_size: int, max_new_tokens: int) -> NDArray[np.float32]:
+    """The random numbers of a group's requests, [group_size, max_new_tokens]. Resuming a run relies on this layout."""
+    return np.random.default_rng(seed).random((group_size, max_new_tokens), np.float32)
+
+
+class Engine:
+    """The queue and the stopping rules. `PagedEngine`, `HFEngine` and `VLLMEngine` each add a `step`.
+
+    Use an engine from one thread at a time.
+    """
+
+    model: Any = None  # the HF model, if the engine has one
+
+    def __init__(
+        self, tokenizer: PreTrainedTokenizerBase, end_tokens: set[int], window: CompactionConfig = NO_COMPACTION
+    ) -> None:
+        self.tokenizer = tokenizer
+        self.end_tokens = end_tokens
+        self.window = window
+        self.waiting: deque[Request] = deque()
+        self.running: dict[Any, Any] = {}  # what each engine keeps about the requests that it has started
+        self.sessions: set[Hashable] = set()  # those that have finished a call
+
+    @property
+    def busy(self) -> bool:
+        return bool(self.waiting or self.running)
+
+    def submit(self, request: Request) -> None:
+        if request.session in self.sessions:  # a next turn goes first, while the cache still holds its context
+            self.waiting.appendleft(request)
+        else:
+            self.waiting.append(request)
+
+    def step(self) -> list[Request]:
+        """Make progress on the requests, and return those that have finished."""
+        raise NotImplementedError
+
+    def load_weights(self, version: Version, config: Config) -> bool:
+        """Take up a published version. False if it was pruned meanwhile: load a newer one before sampling."""
+        raise NotImplementedError
+
+    def end_session(self, session: Hashable) -> None:
+        """Say that a conversation is over. Until then, the engine tries to keep its last call in the cache."""
+        self.sessions.discard(session)
+
+    def take_metrics(self) -> dict[str, float]:
+        """The engine's metrics since this was last called."""
+        return {}
+
+    def release_memory(self) -> None:
+        """Free the cache of an idle engine. The next request allocates it again."""
+
+    def add_token(self, request: Request, token: int, logprob: float, support_size: float = 0) -> bool:
+        """Record a sampled token, and return whether it finishes the request."""
+        if not logprob > -np.inf:
+            raise UserError(
+                "The model's logits are not finite. If training diverged, move the newest checkpoint away, "
+                "to go back to the one before, and lower train.lr."
+            )
+        request.ids.append(token)
+        request.logprobs.append(logprob)
+        if support_size:
+            request.support_sizes.append(int(support_size))
+
+        if token in self.end_tokens or self._ends_with_stop_string(request):
+            request.finish_reason = "stop"
+        elif len(request.ids) == len(request.uniforms):
+            request.finish_reason = "length"
+        else:
+            return False
+        evictable = len(request.prompt_ids) + len(request.ids) - request.protected
+        request.evictions = compaction.schedule(
+            request.protected, evictable, self.window.window_size, self.window.stride
+        )
+        if request.session is not None:
+            self.sessions.add(request.session)
+        return True
+
+    def _ends_with_stop_string(self, request: Request) -> bool:
+        if not request.params.stop:
+            return False
+        # A token is a byte or more, and decoding may drop the leading space of the first token that it is given.
+        tail = max(len(string.encode()) for string in request.params.stop) + 1
+        text = self.tokenizer.decode(request.ids[-tail:], clean_up_tokenization_spaces=False)
+        return any(string in text for string in request.params.stop)
