@@ -1,0 +1,2 @@
+def go_on(messages):
+    return "go on"
