@@ -5,7 +5,7 @@ BIN := .venv/bin
 # An earlier release put this start-up hook into .venv. It imports a folder that is gone.
 $(shell rm -f .venv/lib/*/site-packages/flatgrpo-checkout.pth)
 
-.PHONY: run test setup imports
+.PHONY: run test setup imports docs
 
 # make run CONFIG=configs/sentiment.toml ARGS="--seed 1"
 run: .venv/requirements.txt
@@ -19,6 +19,9 @@ test: imports
 	$(BIN)/mypy --num-workers 2
 	$(BIN)/python -m compileall -q -x '\.venv|outputs' . # the tests start hundreds of processes
 	$(BIN)/pytest -n 2 --dist worksteal
+
+docs: .venv/requirements.txt
+	PYTHONPATH=. $(BIN)/python tests/settings_page.py > docs/configuration.md
 
 # Which file may import which: the contracts are in pyproject.toml.
 imports: .venv/requirements-dev.txt

@@ -12,37 +12,19 @@ import os
 import sys
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from flatgrpo import launch as processes
-from flatgrpo.config import QUICKSTART, Config, check_sampling, check_training, file_and_flags, load_config
+from flatgrpo.config import Config, check_sampling, check_training, file_and_flags, load_config
 from flatgrpo.errors import UserError, log
 from flatgrpo.files import atomic
+from flatgrpo.flags import config_text
 from flatgrpo.launch import Child
-from flatgrpo.notebook import Result, launch
-from flatgrpo.notebook_settings import settings_from
+from flatgrpo.notebook import run as run  # for notebooks
 from flatgrpo.runs import borrowed, model_card as card, resume, storage, trackers
 
 HERE = Path(__file__).parent
 CLOSE_SECONDS = 30  # for a sampler that is stopped to close its environments
 CHECKED, ROWS = "FLATGRPO_CHECKED", "FLATGRPO_ROWS"  # in the environment: what the checks found
-
-
-def run(
-    config: str | Path | dict[str, Any] = QUICKSTART,
-    rewards: Any = None,
-    dataset: Any = None,
-    eval_dataset: Any = None,
-    **overrides: Any,
-) -> Result:
-    """Do what this script does, and return the metrics and the model's path. docs/notebooks.md has more.
-
-        result = run("my.toml", rewards=[function, ("exact_match", 0.5)], dataset=rows, steps=20, train={"lr": 1e-5})
-
-    An interrupt saves a checkpoint before it raises KeyboardInterrupt, and the same call resumes.
-    A failure raises UserError with its cause.
-    """
-    return launch(HERE / "run.py", settings_from(config, rewards, dataset, eval_dataset, overrides))
 
 
 def divide_hardware(config: Config, cores: int, gpus: list[str]) -> tuple[dict[str, str], list[dict[str, str]]]:
@@ -130,7 +112,7 @@ def main() -> int:
     for worker, environment in enumerate(samplers):
         script, which = str(HERE / "infer.py"), f"--worker={worker}"
         again = [script, str(copy.absolute()), *flags, which]
-        children.append(Child(f"sampler {worker}", [script, *settings, which], environment, again, grace))
+        children.append(Child(f"sampler {worker}", [script, *settings, which], environment, again))
     with storage.claim(config.output_dir, "launcher"):
         # The trainer does this too, but by then the samplers could have taken up weights that it abandons.
         with storage.claim(config.output_dir, "trainer"):
@@ -138,8 +120,8 @@ def main() -> int:
         with trackers.following(config, progress):  # also a finished run may have something left to send
             if progress:
                 with atomic(copy) as temporary:
-                    temporary.write_bytes(file.read_bytes())
-            if not (status := processes.supervise(children) if progress else 0):
+                    temporary.write_text(config_text(file), encoding="utf-8")
+            if not (status := processes.supervise(children[0], children[1:], grace) if progress else 0):
                 card.write(config.output_dir, only_if_incomplete=True)
             return status
 

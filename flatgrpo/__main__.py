@@ -13,72 +13,57 @@ Several ranks without `run`: torchrun --nproc-per-node N -m flatgrpo train CONFI
 These configs are built in. A file of the same name under the working directory comes first.
 """
 
-import json
 import runpy
 import shutil
 import sys
-import tomllib
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
-PACKAGE = Path(__file__).parent  # the wheel holds this file as flatgrpo/__main__.py
-TAKE_A_CONFIG = ("run", "train", "infer", "eval")
-BUILT_IN = sorted(f"configs/{path.name}" for path in PACKAGE.glob("configs/*.toml"))
+from flatgrpo import INSTALLED, PACKAGE, ROOT, SCRIPTS
+
+COMMANDS = ("run", "train", "infer", "eval", "report", "repetition")
 
 
 def main() -> None:
     command, *words = sys.argv[1:] or ["--help"]
     if command in ("-h", "--help") or (command == "init" and words in (["-h"], ["--help"])):
-        print(__doc__, *BUILT_IN, sep="\n    ")
+        print(__doc__, *sorted(path.relative_to(ROOT) for path in ROOT.glob("configs/*.toml")), sep="\n    ")
     elif command == "init":
-        init(words)
-    elif command in (*TAKE_A_CONFIG, "report", "repetition"):
-        if Path(f"{command}.py").exists() and Path("loss.py").exists():
+        if len(words) != 1 or words[0].startswith("-"):
+            sys.exit("Name one folder to copy into: flatgrpo init DIR")
+        init(Path(words[0]).expanduser())
+    elif command in COMMANDS:
+        if Path(f"{command}.py").exists() and Path("loss.py").exists() and Path.cwd() != SCRIPTS:
             print(f"This is the installed {command}.py. To run this folder's: python {command}.py", file=sys.stderr)
-        sys.argv[1:] = with_built_in_config(words) if command in TAKE_A_CONFIG else words
-        runpy.run_module(f"flatgrpo.{command}", run_name="__main__", alter_sys=True)
+        sys.argv[1:] = words
+        sys.path.insert(0, str(SCRIPTS))  # as `python SCRIPT` does
+        runpy.run_path(str(SCRIPTS / f"{command}.py"), run_name="__main__")
     else:
-        sys.exit(f'There is no command "{command}". Use {", ".join(TAKE_A_CONFIG)}, report, repetition or init.')
+        sys.exit(f'There is no command "{command}". Use {", ".join(COMMANDS)} or init.')
 
 
-def with_built_in_config(words: list[str]) -> list[str]:
-    """If `words` name a built-in config or none, point at it and at its examples. The user's flags come last."""
-    name, *flags = words if words and not words[0].startswith("-") else ["configs/quickstart.toml", *words]
-    if Path(name).exists():
-        return [name, *flags]
-    if Path(name).as_posix() not in BUILT_IN:
-        sys.exit(f"There is no config {name}. Name a TOML file, or one that is built in: {', '.join(BUILT_IN)}.")
-    settings = tomllib.loads((PACKAGE / name).read_text(encoding="utf-8"))
-    return [str(PACKAGE / name), *example_flags(settings), *flags]
-
-
-def example_flags(settings: dict[str, Any], prefix: str = "--") -> Iterator[str]:
-    """An override for each setting that names a file in examples/."""
-    installed = json.dumps(f"{PACKAGE}/examples/").removesuffix('"')
-    for key, value in settings.items():
-        if isinstance(value, dict):
-            yield from example_flags(value, f"{prefix}{key}.")
-        elif '"examples/' in (text := json.dumps(value)):
-            text = text.replace('"examples/', installed)
-            yield f"{prefix}{key}={json.loads(text) if isinstance(value, str) else text}"
-
-
-def init(words: list[str]) -> None:
-    if len(words) != 1 or words[0].startswith("-"):
-        sys.exit("Name one folder to copy into: flatgrpo init DIR")
-    source, target = PACKAGE / "flat", Path(words[0]).expanduser()
-    files = [path.relative_to(source) for path in sorted(source.rglob("*")) if path.is_file() and path.suffix != ".pyc"]
-    if taken := [str(name) for name in files if (target / name).exists() or (target / name).is_symlink()]:
-        listed = ", ".join(taken[:3]) + (f" and {len(taken) - 3} more" if len(taken) > 3 else "")
-        sys.exit(f"{target} already has {listed}. Nothing was copied. Name another folder.")
+def init(target: Path) -> None:
+    """Lay the installed files out as a clone has them."""
+    if not INSTALLED:
+        sys.exit(f"{SCRIPTS} is a clone, so its files are there to edit. Copy that folder to have another.")
+    copies = {}
+    for source in sorted(PACKAGE.rglob("*")):
+        if source.is_file() and source.suffix != ".pyc":
+            name = source.relative_to(PACKAGE)
+            if name.parts[0] == "scripts":
+                copies[source.name] = source
+            else:
+                copies[str(name) if name.parts[0] in ("configs", "examples") else f"flatgrpo/{name}"] = source
+    taken = [name for name in copies if (target / name).exists() or (target / name).is_symlink()]
+    if taken:
+        more = f" and {len(taken) - 3} more" if len(taken) > 3 else ""
+        sys.exit(f"{target} already has {', '.join(taken[:3])}{more}. Nothing was copied. Name another folder.")
     try:
-        for name in files:
-            (target / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(source / name, target / name)
+        for relative, source in copies.items():
+            (target / relative).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(source, target / relative)
     except OSError as error:
         sys.exit(f"Cannot copy into {target} ({error}). Name a folder that you can write to.")
-    print(f"Copied {len(files)} files into {target}. Edit any of them, and there run: python run.py")
+    print(f"Copied {len(copies)} files into {target}. Edit any of them, and there run: python run.py")
 
 
 if __name__ == "__main__":

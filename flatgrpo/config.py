@@ -1,4 +1,4 @@
-"""The settings of both sides, and which of them go together. docs/configuration.md describes each.
+"""The settings of both sides, and which of them go together. `make docs` writes docs/configuration.md from this file.
 
 A type here checks one setting. The functions at the end check several at once, and load nothing.
 """
@@ -19,10 +19,10 @@ from pydantic import (
     PositiveInt,
 )
 
-from flatgrpo import ROOT, flags as commandline, repeats
+from flatgrpo import flags as commandline, repeats
 from flatgrpo.errors import UserError
 
-QUICKSTART = ROOT / "configs" / "quickstart.toml"
+QUICKSTART = Path("configs/quickstart.toml")
 Text = Annotated[str, Field(min_length=1)]
 Name = Annotated[str, Field(pattern=r"^[\w.-]+$")]  # it becomes part of a metric's name
 Share = Annotated[float, Field(gt=0, le=1)]
@@ -38,128 +38,239 @@ class Section(BaseModel):
 
 
 class ModelConfig(Section):
+    """The model to train. See models.md."""
+
     name: Text
+    """Hub name or folder of a causal language model, which may take images, with safetensors weights. Remote code is
+    never run."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    """The compute type: `"float32"`, `"bfloat16"`, or `"auto"` for bfloat16 where the GPU or CPU has instructions for
+    it."""
     quantize: Literal["", "nf4", "int8"] = ""
+    """`"nf4"` or `"int8"`: train LoRA adapters on a quantised base."""
     processor_kwargs: dict[str, Any] = {}
+    """Settings of the model's image processor."""
 
 
 class Source(Section):
     """Where prompts come from."""
 
     path: str = ""
+    """A file, a folder, a hub name, `"file.py:function"` or `"reasoning-gym:task"`."""
     subset: str = ""
+    """The subset of a hub dataset."""
     split: str = ""
+    """The split, where the source has splits. Empty means `train` for training and `test` for evaluation."""
     kwargs: dict[str, Any] = {}
+    """Keyword arguments of the function or the reasoning-gym task that `path` names."""
 
 
 class NamedSource(Source):
     """One of several. Where it says nothing of how a row becomes a prompt, [data] does."""
 
     name: Name
+    """Letters, digits, `_`, `-` and `.`. It names the source's metrics."""
     path: Text
+    """As `data.path`."""
     prompt_column: Text | None = None
+    """If it is left out, `data.prompt_column` holds."""
     answer_column: Text | None = None
+    """If it is left out, `data.answer_column` holds."""
     prompt_template: str | None = None
+    """If it is left out, `data.prompt_template` holds."""
     system_prompt: str | None = None
+    """If it is left out, `data.system_prompt` holds."""
 
 
 class MixConfig(NamedSource):
+    """One `[[data.mix]]` table for each source. An `[[eval.sets]]` table has the same keys, except `weight`."""
+
     weight: Float0 = 1.0
+    """The source's share of the prompts, relative to the other weights."""
 
 
 class DataConfig(Source):
+    """The training prompts. See data.md."""
+
     mix: list[MixConfig] = []
+    """Several named sources to draw from, in place of `data.path`."""
     curriculum: str = ""
+    """Empty draws prompts evenly. `"learnable"` or `"file.py:function"` weights them by how they have gone."""
     prompt_column: Text = "prompt"
+    """The column with the prompt, as text or a list of messages."""
     answer_column: Text = "answer"
+    """The column that reward functions get as `answer`."""
     chat: bool = False
+    """Send a text prompt as a user message through the chat template."""
     system_prompt: str = ""
+    """Added to chats that have no system message. Implies `data.chat`."""
     prompt_template: str = ""
+    """Text in which each `{column}` is replaced by the row's value. It becomes the prompt."""
     bad_prompts: Literal["refuse", "skip"] = "refuse"
+    """An empty, over-long or unreadable prompt stops the run. With `"skip"` it is reported and left out. No prompt is
+    ever cut."""
     messages_column: str = ""
+    """The column with whole conversations. If it is set, they are trained on as given and nothing is sampled."""
     tools_column: str = "tools"
+    """The column with each row's tool schemas for the chat template, if the data has it. `""` ignores it."""
     image_column: str = "auto"
+    """The column with each row's images. `"auto"` takes `images` or `image`, if it holds any and the model takes them.
+    `""` ignores them."""
     max_image_pixels: PositiveInt = 25_000_000
+    """A larger image is a bad prompt."""
     chat_template_kwargs: dict[str, Any] = {}
+    """Passed to the chat template."""
     fake: bool = False
+    """Train on random tokens and rewards, with no sampler. The `infer` keys give the batch's shape."""
     fake_prompt_len: PositiveInt = 32
+    """Tokens in each fake prompt."""
 
 
 class RewardConfig(Section):
+    """One `[[rewards]]` table for each reward function. See rewards.md."""
+
     name: Text
+    """A built-in reward, or `"file.py:function"`."""
     weight: float = 1.0
+    """Its factor in the summed reward."""
     kwargs: dict[str, Any] = {}
+    """More keyword arguments for the function, such as `{ strict = true }`."""
 
 
 class ChatConfig(Section):
+    """Tools and several turns. See environments.md."""
+
     template: str = ""
+    """A Jinja file to use in place of the tokenizer's chat template."""
     tools: list[Text] = []
+    """Functions that the model may call, each as `"file.py:function"`."""
     environment: str = ""
+    """A `"file.py:function"` that supplies the next user turn."""
     max_turns: PositiveInt = 8
+    """Most assistant turns in an episode."""
     max_tokens: Int0 = 0
+    """Most tokens in an episode's context. 0 is the model's own limit."""
     concurrency: PositiveInt = 1
+    """Episodes whose tools or environment may run at once, on threads. 1 runs them on the sampler's main thread."""
     preserve_all_thinking: bool = False
+    """Keep every earlier reasoning block in the context."""
     preserve_thinking_between_tool_calls: bool = False
+    """Keep those since the last user message."""
 
 
 class EnvironmentConfig(Section):
+    """A class with state that plays the other side of each episode. See environments.md."""
+
     name: str = ""
+    """A `"file.py:Class"`, or a function that returns an instance. Each episode gets its own."""
     kwargs: dict[str, Any] = {}
+    """Keyword arguments of its constructor."""
     timeout: PositiveFloat | Literal["auto"] = "auto"
+    """Seconds for one call of a tool or a method. `"auto"` is 60 for a class, and no limit for plain functions."""
     concurrency: PositiveInt | Literal["auto"] = "auto"
+    """Calls at once. `"auto"` runs a class's episodes side by side, and is `chat.concurrency` for plain functions. 1
+    runs all on the sampler's main thread."""
     max_result_chars: PositiveInt | Literal["auto"] = "auto"
+    """A tool's result is cut to this many characters, with a notice. `"auto"` is 10,000 for a class, and no limit for
+    plain functions."""
 
 
 class InferConfig(Section):
+    """The sampler. See how-it-works.md."""
+
     prompts_per_step: PositiveInt = 8
+    """Groups in a step, over all workers."""
     group_size: PositiveInt = 8
+    """Completions for each prompt."""
     max_new_tokens: PositiveInt = 256
+    """The most tokens in one turn. Every prompt must leave this much room in the model's context."""
     temperature: PositiveFloat = 1.0
+    """Divides the logits. The model's own generation defaults are ignored."""
     top_k: Int0 = 0
+    """Sample from only so many of the likeliest tokens. 0 is all."""
     top_p: Share = 1.0
+    """Of the top k, keep the fewest tokens whose probabilities add up to this."""
     stop: list[Text] = []
+    """Stop strings. The token that completes one stays in the completion. End tokens always stop."""
     batch_size: PositiveInt = 128
+    """The most sequences that are decoded at once, whatever the group size."""
     cache_gb: Float0 = 0.0
+    """The most that a sampler's KV cache may take. 0 sizes it from the free memory."""
     compile: bool | Literal["auto"] = "auto"
+    """Use CUDA graphs on a GPU, and compile the pass of a single sequence on a CPU: `true`, `false` or `"auto"`."""
     engine: Literal["hf", "vllm"] = "hf"
+    """`"hf"` samples on the model's own code in transformers, and `"vllm"` with vLLM."""
     engine_kwargs: dict[str, Any] = {}
+    """More arguments for vLLM's `LLM`."""
     workers: PositiveInt = 1
+    """The number of samplers. They split each step's prompts."""
     max_staleness: Int0 = 1
+    """How many updates old a rollout's weights may be. At 0 the two sides take turns, and a run is on-policy and
+    reproducible."""
     resample_rounds: Int0 = 0
+    """Dynamic sampling: how often a group with equal rewards is replaced by one on a fresh prompt."""
     reward_timeout: PositiveFloat = 600.0
+    """Seconds that one call of a reward function may take."""
     reward_concurrency: PositiveInt = 16
+    """Most samples that a per-sample reward function scores at once. 1 scores in the sampler's own process, which CUDA
+    needs."""
     reward_retries: Int0 = 2
+    """How often a reward that raises or times out is tried again."""
     reward_pause: Float0 = 1.0
+    """Seconds before the first retry. It doubles for each further one, up to 300."""
     on_reward_error: Literal["stop", "invalid"] = "stop"
+    """After the last retry, `"stop"` ends the run and `"invalid"` leaves the failing samples out."""
 
 
 class TrainConfig(Section):
+    """The trainer. See how-it-works.md and scaling.md."""
+
     ranks: PositiveInt = 1
+    """The trainer's processes. For more than one, `run.py` uses torchrun."""
     optimizer: Literal["adamw", "sgd"] = "adamw"
+    """`"adamw"`, or `"sgd"` with no momentum or decay."""
     lr: Float0 = 1e-6
+    """The peak learning rate."""
     warmup_steps: Int0 = 0
+    """The steps over which the learning rate rises linearly to its peak."""
     schedule: Literal["constant", "linear", "cosine"] = "constant"
+    """`"constant"`, or a `"linear"` or `"cosine"` decay from the peak towards 0 at `steps`."""
     updates_per_batch: PositiveInt = 1
+    """Optimizer updates in a step, each on the whole batch."""
     weight_decay: Float0 = 0.0
+    """AdamW's weight decay, on all parameters."""
     max_grad_norm: Float0 = 1.0
+    """The gradient is clipped to this norm. 0 turns clipping off."""
     segment_len: PositiveInt | Literal["auto"] = 2048
+    """Most tokens in one forward pass. Lower it to save activation memory. `"auto"` is the most that fit."""
     segment_mode: Literal["exact", "detached"] = "exact"
+    """`"exact"`, or `"detached"`, which is faster but lets no gradient into earlier segments."""
     shard: bool = False
+    """Split weights, gradients and optimizer state over the ranks with FSDP2."""
     vision: bool = False
+    """Train the vision tower too."""
     max_bad_gradients: PositiveInt = 3
+    """A gradient that is not finite is skipped. This many in a row stop the run."""
     export_tokens: bool = False
+    """Write each step's per-token values to `tokens/`."""
 
 
 class TermConfig(Section):
     """One term of the loss."""
 
     function: Text = "rl"
+    """`"rl"`, `"sft"`, `"opd"` or `"file.py:function"`."""
     name: str = ""
+    """Its name in the metrics. Empty is the function's."""
     mask: Text = "completion"
+    """Its tokens: `"completion"`, `"prompt"`, `"all"` or `"file.py:function"`."""
     weight: Annotated[float | Text, Field(union_mode="left_to_right")] = "auto"
+    """A number, `"advantage"` or `"file.py:function"`. `"auto"` is 1 for `sft` and `opd`, and otherwise the
+    advantage."""
     tau: float = 1.0
+    """Factor of the advantage in the weight."""
     kwargs: dict[str, Any] = {}
+    """More keyword arguments for a function of your own."""
 
     def label(self) -> str:
         return self.name or self.function.rpartition(":")[2]
@@ -174,31 +285,57 @@ class TermConfig(Section):
 
 class OverlayConfig(TermConfig):
     function: Text
+    """As `loss.primary.function`."""
 
 
 class LossConfig(Section):
+    """The objective. See loss.md for the formulas and the published variants."""
+
     kl_coef: Float0 = 0.04
+    """The factor of the KL term. At 0 no reference model is loaded."""
     kl_clamp: Annotated[float, Field(gt=0, le=80)] = 20.0  # exp(89) overflows float32
+    """Bound on the log-ratio in the KL term, at most 80."""
     clip_low: Annotated[float, Field(ge=0, le=1)] = 0.2
+    """The ratio is clipped below at 1 minus this."""
     clip_high: Float0 = 0.2
+    """The ratio is clipped above at 1 plus this."""
     baseline: Literal["mean", "leave_one_out"] = "mean"
+    """The group's `"mean"`, or `"leave_one_out"` for the mean of the other samples."""
     scale: Literal["group", "batch", "none"] = "group"
+    """Divide advantages by the standard deviation of the `"group"`, of the `"batch"`, or by `"none"`."""
     ratio: Literal["token", "sequence"] = "token"
+    """One ratio for each `"token"`, or the geometric mean over a `"sequence"`."""
     trust_region: Literal["clip", "clamp", "probability", "none"] = "clip"
+    """PPO's `"clip"`, CISPO's `"clamp"`, DPPO's `"probability"`, or `"none"`."""
     max_probability_shift: PositiveFloat = 0.2
+    """The bound of the `"probability"` trust region."""
     normalize: Literal["token", "sequence", "constant"] = "token"
+    """`"token"` is a mean over the step's tokens, `"sequence"` a mean of each sequence's mean, and `"constant"` divides
+    by sequences times `infer.max_new_tokens`."""
     log_ratio_coef: Float0 = 0.0
+    """Factor of the squared log-ratio against the sampler."""
     importance_cap: Float0 = 0.0
+    """Bound of the truncated importance correction for sampler mismatch. 0 is off."""
     kl_cap: Float0 = 0.0
+    """Bound on each token's KL. 0 is off."""
     entropy_coef: float = 0.0
+    """Factor of the entropy bonus."""
     balance_coef: Float0 = 0.0
+    """Factor of the routers' balance loss, in a mixture of experts. 0 is off."""
     mask_truncated: bool = False
+    """Leave samples that hit the length limit out of the loss."""
     overlong_buffer: Int0 = 0
+    """Tokens before the length limit over which a penalty on the reward grows. 0 is off."""
     overlong_penalty: Float0 = 1.0
+    """The overlong penalty at the length limit."""
     whole_rows: bool = False
+    """Give an edited `grpo_loss` every row whole, for one more forward pass."""
     teacher: str = ""
+    """Hub name or folder of the teacher for an `opd` term."""
     primary: TermConfig = TermConfig()
+    """The first term of the loss."""
     overlays: list[OverlayConfig] = []
+    """More terms, each a `[[loss.overlays]]` table with the keys of `loss.primary`. `function` is required."""
 
     def terms(self) -> dict[str, TermConfig]:
         """By their keys in the settings, the primary first."""
@@ -206,22 +343,40 @@ class LossConfig(Section):
 
 
 class LoraConfig(Section):
+    """Adapters. See models.md."""
+
     rank: Int0 = 0
+    """Train LoRA adapters of this rank. 0 trains all weights."""
     alpha: PositiveFloat = 32.0
+    """An adapter's output is scaled by alpha / rank."""
     targets: list[Text] = []
+    """Names of the modules to adapt, which may include `"experts"`. Empty is the language model's inner linear
+    layers."""
     merge: bool = True
+    """Write `final/` as a whole model with the adapters merged in. Otherwise it holds the adapters."""
 
 
 class EvalConfig(Source):
+    """Held-out prompts. Without `eval.path` or `eval.sets`, nothing is evaluated. See evaluation.md."""
+
     every: Int0 = 50
+    """Steps between evaluations, beside those before the first step and after the last. 0 leaves only those two."""
     temperature: Float0 = 0.0
+    """The temperature of evaluation. 0 is greedy."""
     top_k: Int0 = 0
+    """As `infer.top_k`, for evaluation only."""
     top_p: Share = 1.0
+    """As `infer.top_p`, for evaluation only."""
     max_prompts: Int0 = 0
+    """Evaluate only this many prompts, from the start of each set. 0 is all."""
     samples: PositiveInt = 1
+    """Completions for each prompt. Above 1 it needs an `eval.temperature` above 0."""
     pass_at: list[PositiveInt] = []
+    """Each k to report pass@k for, at most `eval.samples`. Empty is 1 and `eval.samples`."""
     sets: list[NamedSource] = []
+    """Several named sources, each with its own curve, in place of `eval.path`."""
     keep_best: bool = False
+    """Keep the weights with the best held-out result in `best/`."""
 
     @property
     def on(self) -> bool:
@@ -229,43 +384,74 @@ class EvalConfig(Source):
 
 
 class CompactionConfig(Section):
+    """Evicting old tokens from the KV cache of a long completion."""
+
     window_size: Int0 = 0
+    """Most completion tokens that the sampler's cache keeps beside the prompt. 0 is off."""
     stride: Int0 = 0
+    """How many of the oldest tokens are evicted when the window is full: 1 to `compaction.window_size`."""
 
 
 class RepetitionConfig(Section):
+    """Finding completions that loop. See evaluation.md."""
+
     window: PositiveInt = repeats.WINDOW
+    """Characters in each window that `repetition_frac` scans."""
     stride: PositiveInt = repeats.STRIDE
+    """Characters between windows, at most `repetition.window`."""
     threshold: PositiveFloat = repeats.THRESHOLD
+    """A window repeats if its compression ratio is above this."""
 
 
 class WeightsConfig(Section):
+    """The weights that the trainer publishes for the samplers."""
+
     keep_last: PositiveInt = 2
+    """Published versions that stay on disk."""
     keep_every: Int0 = 0
+    """Also keep those whose number is a multiple of this. 0 keeps no more."""
 
 
 class CheckpointConfig(Section):
+    """Checkpoints, from which a run resumes. See scaling.md."""
+
     every: Int0 = 50
+    """Steps between checkpoints, beside those at the end and on SIGTERM. 0 leaves only those."""
     keep_last: PositiveInt = 2
+    """Checkpoints that stay on disk."""
     keep_every: Int0 = 0
+    """Also keep those whose step is a multiple of this. 0 keeps no more."""
 
 
 class RolloutsConfig(Section):
+    """The stored rollouts. See formats.md."""
+
     keep_last: Int0 = 0
+    """Trained steps whose rollouts stay on disk. 0 is all. Those since the newest checkpoint always stay."""
     keep_every: Int0 = 0
+    """Also keep those whose step is a multiple of this. 0 keeps no more."""
 
 
 class LogConfig(Section):
+    """Trackers. See evaluation.md."""
+
     trackers: list[Text] = []
+    """Where metrics go besides the run folder, such as `["wandb", "trackio"]`."""
     project: Text = "flatgrpo"
+    """The trackers' project."""
     run_name: str = ""
+    """The run's name there. Empty is that of `output_dir`."""
     kwargs: dict[str, dict[str, Any]] = {}
+    """More arguments for a tracker's `init`, by tracker: `{ wandb = { entity = "lab" } }`."""
 
 
 class Config(Section):
     output_dir: Path = Path("outputs/demo")
+    """The run folder. A run that it already holds is resumed."""
     steps: PositiveInt = 100
+    """Batches of rollouts to train on."""
     seed: Int0 = 0
+    """Fixes the order of prompts and the sampler's random numbers."""
     model: ModelConfig
     data: DataConfig = DataConfig()
     rewards: list[RewardConfig] = []
@@ -412,7 +598,9 @@ def check_terms(settings: LossConfig) -> None:
     for place, (key, term) in enumerate(settings.terms().items()):
         for field, built_in in TERM_CHOICES.items():
             if term.from_user(field) and ":" not in (spec := getattr(term, field)):
-                choices = "a number, " * (field == "weight") + ", ".join(f'"{choice}"' for choice in built_in)
+                choices = ", ".join(f'"{choice}"' for choice in built_in)
+                if field == "weight":
+                    choices = f"a number, {choices}"
                 raise UserError(f'{key}.{field} is "{spec}". Use {choices} or "file.py:function".')
         if not re.fullmatch(r"[\w.-]+", name := term.label()):
             raise UserError(f'{key}.name is "{name}". Use only letters, digits, "_", "-" and ".".')

@@ -14,6 +14,7 @@ from typing import Any, TypeVar, get_args, get_origin
 
 from pydantic import BaseModel, ValidationError
 
+from flatgrpo import ROOT
 from flatgrpo.errors import UserError
 
 Keys = dict[str, Any]  # every dotted key, with its type
@@ -48,9 +49,23 @@ def read(model: type[Model], keys: Keys, path: Path, words: list[str], descripti
         raise UserError(f"{path}: {_explain(first, keys)}") from None
 
 
+def config_text(path: Path) -> str:
+    """A built-in config, such as configs/dapo.toml, is found from any folder, and so are the examples that it names."""
+    built_in = {f"configs/{config.name}": config for config in ROOT.glob("configs/*.toml")}
+    if not path.exists():
+        if path.as_posix() not in built_in:
+            raise UserError(f"There is no config {path}. Name a TOML file, or one of: {', '.join(sorted(built_in))}.")
+        path = built_in[path.as_posix()]
+    text = path.read_text(encoding="utf-8-sig")
+    if path.resolve() in built_in.values() and Path.cwd() != ROOT:
+        examples = json.dumps(f"{ROOT}/examples/").removesuffix('"')
+        return text.replace('"examples/', examples)
+    return text
+
+
 def read_file(path: Path) -> dict[str, Any]:
     try:
-        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        return tomllib.loads(config_text(path))
     except (OSError, ValueError) as error:
         raise UserError(f"Cannot read {path} as a UTF-8 TOML config: {error}") from None
 

@@ -1,4 +1,7 @@
-"""Run run.py as a child of a notebook's kernel: hand it the settings, show what it prints, and read the result."""
+"""`run()` for notebooks: turn a call's arguments into a config file, run run.py on it, and read the result.
+
+This runs in the user's own process, so it imports no torch and sets no signal handler.
+"""
 
 import functools
 import json
@@ -7,25 +10,23 @@ import re
 import signal
 import subprocess
 import sys
-import tempfile
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from flatgrpo import fingerprint, launch as processes, pickling as handed
-from flatgrpo.config import Config, all_keys, load_config
-from flatgrpo.errors import UserError, brief, log
-from flatgrpo.guard import guarding
-from flatgrpo.notebook_settings import Settings, rows_from
-from flatgrpo.runs import history, model_card as card, resume, storage, trackers, versions
+from flatgrpo import SCRIPTS, flags, launch, pickling, reaper
+from flatgrpo.config import QUICKSTART, Config, all_keys, load_config
+from flatgrpo.errors import UserError, log
 
-ROWS = {"data.path": "dataset", "eval.path": "eval_dataset", "data.mix.path": "mix", "eval.sets.path": "set"}
-FUNCTIONS = (
-    *("rewards.name", "chat.tools", "chat.environment", "environment.name", "data.curriculum"),
-    *(f"loss.{term}.{field}" for term in ("primary", "overlays") for field in ("function", "mask", "weight")),
+ROW_KEYS = {"data.path": "dataset", "eval.path": "eval_dataset", "data.mix.path": "mix", "eval.sets.path": "set"}
+FUNCTION_KEYS = re.compile(
+    r"rewards\.name|chat\.(tools|environment)|environment\.name|data\.curriculum"
+    r"|loss\.(primary|overlays)\.(function|mask|weight)|(data|data\.mix|eval|eval\.sets)\.path"
 )
+
+Settings = dict[str, Any]
 
 
 @dataclass(repr=False)
@@ -39,145 +40,184 @@ class Result:
         return f"Result({len(self.metrics)} metrics, {len(self.evals)} evals, model={str(self.model)!r})"
 
 
-def launch(script: Path, settings: Settings) -> Result:
-    folder = Path(tempfile.mkdtemp(prefix="flatgrpo-notebook-"))  # which only this user can open
-    with guarding(handed.VARIABLE, folder):
-        words, rows = hand_over(settings, folder)
+def run(
+    config: str | Path | Settings = QUICKSTART,
+    rewards: Any = None,
+    dataset: Any = None,
+    eval_dataset: Any = None,
+    **overrides: Any,
+) -> Result:
+    """Do what run.py does, and return the metrics and the model's path. docs/api.md has more.
+
+        result = run("my.toml", rewards=[function, ("exact_match", 0.5)], dataset=rows, steps=20, train={"lr": 1e-5})
+
+    An interrupt saves a checkpoint before it raises KeyboardInterrupt, and the same call resumes.
+    A failure raises UserError with its cause.
+    """
+    settings = settings_from(config, rewards, dataset, eval_dataset, overrides)
+    with reaper.guard(pickling.VARIABLE) as folder:
+        arguments = write_config(settings, folder)
         try:
-            config = load_config(words)
-        except UserError as error:  # the file means nothing to the user
-            raise UserError(str(error).removeprefix(f"{words[0]}: ")) from None
-        if _is_finished(config, folder, rows):
-            print(f"{config.output_dir} is finished. Raise steps to go on.")
-        else:
-            _watch([sys.executable, str(script), *words], folder)
-    out = config.output_dir.absolute()
+            out = load_config(arguments).output_dir.absolute()
+        except UserError as error:  # the temporary file's name means nothing to the user
+            raise UserError(str(error).removeprefix(f"{arguments[0]}: ")) from None
+        watch_launcher([str(SCRIPTS / "run.py"), *arguments], folder)
     metrics = [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
-    return Result(metrics, [*map(resume.read_json, storage.numbered(out / "evals").values())], out / "final", out)
+    evals = [json.loads(path.read_text()) for path in sorted(out.glob("evals/step_*.json"))]
+    return Result(metrics, evals, out / "final", out)
 
 
-def hand_over(settings: Settings, folder: Path) -> tuple[list[str], set[str]]:
-    """Write the settings, functions and rows into `folder`. Returns the command line, and the paths that are rows."""
-    functions: dict[str, Any] = {}
-    rows: dict[str, Any] = {}
+def settings_from(config: Any, rewards: Any, dataset: Any, eval_dataset: Any, overrides: Settings) -> Settings:
+    """One table of settings, which still holds functions and rows as they are. The caller's tables do not change."""
+    if isinstance(config, Config):
+        config = config.model_dump(exclude_defaults=True)
+    elif isinstance(config, str | os.PathLike):
+        config = flags.read_file(Path(config).expanduser())
+    elif not isinstance(config, Mapping):
+        raise UserError(f"The config is {config!r:.80}. Give the path of a TOML file, or a dict.")
+    settings = _merged({}, config)
+    rewards = settings.get("rewards", []) if rewards is None else rewards
+    if not isinstance(rewards, list | tuple) or _has_weight(rewards):
+        rewards = [rewards]
+    settings["rewards"] = [_reward_table(reward) for reward in rewards]
+    for section, rows in (("data", dataset), ("eval", eval_dataset)):
+        if rows is not None:
+            replaced = ("subset", "split", "kwargs", "mix", "sets")  # these chose the config's own rows
+            kept = {key: value for key, value in settings.get(section, {}).items() if key not in replaced}
+            settings[section] = kept | {"path": rows}
+    return _merged(settings, overrides)
 
-    def named(value: Any, name: str, among: dict[str, Any]) -> str:
-        while name in functions or name in rows:
-            name += f"_{len(among) + 1}"
-        among[name] = value
-        return handed.PREFIX + name
 
-    def plain(value: Any, key: str) -> Any:
-        if isinstance(value, os.PathLike):
-            return os.fspath(value)
-        if key in (*FUNCTIONS, *ROWS) and callable(value):
-            return named(value, _name(value), functions)
-        if key in ROWS and not isinstance(value, str):
-            column = settings.get("data", {}).get("prompt_column", "prompt")
-            return named(rows_from(value, key, column), ROWS[key], rows)
-        if isinstance(value, Mapping):
-            if odd := [name for name in value if not isinstance(name, str)]:  # a lookup of it would quietly miss
-                raise UserError(f"{key} has the key {odd[0]!r:.80}. The keys of a setting must be text.")
-            return {name: plain(item, f"{key}.{name}".lstrip(".")) for name, item in value.items()}
-        if isinstance(value, list | tuple):
-            return [plain(item, key) for item in value]
-        if hasattr(value, "tolist") and not callable(value):  # from numpy
-            return value.tolist()
-        if value is None or isinstance(value, str | int | float):
-            return value
-        if key not in all_keys() and "kwargs." not in key:
-            return ""  # the key is the mistake, and `load_config` names it
-        raise UserError(f"{key} is {value!r:.80}, which cannot be a setting. Use text, numbers, lists and dicts.")
+def _merged(settings: Settings, overrides: Mapping[str, Any], within: tuple[str, ...] = ()) -> Settings:
+    """A table adds to the one that is there. Keys may be dotted, except in a table of keyword arguments."""
+    in_kwargs = any(part.endswith("kwargs") for part in within)
+    for key, value in overrides.items():
+        parts = [*within, *([key] if in_kwargs else flags.key_parts(str(key)))]
+        is_table = isinstance(value, Mapping) and all(isinstance(name, str) for name in value)
+        if is_table and parts[-1] != "path" and (value or len(parts) == 1):
+            settings = _merged(settings, value, tuple(parts))
+        else:
+            settings = flags.assigned(settings, parts, value)
+    return settings
 
-    table, modules = plain(settings, ""), {}
-    try:
-        for name, value in (functions | rows).items():
-            text, modules[name] = fingerprint.record(value)
-            (folder / f"{name}{handed.RECORD}").write_text(text, encoding="utf-8")
-        handed.write(folder, [functions, *({name: value} for name, value in rows.items())], modules)
-    except UserError:
-        raise
-    except Exception as error:
+
+def _has_weight(reward: Any) -> bool:
+    return isinstance(reward, tuple) and len(reward) == 2 and hasattr(reward[1], "__float__")
+
+
+def _reward_table(reward: Any) -> Settings:
+    if _has_weight(reward):
+        return _reward_table(reward[0]) | {"weight": reward[1]}
+    if isinstance(reward, Mapping):
+        return dict(reward)
+    if isinstance(reward, str) or callable(reward):
+        return {"name": reward}
+    raise UserError(f"A reward is {reward!r:.80}. Give a function, a name, a pair of one and its weight, or a table.")
+
+
+def _rows(given: Any, key: str, prompt_column: str) -> Any:
+    """A `Dataset`, a `DatasetDict` or a list of dicts."""
+    datasets, pandas = sys.modules.get("datasets"), sys.modules.get("pandas")
+    if datasets and isinstance(given, datasets.DatasetDict):
+        return datasets.DatasetDict({split: _rows(rows, key, prompt_column) for split, rows in given.items()})
+    if datasets and isinstance(given, datasets.Dataset):  # prompts and rewards expect plain values, not arrays
+        return given if given.format["type"] in (None, "custom") else given.with_format(None)
+    if pandas and isinstance(given, pandas.DataFrame):
+        return given.to_dict("records")
+    if isinstance(given, Mapping | set) or not isinstance(given, Iterable):
         raise UserError(
-            f"Cannot send the notebook's functions and rows to another process ({brief(error)})."
-        ) from error
-    # TOML cannot say None, and a flag can. Nothing else goes there: any user of the machine can read flags.
-    flags = [f"--{key}=null" for key in _nones(table)]
-    lines = [f"{_toml(key)} = {_toml(value)}\n" for key, value in table.items()]
-    (folder / "run.toml").write_text("".join(lines), encoding="utf-8")
-    return [str(folder / "run.toml"), *flags], {handed.PREFIX + name for name in rows}
+            f"The rows for {key} are of type {type(given).__name__}. Give a list of dicts or of prompts, or a Dataset. "
+            "Dataset.from_dict makes one from columns."
+        )
+    return [{prompt_column: row} if isinstance(row, str | list) else row for row in given]
 
 
-def _name(function: Any) -> str:
+def write_config(settings: Settings, folder: Path) -> list[str]:
+    """Write the settings, functions and rows into `folder`. Returns run.py's arguments."""
+    objects: dict[str, Any] = {}  # functions and rows, by the name that the settings get in their place
+    null_flags = []  # TOML cannot say None, and a flag can. No value goes there: any user of the machine reads flags.
+
+    def named(value: Any, name: str) -> str:
+        while name in objects:
+            name += f"_{sum(callable(other) == callable(value) for other in objects.values()) + 1}"
+        objects[name] = value
+        return pickling.PREFIX + name
+
+    def toml(value: Any, parts: list[str | int]) -> str:
+        """`parts` are the keys and list indices that lead to `value`."""
+        key = ".".join(part for part in parts if isinstance(part, str))
+        if isinstance(value, os.PathLike):
+            value = os.fspath(value)
+        elif callable(value) and FUNCTION_KEYS.fullmatch(key):
+            value = named(value, _function_name(value))
+        elif key in ROW_KEYS and not isinstance(value, str):
+            value = named(_rows(value, key, settings.get("data", {}).get("prompt_column", "prompt")), ROW_KEYS[key])
+        elif hasattr(value, "tolist") and not callable(value):  # from numpy
+            value = value.tolist()
+
+        if isinstance(value, Mapping):
+            return "{" + ", ".join(entries(value, parts)) + "}"
+        if isinstance(value, list | tuple):
+            return "[" + ", ".join(toml(item, [*parts, index]) for index, item in enumerate(value)) + "]"
+        if isinstance(value, float):
+            return repr(value)
+        if isinstance(value, str | int):
+            return json.dumps(value, ensure_ascii=False).replace("\x7f", r"\u007f")
+        if value is None and "kwargs." in key and not re.search(r"[.=[]", "".join(map(str, parts))):
+            null_flags.append(f"--{'.'.join(map(str, parts))}=null")
+        elif value is None:
+            raise UserError(f"{key} is None. Give it a value, or leave it out.")
+        elif key in all_keys() or "kwargs." in key:
+            raise UserError(f"{key} is {value!r:.80}, which cannot be a setting. Use text, numbers, lists and dicts.")
+        return "false"  # a flag replaces it, or else the key is the mistake and `load_config` names it
+
+    def entries(table: Mapping[Any, Any], parts: list[str | int]) -> Iterable[str]:
+        for name, item in table.items():
+            if not isinstance(name, str):  # as text, a lookup of it would quietly miss
+                key = ".".join(part for part in parts if isinstance(part, str))
+                raise UserError(f"{key} has the key {name!r:.80}. The keys of a setting must be text.")
+            left_out = item is None and parts[1:-1] in (["mix"], ["sets"])  # as in a dumped Config
+            if not left_out:
+                yield f"{toml(name, [])} = {toml(item, [*parts, name])}"
+
+    (folder / "run.toml").write_text("\n".join(entries(settings, [])) + "\n", encoding="utf-8")
+    pickling.write(folder, objects)
+    return [str(folder / "run.toml"), *null_flags]
+
+
+def _function_name(function: Any) -> str:
     """It names a metric and a file. Of "<lambda>", "lambda" is left."""
     while isinstance(function, functools.partial):
         function = function.func
     return re.sub(r"\W", "", getattr(function, "__name__", type(function).__name__))
 
 
-def _nones(value: Any, parts: tuple[str, ...] = ()) -> list[str]:
-    """The keys of the keyword arguments that are None."""
-    if value is not None:
-        inner = value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ()
-        return [key for name, item in inner for key in _nones(item, (*parts, str(name)))]
-    if "kwargs." in (key := ".".join(parts)) and not re.search(r"[.=[]", "".join(parts)):
-        return [key]
-    if re.fullmatch(r"(data\.mix|eval\.sets)\.\d+\.\w+", key):  # as in a dumped Config, where it means left out
-        return []
-    raise UserError(f"{key} is None. Give it a value, or leave it out.")
-
-
-def _toml(value: Any) -> str:
-    if isinstance(value, dict):
-        return "{" + ", ".join(f"{_toml(key)} = {_toml(item)}" for key, item in value.items() if item is not None) + "}"
-    if isinstance(value, list):  # a None keeps its place, for its flag to fill
-        return f"[{', '.join(_toml(False if item is None else item) for item in value)}]"
-    return repr(value) if isinstance(value, float) else json.dumps(value, ensure_ascii=False).replace("\x7f", r"\u007f")
-
-
-def _is_finished(config: Config, folder: Path, rows: set[str]) -> bool:
-    """Whether nothing at all differs from a finished run. Any other case is for the launcher, which takes seconds."""
-    out, final = config.output_dir, versions.read(config.output_dir / "final")
-    return bool(
-        final
-        and final.number == config.steps
-        and (not config.eval.on or final.number in storage.numbered(out / "evals"))
-        and ({source.path for source in config.data.mix} or {config.data.path}) <= rows  # others would have to be read
-        and (out / "config.json").exists()
-        and not resume.changes(resume.read_json(out / "config.json"), config)
-        and not history.edited(config, folder)
-        and not trackers.are_behind(config)
-        and card.is_complete(out / "final")
-    )
-
-
-def _watch(command: list[str], folder: Path) -> None:
-    """Show the launcher's output until it ends. An interrupt is passed on to it, and raised once it has ended."""
-    output, reports, interrupted = folder / "output", folder / "reports", False
-    reports.touch()
-    environment = os.environ | {handed.VARIABLE: str(folder), processes.MARK: f"{os.getpid()}:{reports}"}
-    with open(output, "ab") as sink, open(output, errors="replace", newline="") as printed:
-        # In a session of its own, or Jupyter's interrupt would reach it twice.
+def watch_launcher(arguments: list[str], folder: Path) -> None:
+    """Run the launcher and show its output until it ends. An interrupt is passed on, and raised once it has ended."""
+    environment = os.environ | {pickling.VARIABLE: str(folder), launch.VARIABLE: str(folder)}
+    interrupted = ended = False
+    with open(folder / "output", "ab") as sink, open(folder / "output", errors="replace", newline="") as printed:
         launcher = subprocess.Popen(
-            command, env=environment, stdin=subprocess.DEVNULL, stdout=sink, stderr=sink, start_new_session=True
+            [sys.executable, *arguments],
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            stdout=sink,
+            stderr=sink,
+            start_new_session=True,  # or Jupyter's interrupt would reach it twice
         )
-        while True:
+        while not ended:
             try:
-                ended = launcher.poll() is not None
-                if text := printed.read():
-                    print(text, end="", flush=True)
-                if ended:
-                    break
                 time.sleep(0.1)
+                ended = launcher.poll() is not None
+                print(printed.read(), end="", flush=True)
             except KeyboardInterrupt:
                 interrupted = True
                 launcher.send_signal(signal.SIGINT)
-    cause = next(filter(None, (json.loads(line)["cause"] for line in reports.read_text().splitlines())), None)
+    reports = launch.Reports(folder)
+    cause = "".join(reports.values("cause"))
     if interrupted:
-        if cause:  # such as a checkpoint that could not be saved. A caller may catch the interrupt unread.
+        if cause:  # such as a checkpoint that could not be saved. A caller may catch the interrupt without reading it.
             log(cause)
         raise KeyboardInterrupt(cause or "The run has stopped. The same call resumes it.")
-    if status := launcher.returncode:
-        number = -status if status < 0 else status - 128
-        signalled = signal.strsignal(number) if 0 < number < signal.NSIG else None
-        raise UserError(cause or f"The run ended before it was done ({signalled or status}).")
+    if launcher.returncode:
+        raise UserError(cause or reports.explain_exit("launcher", launcher.pid, launcher.returncode))

@@ -1,31 +1,47 @@
-"""Kill every process that carries a launcher's mark in its environment, whatever it is doing.
+"""Make sure that the processes which we start end with us, even after `kill -9`.
 
-    python reaper.py NAME VALUE FILE
-
-As a script it first waits for the end of its standard input, which only the launcher holds open. So it cleans up after
-`kill -9` too, and also deletes the launcher's FILE, which may be a folder.
+They carry a mark in their environment, which whatever they start inherits. The reaper is this file run as a script. It
+waits for the end of its standard input, which only we hold open, and then kills every process that has the mark.
 """
 
 import contextlib
 import shutil
+import subprocess
 import sys
+import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
 
 
-def kill_marked(name: str, value: str) -> None:
+@contextlib.contextmanager
+def guard(variable: str) -> Iterator[Path]:
+    """Yield a private temporary folder. A process is marked if its environment has `variable` set to that folder."""
+    folder = tempfile.mkdtemp(prefix=f"{variable.lower().replace('_', '-')}-")
+    command = [sys.executable, "-P", __file__, variable, folder]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True) as reaper:
+        try:
+            yield Path(folder)
+        finally:
+            reap(variable, folder)
+            reaper.kill()
+
+
+def reap(variable: str, folder: str) -> None:
+    """Kill the marked processes, wait until they are gone, and delete the folder."""
     deadline = time.monotonic() + 10
     while time.monotonic() < deadline:
-        marked = [p for p in psutil.process_iter(["environ"]) if (p.info["environ"] or {}).get(name) == value]
+        marked = [p for p in psutil.process_iter(["environ"]) if (p.info["environ"] or {}).get(variable) == folder]
         if not marked:
-            return
+            break
         for process in marked:
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.kill()
         while any(map(alive, marked)) and time.monotonic() < deadline:
             time.sleep(0.02)
+    shutil.rmtree(folder, ignore_errors=True)
 
 
 def alive(process: psutil.Process) -> bool:
@@ -37,6 +53,4 @@ def alive(process: psutil.Process) -> bool:
 
 if __name__ == "__main__":
     sys.stdin.read()
-    kill_marked(sys.argv[1], sys.argv[2])
-    shutil.rmtree(sys.argv[3], ignore_errors=True)
-    Path(sys.argv[3]).unlink(missing_ok=True)
+    reap(*sys.argv[1:])

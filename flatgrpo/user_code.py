@@ -19,9 +19,7 @@ SCRIPT_NAMES = ("train", "infer", "loss", "data", "utils", "run", "eval", "repor
 def load_function(spec: str, key: str) -> Callable[..., Any]:
     """Load "file.py:function", which the setting `key` names. The file may be called anything."""
     if spec.startswith(pickling.PREFIX):
-        for folder in pickling.notebook_path():
-            _add_to_path(Path(folder))
-        return pickling.load(spec, key)
+        return pickling.load(spec, key, _add_to_path)
     file, _, name = spec.rpartition(":")
     path = Path(file).expanduser().resolve()
     if not file.endswith(".py") or not path.is_file():

@@ -1,12 +1,12 @@
-import functools
+import json
 import re
-import tomllib
 
 import pytest
 
 from flatgrpo.config import Config, all_keys, check_sampling, load_config
 from flatgrpo.errors import UserError, printable
 
+import settings_page
 import tiny
 
 
@@ -59,20 +59,18 @@ def test_the_shipped_configs_load_and_the_quickstart_is_the_default():
     assert load_config([]) == configs["quickstart"] and len(configs) >= 3
 
 
-def test_the_manual_lists_every_key_with_its_default():
+def test_the_manual_is_up_to_date_and_lists_every_key():
     manual = (tiny.ROOT / "docs" / "configuration.md").read_text()
-    listed = dict(re.findall(r"(?m)^\| `([a-z_.]+)` \| (`.*?`|required) \|", manual))
-    keys = [key for key in all_keys() if not key.startswith("loss.overlays.")]  # they are those of loss.primary
-    of_sources = [key for key in keys if key.startswith(("data.mix.", "eval.sets."))]  # one table has both's
-    table = manual.partition("## Named sources")[2].partition("\n## ")[0]
-    assert all(f"`{key.rpartition('.')[2]}`" in table for key in of_sources)
-    keys = [key for key in keys if key not in of_sources]
-    assert listed.keys() == {key for key in keys if not any(k.startswith(key + ".") for k in keys)}
-    defaults = Config(model={"name": "m"}, rewards=[{"name": "r"}]).model_dump(mode="json")
-    defaults["rewards"] = defaults["rewards"][0]
-    for key, shown in listed.items():
-        default = functools.reduce(dict.get, key.split("."), defaults)
-        assert shown == "required" or tomllib.loads(f"x = {shown.strip('`')}")["x"] == default
+    assert manual == settings_page.page(), "run `make docs`"
+    keys = [key for key in all_keys() if not key.startswith(("loss.overlays.", "eval.sets."))]  # as other tables
+    assert [key for key in keys if f"| `{key}` |" not in manual and f"## {key}\n" not in manual] == []
+    assert "| `train.lr` | `1e-06` | The peak learning rate. |" in manual
+
+
+def test_the_stored_settings_of_the_first_release_are_all_still_keys():
+    stored = json.loads((tiny.ROOT / "tests/format1/out/sampler.json").read_text())
+    del stored["data_digest"]
+    assert Config.model_validate(stored).model_dump(mode="json", exclude_unset=True) == stored
 
 
 @pytest.mark.parametrize(

@@ -17,8 +17,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import run
 from flatgrpo.config import Config, load_config
 from flatgrpo.errors import UserError
-from flatgrpo.launch import alive
 from flatgrpo.model import loading as models
+from flatgrpo.reaper import alive
 from flatgrpo.runs import resume
 from flatgrpo.runs.versions import Version
 

@@ -1,4 +1,3 @@
-import ast
 import configparser
 import json
 import os
@@ -10,16 +9,20 @@ from pathlib import Path
 import pyarrow.parquet as pq
 import pytest
 import torch
-from tools.wheel_hook import qualified
 
 import tiny
+
+STRAYS = ["reward.py", "configs/mine.toml", "examples/mine.py"]  # what a user may save in a clone
 
 
 @pytest.fixture(scope="module")
 def site(tmp_path_factory):
     """The unpacked wheel, in a folder with a space in its name."""
     folder = tmp_path_factory.mktemp("wheel")
-    tiny.python("-m", "hatchling", "build", "--target", "wheel", "--directory", folder)
+    clone = tiny.copy_checkout(folder / "clone")
+    for stray in STRAYS:
+        (clone / stray).write_text("")
+    tiny.python("-m", "hatchling", "build", "--target", "wheel", "--directory", folder, cwd=clone)
     with zipfile.ZipFile(next(folder.glob("*.whl"))) as wheel:
         wheel.extractall(folder / "site packages")
     tiny.bare_python(folder / "venv")
@@ -40,32 +43,9 @@ def flatgrpo(site, cwd, *words, check=True):
     return python(site, cwd, "-P", "-c", code, *words, check=check)
 
 
-def test_the_wheel_is_one_package_with_no_bare_import_of_its_own_files(site):
+def test_the_wheel_is_one_package_under_the_licence(site):
     assert [name for name in os.listdir(site) if not name.endswith(".dist-info")] == ["flatgrpo"]
     assert "License-Expression: MIT" in next(site.glob("*.dist-info/METADATA")).read_text()
-    names = {path.name.removesuffix(".py") for path in (site / "flatgrpo").iterdir()}
-    for path in set(site.rglob("*.py")) - set(site.glob("flatgrpo/flat/**/*.py")):
-        nodes = list(ast.walk(ast.parse(path.read_text())))
-        imported = {alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names}
-        imported |= {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
-        assert not names & {name.partition(".")[0] for name in imported}, path
-
-
-@pytest.mark.parametrize(
-    ("before", "after"),
-    [
-        ("import os, loss as l  # é", "import os; import flatgrpo.loss as l  # é"),
-        ("x = 'é'; import trainer.ranks", "x = 'é'; import flatgrpo.trainer.ranks; from flatgrpo import trainer"),
-        ("if x: from trainer.a import (\n    b,\n)", "if x: from flatgrpo.trainer.a import (\n    b,\n)"),
-        ("'''\nimport loss\n'''\nimport lossy\nfrom .loss import a", None),
-    ],
-)
-def test_imports_are_rewritten_and_text_that_looks_like_one_is_not(before, after):
-    assert qualified(before.encode(), {"loss", "trainer"}).decode() == (after or before)
-
-
-def test_every_released_name_imports_from_the_wheel(site, tmp_path):
-    assert python(site, tmp_path, tiny.ROOT / "tests" / "compat" / "walk.py", "flatgrpo.").stdout == "390 names\n"
 
 
 def test_the_quickstart_runs_from_any_folder_beside_a_users_own_modules(site, model_folder, tmp_path):
@@ -93,9 +73,9 @@ def test_the_quickstart_runs_from_any_folder_beside_a_users_own_modules(site, mo
 
 def test_built_in_configs_find_their_examples_and_a_users_paths_stay_relative(site, tmp_path):
     code = (
-        "import sys; from flatgrpo import __main__ as command, config\n"
+        "import sys; from flatgrpo import config\n"
         "for name in sys.argv[1:]:\n"
-        "    words = command.with_built_in_config([name, '--eval.path', 'examples/mine.jsonl'])\n"
+        "    words = [name, '--eval.path', 'examples/mine.jsonl']\n"
         "    print(config.load_config(words).model_dump_json())"
     )
     names = sorted(f"configs/{path.name}" for path in tiny.ROOT.glob("configs/*.toml"))
@@ -113,11 +93,17 @@ def test_built_in_configs_find_their_examples_and_a_users_paths_stay_relative(si
         assert all(Path(file).is_absolute() and Path(file).exists() for file in files), name
 
 
-def test_init_copies_the_checkouts_own_files_and_overwrites_nothing(site, tmp_path):
+def test_init_gives_the_clones_files_unchanged_and_overwrites_nothing(site, tmp_path):
     flatgrpo(site, tmp_path, "init", "mine")
-    for pattern in ("*.py", "trainer/*.py", "compat/*.py", "viewer/*.html", "configs/*.toml", "examples/[!._]*.*"):
-        for path in tiny.ROOT.glob(pattern):
-            assert (tmp_path / "mine" / path.relative_to(tiny.ROOT)).read_bytes() == path.read_bytes()
+    copied = {str(path.relative_to(tmp_path / "mine")) for path in (tmp_path / "mine").rglob("*") if path.is_file()}
+    patterns = ["*.py", "requirements.txt", "Makefile", "flatgrpo/**/*.py", "flatgrpo/**/*.html"]
+    patterns += ["configs/*.toml", "examples/[!._]*.*"]
+    assert copied == {str(path.relative_to(tiny.ROOT)) for pattern in patterns for path in tiny.ROOT.glob(pattern)}
+    assert not copied & set(STRAYS)
+    assert all((tmp_path / "mine" / name).read_bytes() == (tiny.ROOT / name).read_bytes() for name in copied)
+    code = "from flatgrpo import loss, rewards; print(loss.__file__, rewards.__file__)"
+    found = tiny.python("-c", code, cwd=tmp_path / "mine", executable=site.parent / "venv/bin/python").stdout.split()
+    assert found == [str(tmp_path / "mine" / name) for name in ("loss.py", "flatgrpo/rewards/__init__.py")]
     assert python(site, tmp_path / "mine", "run.py", "--help").stdout.startswith("usage: run.py")
     assert "To run this folder's" in flatgrpo(site, tmp_path / "mine", "repetition", "--help").stdout
 

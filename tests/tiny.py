@@ -113,6 +113,13 @@ def save_model(architecture, folder):
     make_tokenizer().save_pretrained(folder)
 
 
+def zero_gradients(model):
+    """As the trainer has them before a step."""
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            parameter.grad = torch.zeros_like(parameter)
+
+
 def write_rollouts(output_dir, records, step=0, parts=1):
     """As another program would: plain pyarrow, its default types, no metadata. Rows are dealt out over the parts."""
     folder = Path(output_dir) / "rollouts" / f"step_{step:06d}"
@@ -150,7 +157,8 @@ def write_config(folder, model, prompts=("a cat", "the dog: ", "b", "why? so."),
 
 def copy_checkout(folder):
     """The product's files."""
-    for path in [*ROOT.glob("*.py"), ROOT / "Makefile", ROOT / "flatgrpo"]:
+    others = "flatgrpo configs examples Makefile requirements.txt pyproject.toml README.md LICENSE"
+    for path in [*ROOT.glob("*.py"), *(ROOT / name for name in others.split())]:
         folder.mkdir(exist_ok=True)
         (shutil.copytree if path.is_dir() else shutil.copy)(path, folder / path.name)
     return folder

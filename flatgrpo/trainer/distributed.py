@@ -1,7 +1,7 @@
-"""The trainer's processes as a group: who we are, and the small messages that keep all ranks on one path."""
+"""The trainer's ranks as a group, and the small messages that keep them all on one code path."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -12,78 +12,103 @@ from accelerate import PartialState
 from flatgrpo.errors import UserError
 
 T = TypeVar("T")
-Tally = dict[str, list[tuple[Any, ...]]]  # for each metric its parts: (sum, count) of a mean, or (sum,) of a total
+MetricSums = dict[str, list[tuple[Any, ...]]]  # each metric's parts: (sum, count) of a mean, or (sum,) of a total
 
 
 @dataclass(frozen=True)
 class World:
+    """Every rank must call the same methods in the same order. The default is a single process on the CPU."""
+
     rank: int = 0
     size: int = 1
     device: torch.device = torch.device("cpu")  # noqa: RUF009 (it is immutable)
-    # For messages. Gloo sleeps where NCCL spins, and rank zero may be writing files for as long as it takes.
-    control: dist.ProcessGroup | None = None
+    # Messages go over Gloo, which sleeps where NCCL spins: rank 0 may be writing files for as long as that takes.
+    group: Any = None
+
+    @staticmethod
+    def join() -> "World":
+        """Set up Gloo on CPUs or NCCL on GPUs, under torchrun, `accelerate launch` or plain python."""
+        state = PartialState(cpu=not torch.cuda.is_available(), timeout=timedelta(hours=2))
+        return World(state.process_index, state.num_processes, state.device).with_new_group()
+
+    def with_new_group(self) -> "World":
+        """Each thread that sends messages needs a group of its own."""
+        if self.size == 1:
+            return self
+        return replace(self, control=None, group=dist.new_group(backend="gloo", timeout=timedelta(days=30)))
+
+    def all_gather(self, value: T) -> list[T]:
+        values = [value] * self.size
+        if self.group is not None:
+            dist.all_gather_object(values, value, self.group)
+        return values
+
+    def min(self, value: int) -> int:
+        values = torch.tensor(value)
+        if self.group is not None:
+            dist.all_reduce(values, dist.ReduceOp.MIN, self.group)
+        return int(values)
+
+    def on_each_rank(self, work: Callable[[], T]) -> list[T]:
+        """Every rank's result of `work`. If it raises a UserError on one rank, all ranks raise that."""
+        try:
+            own: Any = work()
+        except UserError as error:
+            own = error
+        results = self.all_gather(own)
+        for result in results:
+            if isinstance(result, UserError):
+                raise result
+        return results
+
+    def on_rank_zero(self, work: Callable[[], T]) -> T:
+        """Run `work` on rank 0 alone, and broadcast its result or its UserError."""
+        results: list[Any] = self.on_each_rank(lambda: None if self.rank else work())
+        return results[0]
+
+    def barrier(self, seconds: float | None = None) -> bool:
+        """Whether every rank got here in time. If not, the group is of no further use."""
+        try:
+            if self.group is not None:
+                dist.monitored_barrier(self.group, timedelta(seconds=seconds) if seconds else timedelta(days=30))
+        except RuntimeError:
+            return False
+        return True
+
+    def reduce_metrics(self, sums: MetricSums) -> dict[str, float | None]:
+        """Each metric's total or mean over all ranks. A rank may lack some metrics."""
+        own = {name: [float(sum(column)) for column in zip(*parts, strict=True)] for name, parts in sums.items()}
+        by_rank, metrics = self.all_gather(own), dict[str, float | None]()
+        for name in sorted(set().union(*by_rank)):
+            total, *count = map(sum, zip(*(part[name] for part in by_rank if name in part), strict=True))
+            if not count:
+                metrics[name] = total
+            else:
+                metrics[name] = total / count[0] if count[0] else None
+        return metrics
+
+    control: Any = None  # TRANSITION
+
+    def __post_init__(self) -> None:  # TRANSITION
+        object.__setattr__(self, "group", self.control or self.group)
+        object.__setattr__(self, "control", self.group)
 
 
-def join() -> World:
-    """Gloo on CPU and NCCL on CUDA, under torchrun, `accelerate launch` or python."""
-    state = PartialState(cpu=not torch.cuda.is_available(), timeout=timedelta(hours=2))
-    control = message_group() if state.num_processes > 1 else None
-    return World(state.process_index, state.num_processes, state.device, control)
-
-
-def message_group() -> Any:
-    """A new group of all ranks. Each thread that sends messages needs its own."""
-    return dist.new_group(backend="gloo", timeout=timedelta(days=30))
+# TRANSITION
+Tally = MetricSums
+join, from_zero, lowest, all_arrive = World.join, World.on_rank_zero, World.min, World.barrier
 
 
 def leave(world: World) -> None:
-    """Wait for the others: once one rank has ended with a status, torchrun ends the rest."""
-    lowest(world, 0)
+    world.barrier()
     if dist.is_initialized():
         dist.destroy_process_group()
 
 
-def from_zero(world: World, work: Callable[[], T]) -> T:
-    """Run `work` on rank zero alone. Every rank gets its result, or raises its UserError."""
-    if world.control is None:
-        return work()
-    message: list[Any] = [None]
-    if world.rank == 0:
-        try:
-            message = [work()]
-        except UserError as error:
-            message = [error]
-    dist.broadcast_object_list(message, src=0, group=world.control)
-    if isinstance(message[0], UserError):
-        raise message[0]
-    return message[0]
-
-
-def lowest(world: World, value: int) -> int:
-    """The least of all ranks' values."""
-    values = torch.tensor(value)
-    if world.control is not None:
-        dist.all_reduce(values, dist.ReduceOp.MIN, group=world.control)
-    return int(values)
-
-
-def all_arrive(world: World, seconds: float) -> bool:
-    """Whether every rank gets here in time. If not, the group is of no further use."""
-    try:
-        if world.control is not None:
-            dist.monitored_barrier(world.control, timedelta(seconds=seconds))
-    except RuntimeError:
-        return False
-    return True
-
-
 def add_up(tally: Tally) -> dict[str, float | None]:
-    """Each metric's total or mean over all ranks. A rank may lack some."""
-    by_rank = [{name: [float(sum(column)) for column in zip(*pairs, strict=True)] for name, pairs in tally.items()}]
-    if dist.is_initialized():
-        dist.all_gather_object(by_rank := by_rank * dist.get_world_size(), by_rank[0])
-    found: dict[str, float | None] = {}
-    for name in sorted(set().union(*by_rank)):
-        total, *count = map(sum, zip(*(part[name] for part in by_rank if name in part), strict=True))
-        found[name] = total if not count else total / count[0] if count[0] else None
-    return found
+    world = World(size=dist.get_world_size(), group=dist.group.WORLD) if dist.is_initialized() else World()
+    return world.reduce_metrics(tally)
+
+
+def message_group() -> Any:
+    return dist.new_group(backend="gloo", timeout=timedelta(days=30))

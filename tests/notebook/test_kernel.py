@@ -15,8 +15,7 @@ from nbclient import NotebookClient
 from pytest import approx
 from test_wheel import site  # noqa: F401 (a fixture)
 
-from flatgrpo.notebook import hand_over
-from flatgrpo.notebook_settings import settings_from
+from flatgrpo.notebook import settings_from, write_config
 from flatgrpo.runs import history, resume
 
 import forks
@@ -85,7 +84,7 @@ def test_the_example_resumes_stops_at_an_interrupt_and_ends_in_a_new_kernel(cell
     def without_launcher(steps):
         def run(config, rewards, dataset, **overrides):
             (folder := tmp_path / f"private-{steps}").mkdir()
-            words, _ = hand_over(settings_from(config, rewards, dataset, None, overrides | {"steps": steps}), folder)
+            words = write_config(settings_from(config, rewards, dataset, None, overrides | {"steps": steps}), folder)
             options = dict(cwd=tmp_path, FLATGRPO_NOTEBOOK=folder)
             forks.finish([forks.start(script, *words, **options) for script in ("train.py", "infer.py")])
 
@@ -113,14 +112,14 @@ def test_the_example_resumes_stops_at_an_interrupt_and_ends_in_a_new_kernel(cell
     without_launcher(stopped + 1)
     with kernel(tmp_path, imports, f"# On other lines.\n{definitions}") as (execute, process):
         outputs = execute(last := last.replace("steps=20", f"steps={stopped + 1}"))
-        assert printed(outputs) == "outputs/notebook is finished. Raise steps to go on.\n"
+        assert printed(outputs).startswith(f"outputs/notebook is finished after {stopped + 1} steps")
         assert "image/png" in outputs[-1].data
         shown = "import json; print(json.dumps([result.metrics, result.evals, str(result.model)]))"
         metrics, evals, model = json.loads(printed(execute(shown)))
         assert metrics == tiny.read_metrics(out) and [x["step"] for x in evals] == [0, 2, len(metrics)]
         assert Path(model) == out / "final"
 
-        # With another global it is for the launcher to speak. The kernel dies as that starts.
+        # The kernel dies as the next launcher starts.
         when(lambda: len(leftovers(tmp_path)) > 1, process.kill)
         with pytest.raises(RuntimeError, match="Kernel died"):
             execute(f"letters.add('y')\n{last}")

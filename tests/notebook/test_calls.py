@@ -16,13 +16,12 @@ import pytest
 import torch
 from datasets import Dataset, DatasetDict
 
-from flatgrpo import fingerprint, pickling as handed
+from flatgrpo import pickling
 from flatgrpo.config import load_config
 from flatgrpo.envs import environment
 from flatgrpo.errors import UserError
 from flatgrpo.files import write_json
-from flatgrpo.notebook import hand_over, launch
-from flatgrpo.notebook_settings import settings_from
+from flatgrpo.notebook import settings_from, watch_launcher, write_config
 from flatgrpo.prompts import tables
 from flatgrpo.rewards import scoring as rewards
 from flatgrpo.runs import history, resume
@@ -63,7 +62,7 @@ def defined(source=CELL):
 
 
 def digest(value):
-    return fingerprint.record(value)[0].partition("\n")[0]
+    return pickling.Fingerprint(value).digest
 
 
 @pytest.fixture
@@ -73,9 +72,9 @@ def load(tmp_path, monkeypatch):
 
     def load(config=None, rewards=None, dataset=None, eval_dataset=None, **overrides):
         (folder := tmp_path / f"private-{len(os.listdir(tmp_path))}").mkdir()
-        monkeypatch.setenv(handed.VARIABLE, str(folder))
+        monkeypatch.setenv(pickling.VARIABLE, str(folder))
         settings = settings_from(config or {"model": {"name": "m"}}, rewards, dataset, eval_dataset, overrides)
-        return load_config(hand_over(settings, folder)[0])
+        return load_config(write_config(settings, folder))
 
     return load
 
@@ -93,7 +92,7 @@ def test_overrides_merge_in_every_form_and_leave_the_callers_tables_alone(load):
 def test_a_none_takes_no_other_setting_onto_the_command_line(tmp_path):
     kwargs = {"key": "secret", "url": None, "deep": [1, None, {"a": None}]}
     data = {"mix": [{"name": "a", "path": "b", "system_prompt": None}]}
-    words, _ = hand_over({"model": {"name": "m"}, "rewards": [{"name": "f", "kwargs": kwargs}], "data": data}, tmp_path)
+    words = write_config({"model": {"name": "m"}, "rewards": [{"name": "f", "kwargs": kwargs}], "data": data}, tmp_path)
     assert "secret" not in str(words) and load_config(words).rewards[0].kwargs == kwargs
 
 
@@ -141,7 +140,7 @@ def test_a_failure_to_save_after_an_interrupt_is_told(tmp_path, capsys):
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
     try:
         with pytest.raises(KeyboardInterrupt, match="Cannot write"):
-            launch(tmp_path / "launcher.py", {"model": {"name": "m"}, "output_dir": tmp_path})
+            watch_launcher([str(tmp_path / "launcher.py")], tmp_path)
     finally:
         signal.signal(signal.SIGINT, previous)
     assert capsys.readouterr().out == "Cannot write\n"
@@ -202,10 +201,10 @@ def test_a_setting_alone_unpickles_nothing():
 
 
 def test_the_same_cell_has_the_same_digest_in_another_process(tmp_path):
-    code = "from flatgrpo import fingerprint; print(fingerprint.record(reward)[0])"
+    code = "from flatgrpo import pickling; print(pickling.Fingerprint(reward).record())"
     (tmp_path / "cell.py").write_text(f"import sys; sys.path.insert(0, '.')\n\n{CELL}\n{code}")
     text = tiny.python(tmp_path / "cell.py", PYTHONHASHSEED="1").stdout
-    assert text.partition("\n")[0] == digest(defined())
+    assert text.partition("\n")[0] == f"# {digest(defined())}"
     assert "def depth(n):" in text and "# LIMIT: 3\n" in text and "sk-private" not in text
 
 
