@@ -1,0 +1,343 @@
+"""Turn messages into the text that the model reads. Prompts, later turns and supervised rows all go through here.
+
+Chat templates differ in what they accept, and drop what they do not know without a word. So `ChatTemplate` first shows
+its template a few probe conversations, and adapts every message to what it finds. The model's name plays no part.
+"""
+
+import copy
+import json
+import re
+import uuid
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import jinja2
+from transformers import PreTrainedTokenizerBase as Tokenizer
+
+from flatgrpo.chat import replies
+from flatgrpo.chat.replies import Message, ReplyParser, Schema, assistant, tool_name
+from flatgrpo.config import ChatConfig
+from flatgrpo.errors import UserError, brief
+
+PROBE = "probe7text"
+QUESTION = {"role": "user", "content": "q"}
+PROBE_FUNCTION = {"name": "f", "description": "d", "parameters": {"type": "object", "properties": {}, "required": []}}
+PROBE_TOOLS = [{"type": "function", "function": PROBE_FUNCTION}]
+MARK = uuid.uuid4().hex  # no model or dataset writes this
+EMPTY_REASONING = r"(?:<think>\s*)?(?:</think>\s*)?"
+REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+LONG_HISTORY = 16  # messages. Up to here, every turn renders the whole conversation.
+
+
+class ChatTemplate:
+    """A tokenizer's chat template, with the tools and the template arguments that every conversation has."""
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        tools: Sequence[Schema] = (),
+        kwargs: dict[str, Any] | None = None,
+        settings: ChatConfig | None = None,
+    ):
+        self.tokenizer = tokenizer
+        self.source = str(tokenizer.chat_template)
+        self.tools = tools
+        self.kwargs = ({"tools": tools} if tools else {}) | (kwargs or {})
+        self.settings = settings or ChatConfig()
+
+        # The form in which the template reads a message. Each probe is adapted to what the ones before it found.
+        self.needs_parts = self.needs_json_arguments = False
+        self.reasoning_key = ""
+        user = {"role": "user", "content": PROBE}
+        self.needs_parts = PROBE not in self._probe(user) and PROBE in self._probe(_as_parts(user))
+        arguments = {"x": PROBE}
+        as_dict, as_json = self._probe_call(arguments), json.dumps(arguments)
+        misreads_dict = not as_dict or repr(arguments) in as_dict
+        self.needs_json_arguments = misreads_dict and as_json in self._probe_call(as_json)
+        needs_reasoning_apart = False  # whether it ignores <think> tags in the content
+        for key in ("reasoning_content", "thinking"):
+            apart = self._probe(QUESTION, assistant("a") | {key: PROBE})
+            if key in self.source and PROBE in apart:
+                self.reasoning_key = key
+                needs_reasoning_apart = apart.split() != self._probe(QUESTION, assistant(f"{PROBE}</think>a")).split()
+                break
+
+        # The roles, and "tool_calls", that it accepts and does not write.
+        written = {role: self._probe(user | {"role": role}, QUESTION) for role in ("system", "developer")}
+        written |= {"tool_calls": self._probe_call(arguments), "tool": self._probe_call({}, result=PROBE)}
+        self.drops = {name for name, text in written.items() if text and PROBE not in text}
+
+        # What it writes after the assistant's text, and after a call. A call starts where the two kinds of turn differ.
+        self.after_last_turn = self._probe(QUESTION, assistant(PROBE)).partition(PROBE)[2].strip()
+        self.after_earlier_turn = self._probe(QUESTION, assistant(PROBE), QUESTION).partition(PROBE)[2].strip()
+        calling, answering = written["tool_calls"], self._probe(QUESTION, assistant(PROBE), tools=PROBE_TOOLS)
+        call = calling.removeprefix(_common_prefix(calling, answering))
+        self.syntax, self.after_call = None, ""
+        for syntax in replies.SYNTAXES:
+            if match := re.match(rf"\s*{EMPTY_REASONING}{syntax.probe}", call):
+                self.syntax, self.after_call = syntax, call[match.end() :].strip()
+        self.parser = ReplyParser(tokenizer, tools, self.syntax, needs_reasoning_apart)
+
+    def render(self, messages: list[Message], where: str, tools: Sequence[Schema] = ()) -> str:
+        """The context of the assistant's next turn. A last message from the assistant is continued.
+
+        `where` names the conversation in errors, and `tools` are those that only this conversation has.
+        """
+        prefilled = messages[-1]["role"] == "assistant"
+        preserved = self._preserved_turns(messages[:-1] if prefilled else messages)
+        options = {"add_generation_prompt": not prefilled, "continue_final_message": prefilled}
+        text = self._render(messages, preserved, where, tools, **options)
+        for name in map(tool_name, tools):
+            if name not in text:
+                raise UserError(
+                    f'{where}: the chat template does not tell the model about the tool "{name}". '
+                    'Set chat.template to one that lists `tools`, or data.tools_column to "" to go without them.'
+                )
+        return text
+
+    def render_next(
+        self, context: str, turn: str, history: list[Message], answers: list[Message], where: str, tools: list[Schema]
+    ) -> str:
+        """The same as rendering `history + answers`, but in a time that does not grow with a long history.
+
+        `history` ends with the model's turn, whose text is `turn`, and `context` is all the text up to there.
+        """
+        if len(history) > LONG_HISTORY and self._writes_turns_alike:
+            # Render only the opening and the last turn. A user's message makes many templates strip the reasoning of
+            # all turns since the user's previous one, so then we need all of those.
+            first = next(i for i, message in enumerate(history) if i and message["role"] == "assistant")
+            start = len(history) - 1
+            while answers[-1]["role"] == "user" and start > first and history[start - 1]["role"] != "user":
+                start -= 1
+            abridged = history[:first] + history[start:]
+            before = self.render(abridged[:-1], where, tools) + turn
+            after = self.render(abridged + answers, where, tools)
+            if after.startswith(before):
+                return context + after.removeprefix(before)
+        return self.render(history + answers, where, tools)
+
+    def render_turn(self, messages: list[Message], where: str, tools: Sequence[Schema] = ()) -> tuple[str, str]:
+        """The context of the last message, and what a model would have to write there, its reasoning included."""
+        *history, turn = messages
+        context = self.render(history, where, tools)
+        questions = [message for message in history if message["role"] not in ("assistant", "tool")]
+        if self.syntax is replies.CHANNELS and 0 < len(questions) < len(history):
+            # An answer makes this template drop the reasoning of the calls before it, which the model saw as it wrote.
+            return context, self.render_turn([*questions, turn], where, tools)[1]
+
+        preserved = self._preserved_turns(history)
+        reasoning, _, answer = _whole_content(turn).rpartition("</think>")
+        stripped = None  # what we would get if the template dropped the turn's reasoning, white space aside
+        if reasoning.replace("<think>", "").strip():
+            stripped = "".join(self._render([*history, _with_content(turn, answer)], preserved, where, tools).split())
+        for kept in (preserved, [*preserved, len(history)]):  # the template's own way first
+            text = self._render(messages, kept, where, tools)
+            if text.startswith(context) and "".join(text.split()) != stripped:
+                if self.syntax and not self.after_last_turn:  # as in GLM, a turn ends with the next role's token
+                    following = self.after_call if turn.get("tool_calls") else self.after_earlier_turn
+                    text += str(self.tokenizer.decode(self._opening_token(following)))
+                return context, text.removeprefix(context)
+        raise UserError(
+            f"{where}: the chat template cannot write message {len(messages)}, with any reasoning in it, after its "
+            "generation prompt. Remove the reasoning, or check chat.template and data.chat_template_kwargs."
+        )
+
+    def stop_token_ids(self, known: set[int]) -> set[int]:
+        """The model's `known` end tokens, and the special tokens with which this template ends a turn or a call.
+
+        We go by what the last turn and an earlier one have in common. A few templates end the two in different ways,
+        and a few end a turn only by beginning the next.
+        """
+        tokenizer = self.tokenizer
+        last, earlier = encode(self.after_last_turn, tokenizer), encode(self.after_earlier_turn, tokenizer)
+        ending = _common_prefix(last, earlier) or last or earlier[:2]
+        ending = [token for token in ending if str(tokenizer.decode([token])).strip()]
+        found = set(self._opening_token(self.after_call))
+        if self.syntax is replies.BARE_JSON:
+            found.update(self._opening_token(replies.LLAMA_END_OF_CALL))
+        if known.isdisjoint(ending):
+            found |= set(ending[:1]) & tokenizer.added_tokens_decoder.keys() - {tokenizer.unk_token_id}
+        return known | found
+
+    def check_tools(self, opening: str) -> None:
+        """Refuse a template that ignores tools or their results. `opening` is text that every prompt has."""
+        question = {"role": "user", "content": opening}
+        text = self.render([question], "chat.tools")
+        for name in map(tool_name, self.tools):
+            if name not in text:
+                raise UserError(
+                    f'The chat template does not tell the model about "{name}", which is a tool. '
+                    "Set chat.template to one that lists `tools`, or describe the tool in data.system_prompt."
+                )
+        call = {"name": name, "arguments": {"x": PROBE}}
+        # With reasoning in the turn, flags that cannot preserve a channel are refused now and not at the first call.
+        turn = assistant("", [call], thinking="why" if self.syntax is replies.CHANNELS else "")
+        text = self.render([question, turn, {"role": "tool", "name": name, "content": "probe-result"}], "chat.tools")
+        if "probe-result" not in text:
+            raise UserError('The chat template leaves out messages of the role "tool". Set chat.template to another.')
+        readable = re.search(self.syntax.probe, text) if self.syntax else call in self.parser.tagged_calls(text)[1]
+        if PROBE in text and not (readable or self.parser.tokenizer_parses):
+            raise UserError(
+                "The chat template does not write calls as JSON in <tool_call> tags, or as those of Qwen3.5, "
+                "Llama 3.1, gpt-oss or GLM-4.5 do, so the model's would go unnoticed. "
+                "Set chat.template to one that does, or save a tokenizer with a response_template."
+            )
+
+    @cached_property
+    def _writes_turns_alike(self) -> bool:
+        """Whether each repeat of an exchange adds the same text, up to `chat.max_turns`.
+
+        It does not if the template numbers its turns, or shortens old ones.
+        """
+        turn = assistant("", reasoning_content=PROBE) if self.reasoning_key else assistant(f"<think>{PROBE}</think>")
+        exchanges = [[turn, QUESTION]]
+        if self.tools:
+            calling = assistant("", [{"name": "f", "arguments": {}}]) | turn
+            exchanges.append([calling, {"role": "tool", "name": "f", "content": PROBE}])
+        repeats = min(self.settings.max_turns, 256)
+        for exchange in exchanges:
+            try:
+                once, twice, many = (self.render([QUESTION, *exchange * count], "") for count in (1, 2, repeats))
+            except UserError:
+                return False
+            if many != once + twice.removeprefix(once) * (repeats - 1):
+                return False
+        return True
+
+    def _preserved_turns(self, messages: list[Message]) -> list[int]:
+        """The indices of the turns whose reasoning the `chat.preserve` flags keep."""
+        turns = []
+        for index, message in enumerate(messages):
+            if message["role"] == "assistant":
+                turns.append(index)
+            elif message["role"] == "user" and not self.settings.preserve_all_thinking:
+                turns.clear()
+        return (
+            turns if self.settings.preserve_all_thinking or self.settings.preserve_thinking_between_tool_calls else []
+        )
+
+    def _render(
+        self, messages: list[Message], preserved: list[int], where: str, tools: Sequence[Schema], **options: Any
+    ) -> str:
+        """Apply the template, and leave the reasoning of the `preserved` turns in.
+
+        Templates such as Qwen3's strip the reasoning from earlier turns. To keep a turn whole, we show the template a
+        mark in place of its content, and put the content back afterwards.
+        """
+        shown, contents, opening = list(messages), {}, None
+        for index in preserved:
+            message = self._adapt(messages[index])
+            if "</think>" not in self.source and any(message.get(key) and key in self.source for key in REASONING_KEYS):
+                raise UserError(
+                    f"{where}: reasoning can be preserved only between <think> tags, and the chat template marks it in "
+                    "another way. Turn the chat.preserve flags off, and set chat.template to one that keeps it."
+                )
+            if opening is None:  # a generation prompt may open the reasoning for the model, or even close it
+                prompt = self._render(messages[:index] or messages, [], where, tools, add_generation_prompt=True)
+                opening = re.findall(EMPTY_REASONING + r"\Z", prompt[-100:])[0]
+            content = _whole_content(messages[index])
+            if content and "</think>" in opening + content:
+                contents[index] = content if content.lstrip().startswith("<think>") else opening + content
+                shown[index] = _with_content(message, f"{MARK}{index}{MARK}")
+
+        def restore(match: re.Match[str]) -> str:
+            index, gap = int(match[1]), match[2]
+            if messages[index].get("tool_calls") and not contents[index].rpartition("</think>")[2].strip():
+                gap = ""  # the template took the mark for an answer, and set the calls off from it
+            return contents[index] + gap
+
+        options |= self.kwargs
+        if tools:  # the conversation's own come first
+            own_names = set(map(tool_name, tools))
+            options["tools"] = [*tools, *(x for x in options.get("tools") or () if tool_name(x) not in own_names)]
+        try:
+            text = self._apply(shown, **options)
+        except (jinja2.TemplateError, TypeError, ValueError) as error:
+            raise UserError(f"{where}: the chat template refuses these messages ({brief(error)}).") from None
+        return re.sub(rf"{EMPTY_REASONING}{MARK}(\d+){MARK}(\s*)", restore, text) if contents else text
+
+    def _apply(self, messages: Sequence[Message], **options: Any) -> str:
+        return str(self.tokenizer.apply_chat_template(list(map(self._adapt, messages)), tokenize=False, **options))
+
+    def _adapt(self, message: Message) -> Message:
+        """The message in the form that this template reads."""
+        if self.needs_json_arguments and message.get("tool_calls"):
+            message = copy.deepcopy(message)
+            for call in message["tool_calls"]:
+                arguments = call["function"]["arguments"]
+                if not isinstance(arguments, str):
+                    call["function"]["arguments"] = json.dumps(arguments, ensure_ascii=False, default=str)
+        if self.reasoning_key and message.get("reasoning_content"):
+            message = {self.reasoning_key: message["reasoning_content"]} | message
+        return _as_parts(message) if self.needs_parts else message
+
+    def _probe(self, *messages: Message, **options: Any) -> str:
+        """What the template writes, or "" if it refuses. It then refuses such a row too, in its own words."""
+        try:
+            return self._apply(messages, **options)
+        except Exception:
+            return ""
+
+    def _probe_call(self, arguments: Any, result: str = "r") -> str:
+        call_id = "a" * 9  # Mistral's templates demand nine characters
+        turn = assistant("", [{"name": "f", "arguments": arguments}])
+        turn["tool_calls"][0]["id"] = call_id
+        answer = {"role": "tool", "content": result, "name": "f", "tool_call_id": call_id}
+        return self._probe(QUESTION, turn, answer, tools=PROBE_TOOLS)
+
+    def _opening_token(self, text: str) -> list[int]:
+        """The special token with which a text starts, if it does."""
+        added, ids = self.tokenizer.added_tokens_decoder, encode(text, self.tokenizer)
+        return [token for token in ids[:2] if token in added and text.startswith(added[token].content)][:1]
+
+
+def encode(text: str, tokenizer: Tokenizer) -> list[int]:
+    return tokenizer.encode(text, add_special_tokens=False, verbose=False)
+
+
+def encode_after(before: str, text: str, tokenizer: Tokenizer) -> list[int]:
+    """The tokens of `text` where it follows `before`. On its own, some tokenizers would put a space in front."""
+    before = before[-128:]  # only the text near the seam matters
+    head, whole = encode(before, tokenizer), encode(before + text, tokenizer)
+    if whole[: len(head)] == head:
+        return whole[len(head) :]
+    return encode(text, tokenizer)  # one token spans the seam
+
+
+def decode_after(before: list[int], ids: list[int], tokenizer: Tokenizer) -> str:
+    """The text of `ids` where they follow `before`. On their own, some tokenizers would drop a leading space."""
+
+    def decode(ids: list[int]) -> str:
+        return str(tokenizer.decode(ids, clean_up_tokenization_spaces=False))
+
+    head, whole = decode(before[-8:]), decode(before[-8:] + ids)
+    return whole.removeprefix(head) if whole.startswith(head) else decode(ids)
+
+
+def _common_prefix(first: Any, second: Any) -> Any:
+    """Of two texts, or of two lists of tokens."""
+    while first != second[: len(first)]:
+        first = first[:-1]
+    return first
+
+
+def _as_parts(message: Message) -> Message:
+    content = message.get("content")
+    return message | {"content": [{"type": "text", "text": content}]} if isinstance(content, str) else message
+
+
+def _whole_content(message: Message) -> str:
+    """A message's text, with any reasoning from a key of its own put in front. Empty if the content is in parts."""
+    content = message.get("content") or ""
+    if not isinstance(content, str):
+        return ""
+    for key in REASONING_KEYS:
+        if message.get(key):
+            return f"<think>\n{str(message[key]).strip()}\n</think>\n\n{content}"
+    return content
+
+
+def _with_content(message: Message, content: str) -> Message:
+    """The message with other content, and no reasoning."""
+    return {key: value for key, value in message.items() if key not in REASONING_KEYS} | {"content": content}
