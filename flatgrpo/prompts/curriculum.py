@@ -1,173 +1,382 @@
-"""A step's prompts: in shuffled epochs, or by the weights that `data.curriculum` gives to each prompt's record.
+"""Which prompts each step gets. It follows from the seed and the step alone, so every sampler works out the same.
 
-Step N goes by the steps before N - infer.max_staleness. The trainer has finished those before N may be sampled, so no
-sampler waits for another, and each works out the same plan for the whole step.
+The weights of `data.mix` say how many of a step's groups each source gets. Within a source, rows come in shuffled
+epochs, or by the weights that `data.curriculum` gives them from their records. Step N goes by the records of the steps
+before N - infer.max_staleness. The trainer has finished those before N may be sampled, so no sampler waits for another.
+
+A step has one slot for each attempt at each group: slot = attempt * prompts_per_step + group. All attempts at a group
+draw from one source, so dynamic sampling leaves the shares of a mix as they are.
 """
 
+import copy
+import hashlib
 import inspect
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
-from functools import partial
-from typing import Any
+import json
+import zlib
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from fractions import Fraction
+from functools import cache
+from pathlib import Path
+from statistics import fmean
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from numpy.typing import NDArray
 
+from flatgrpo import nfs, rollouts
 from flatgrpo.config import Config
 from flatgrpo.errors import UserError, brief
-from flatgrpo.prompts import mixing, records, sources as prompts, tables
-from flatgrpo.prompts.mixing import Pick
-from flatgrpo.prompts.records import Records
-from flatgrpo.prompts.sources import Prompts
-from flatgrpo.runs import outcomes
-from flatgrpo.runs.outcomes import Outcome
+from flatgrpo.files import atomic, step_name
+from flatgrpo.runs import versions
 from flatgrpo.runs.versions import Version
-from flatgrpo.task import Task
 from flatgrpo.user_code import load_function, wanted
 
+if TYPE_CHECKING:  # the trainer calls `keep_outcomes`, and should not have to load `datasets` for that
+    from flatgrpo.prompts.source import Prompt, Source
 
-@dataclass
-class Course:
-    """What a sampler keeps from step to step. All of it can be read again from the run folder."""
-
-    config: Config
-    sources: list[Prompts]
-    weigh: Callable[..., Any] | None = None  # None is no curriculum
-    digests: dict[str, str] = field(default_factory=dict)  # these three by source
-    known: dict[str, Records] = field(default_factory=dict)
-    usable: dict[str, dict[int, bool]] = field(default_factory=dict)  # rows tried, where some are skipped
-    steps_read: int = 0
-    weights_id: str = "base"  # the newest when they were read
+ORDER_STREAM, GROUP_STREAM, CHOICE_STREAM = 3, 4, 5  # part of a seed, beside the streams that tokens are sampled with
+STAND_INS = 10_000  # rows to try in place of a skipped one
+KEY = "curriculum"  # of the outcomes in a rollout file's metadata, and the name of the folder with their copies
+KEPT_GROUPS = 4  # of each prompt, in its record
+DOUBT = 0.1  # the hope that a prompt is learnable counts as so many groups
+REST = 0.25  # epochs until a prompt that was drawn has its whole weight again
+Outcome = dict[str, Any]  # of one group: slot, source, digest, prompt_id and rewards
 
 
 @dataclass
-class Plan:
-    picks: list[Pick]  # by slot
-    digests: dict[str, str]
-    metadata: dict[str, list[Outcome]]  # for this sampler's part of the step
+class Pick:
+    """The row that one slot of a step gets."""
+
+    slot: int
+    source: "Source"
+    position: int  # how many slots the source has had in the run before this one
+    row: int
 
 
-def sources(task: Task) -> list[Prompts]:
-    return [*task.mix.values()] or [task.train]
+class Records:
+    """What a curriculum knows of the prompts of one source. Each array has an entry for each row."""
+
+    def __init__(self, source: "Source", groups_per_step: float) -> None:
+        rows = len(source)
+        self.source = source.name
+        self.epoch = rows / groups_per_step  # the steps that it would take to draw every row once
+        self.drawn = np.zeros(rows, np.int64)  # groups so far
+        self.mixed = np.zeros(rows, np.int64)  # those whose rewards were not all equal
+        self.last_step = np.full(rows, -1)  # -1 if never drawn
+        self.reward = np.full(rows, np.nan)  # running mean of its groups' mean rewards; the newest counts one half
+        self.spread = np.zeros(rows)  # the same of their standard deviations
+        self.groups: dict[int, list[np.ndarray]] = {}  # by row: the rewards of its last few groups
+        self._source = source
+        self._columns: dict[tuple[str, Any], np.ndarray] = {}
+
+    def __len__(self) -> int:
+        return len(self.drawn)
+
+    def column(self, name: str, dtype: Any = float) -> np.ndarray:
+        """A column of the dataset, read once. "a.b" may be a key of the dicts in column a."""
+        if (name, dtype) not in self._columns:
+            self._columns[name, dtype] = _read_column(self._source, name, dtype)
+        return self._columns[name, dtype]
+
+    def add(self, row: int, step: int, rewards: list[float]) -> None:
+        """One group. If it has no valid rewards, it counts as one that taught nothing."""
+        group, is_mixed = np.array(rewards, float), len(set(rewards)) > 1
+        spread = group.std() if is_mixed else 0.0
+        self.spread[row] = (self.spread[row] + spread) / 2 if self.drawn[row] else spread
+        if rewards:
+            old, new = self.reward[row], fmean(rewards)
+            self.reward[row] = new if np.isnan(old) else (old + new) / 2
+        self.drawn[row] += 1
+        self.mixed[row] += is_mixed
+        self.last_step[row] = step
+        self.groups[row] = [*self.groups.get(row, ()), group][-KEPT_GROUPS:]
 
 
-def load(task: Task, config: Config) -> Course:
-    """With no records yet. What is wrong with the user's function shows here, if it does at step 0."""
-    course, spec = Course(config, sources(task)), config.data.curriculum
-    if spec == "learnable" and (not (config.rewards or config.environment.name) or config.infer.group_size < 2):
-        raise UserError(
-            'data.curriculum = "learnable" compares the rewards of a group, so it needs a reward and an '
-            "infer.group_size above 1. Remove it."
-        )
-    if spec:
-        course.weigh = records.learnable if spec == "learnable" else load_function(spec, "data.curriculum")
-        course.digests = {source.label: tables.digest(source.dataset)[:16] for source in course.sources}
-        _forget(course)
-        for known in course.known.values():
-            _weights(course, known, 0)
-    return course
+def learnable(records: Records, step: int) -> np.ndarray:
+    """[rows] weights that favour the prompts whose next group is likely to have mixed rewards."""
+    spread, age = records.spread, (step - records.last_step) / records.epoch
+    # Against the spread of the groups that teach something, so that a small length penalty does not pass for a signal.
+    mixed = np.minimum(spread * spread.sum() / np.square(spread).sum(), 1) if spread.any() else spread
+    trust = records.drawn * np.exp2(-age)  # the model changes, so what was seen of a prompt fades
+    chance = (trust * mixed + DOUBT) / (trust + DOUBT)
+    return chance**2 * np.where(records.drawn > 0, np.minimum(age / REST, 1), 1)
 
 
-def plan(course: Course, step: int, version: Version | None = None) -> Plan:
-    """`version` is the newest of the run. Without one, the run folder is not read."""
-    if not course.weigh:
-        return Plan(mixing.picks(course.sources, course.config, step), {}, {})
-    if version:
-        _catch_up(course, max(0, step - course.config.infer.max_staleness), version)
-    picks = mixing.picks(course.sources, course.config, step, partial(_choose, course, step))
-    return Plan(picks, course.digests, {outcomes.KEY: []})
+class Curriculum:
+    """Gives each step its prompts, with or without `data.curriculum`. All its state can be read from the run folder."""
 
+    def __init__(self, config: Config, sources: Sequence["Source"]) -> None:
+        """What is wrong with the user's function shows here, if it does at step 0."""
+        self.config = config
+        self.sources = sources
+        # Exact fractions, so that no rounding can take back a group that a source was given.
+        self.weights = [Fraction(str(source.weight)) for source in sources]
+        self.shuffles: dict[tuple[str, int], tuple[int, np.ndarray]] = {}  # the latest epoch of each, and its order
+        self.records: dict[str, Records] = {}  # by source; empty without data.curriculum
+        self.steps_read = 0
+        self.weights_id = "base"  # of the newest weights when those steps were read
 
-def note(plan: Plan, slot: int, rewards: list[float]) -> None:
-    """How an attempt at a group went."""
-    if plan.metadata:
-        name, row = plan.picks[slot].source.label, plan.picks[slot].row
-        outcome = Outcome(
-            slot=slot, source=name, digest=plan.digests[name], prompt_id=row, rewards=[*map(float, rewards)]
-        )
-        plan.metadata[outcomes.KEY].append(outcome)
+        spec = config.data.curriculum
+        if spec == "learnable" and (not (config.rewards or config.environment.name) or config.infer.group_size < 2):
+            raise UserError(
+                'data.curriculum = "learnable" compares the rewards of a group, so it needs a reward and an '
+                "infer.group_size above 1. Remove it."
+            )
+        if spec:
+            self.function = learnable if spec == "learnable" else load_function(spec, "data.curriculum")
+            self._forget()
+            for source in sources:
+                if source.weight:
+                    self._row_weights(source, step=0)
 
+    @property
+    def digest(self) -> str:
+        """Of the rows of all sources, for a resume to compare."""
+        digests = {source.name: source.digest for source in self.sources}
+        return digests.get("") or hashlib.sha256(json.dumps(digests, sort_keys=True).encode()).hexdigest()
 
-def _forget(course: Course) -> None:
-    shares = zip(course.sources, mixing.shares(course.sources, course.config), strict=True)
-    per_step, course.steps_read = course.config.infer.prompts_per_step, 0
-    course.known = {source.label: records.blank(source, float(share * per_step)) for source, share in shares if share}
+    def pick(self, step: int) -> list[Pick]:
+        """The step's rows, by slot. With `data.curriculum`, call `catch_up` first."""
+        per_step, attempts = self.config.infer.prompts_per_step, self.config.infer.resample_rounds + 1
+        before, after = apportion(self.weights, step * per_step), apportion(self.weights, (step + 1) * per_step)
+        groups = []  # for each, the picks of its attempts
+        for source, first, end in zip(self.sources, before, after, strict=True):
+            positions = range(first * attempts, end * attempts)
+            if self.records and positions:
+                rows = self._sample_rows(source, step, len(positions))
+            else:
+                rows = [self._shuffled_row(source.name, len(source), position) for position in positions]
+            own = [(source, position, row) for position, row in zip(positions, rows, strict=True)]
+            groups += [own[group :: end - first] for group in range(end - first)]
+        if len(self.sources) > 1:  # or some samplers might get all the groups of a slow source
+            groups = [groups[i] for i in self._random(GROUP_STREAM, step).permutation(per_step)]
+        return [Pick(slot, *groups[slot % per_step][slot // per_step]) for slot in range(attempts * per_step)]
 
+    def prompts(self, picks: Sequence[Pick]) -> list["Prompt"]:
+        """One for each pick. Another row of the same source stands in for one that data.bad_prompts skips."""
+        usable = {}
+        for source in self.sources:
+            for prompt in source.take([pick.row for pick in picks if pick.source is source]):
+                usable[source, prompt.id] = prompt
+        return [usable.get((pick.source, pick.row)) or self._stand_in(pick) for pick in picks]
 
-def _catch_up(course: Course, end: int, version: Version) -> None:
-    """Bring the records to those of the steps before `end`. Each is read once, unless the trainer has gone back."""
-    if end < course.steps_read or not version.descends_from(course.weights_id):
-        _forget(course)
-    for step in range(course.steps_read, end):
-        for outcome in outcomes.read(course.config.output_dir, step):
-            if (name := outcome["source"]) in course.known and outcome["digest"] == course.digests[name]:
-                records.add(course.known[name], outcome["prompt_id"], step, outcome["rewards"])
-    course.steps_read, course.weights_id = end, version.id
+    def metadata(self, results: Iterable[tuple[Pick, list[float]]]) -> dict[str, list[Outcome]]:
+        """For a rollout file: every attempt at a group with its valid rewards, kept by dynamic sampling or not.
 
+        So the outcomes are written, abandoned and sampled again together with the file.
+        """
+        if not self.records:
+            return {}
+        outcomes = [
+            {
+                "slot": pick.slot,
+                "source": pick.source.name,
+                "digest": pick.source.digest[:16],  # without it, `prompt_id` means nothing
+                "prompt_id": pick.row,
+                "rewards": list(map(float, rewards)),
+            }
+            for pick, rewards in results
+        ]
+        return {KEY: outcomes}
 
-def _choose(course: Course, step: int, source: Prompts, places: range) -> list[int]:
-    """Rows drawn one after another in proportion to their weights. None comes twice until all have come once."""
-    weights = _weights(course, course.known[source.label], step)
-    rows = np.flatnonzero(weights)
-    noise = mixing.generator(course.config.seed, mixing.CHOICE_STREAM, step, source.label).gumbel(size=len(weights))
-    ranks = -(np.log(weights[rows]) + noise[rows])  # the Gumbel top-k trick
-    found: list[int] = []
-    tried = 0
-    while len(found) < len(places) and tried < len(rows):
-        tried = min(len(rows), 2 * tried or len(places))
-        best = np.argpartition(ranks, tried - 1)[:tried]
-        found = _usable(course, source, rows[best[np.argsort(ranks[best])]].tolist())
-    if not found:
-        raise UserError(
-            f"At step {step}, data.curriculum gives weight only to prompts of {source.name} that are skipped as bad. "
-            "Fix those, or give some weight to others."
-        )
-    return [found[i % len(found)] for i in range(len(places))]
+    def catch_up(self, step: int, version: Version) -> None:
+        """Read the outcomes that `step` goes by. Each is read once, unless the trainer has gone back since."""
+        if not self.records:
+            return
+        end = max(0, step - self.config.infer.max_staleness)
+        if end < self.steps_read or not version.descends_from(self.weights_id):
+            self._forget()
+        digests = {source.name: source.digest[:16] for source in self.sources if source.weight}
+        for finished in range(self.steps_read, end):
+            for outcome in read_outcomes(self.config.output_dir, finished):
+                if outcome["digest"] == digests.get(outcome["source"]):
+                    self.records[outcome["source"]].add(outcome["prompt_id"], finished, outcome["rewards"])
+        self.steps_read, self.weights_id = end, version.id
 
+    def _forget(self) -> None:
+        self.steps_read = 0
+        for source, weight in zip(self.sources, self.weights, strict=True):
+            if weight:
+                groups_per_step = weight / sum(self.weights) * self.config.infer.prompts_per_step
+                self.records[source.name] = Records(source, float(groups_per_step))
 
-def _usable(course: Course, source: Prompts, rows: Sequence[int]) -> list[int]:
-    if course.config.data.bad_prompts == "refuse":
-        return list(rows)
-    usable = course.usable.setdefault(source.label, {})
-    for row in rows:
-        if row not in usable:
-            usable[row] = bool(prompts.take(source, [row]))
-    return [row for row in rows if usable[row]]
+    def _random(self, stream: int, number: int, name: str = "") -> np.random.Generator:
+        return np.random.default_rng([self.config.seed, stream, number, zlib.crc32(name.encode())])
 
+    def _shuffled_row(self, name: str, rows: int, position: int) -> int:
+        """The row at a position in the endless order of a source. Each epoch is a fresh shuffle of all its rows."""
+        epoch, offset = divmod(position, rows)
+        if (name, rows) not in self.shuffles or self.shuffles[name, rows][0] != epoch:
+            # Stored runs depend on both seeds. They keep sources of the same size out of step with each other.
+            random = (
+                self._random(ORDER_STREAM, epoch, name) if name else np.random.default_rng([self.config.seed, epoch])
+            )
+            self.shuffles[name, rows] = epoch, random.permutation(rows)
+        return int(self.shuffles[name, rows][1][offset])
 
-def _weights(course: Course, known: Records, step: int) -> NDArray[np.float64]:
-    """[rows] as the function gives them, checked."""
-    assert course.weigh is not None
-    name, source = f"data.curriculum, {course.config.data.curriculum},", known.prompts
-    arguments = wanted(course.weigh, {"step": step, "max_steps": course.config.steps})
-    try:
-        inspect.signature(course.weigh).bind(known, **arguments)
-    except TypeError as error:
-        raise UserError(
-            f"{name} cannot be called ({error}). It must take the records first, and may take `step` and `max_steps`."
-        ) from None
-    # Copies, since the function may well work out its weights in one of them.
-    arrays: dict[str, Any] = {key: x.copy() for key, x in vars(known).items() if isinstance(x, np.ndarray)}
-    try:
-        given = course.weigh(replace(known, **arrays), **arguments)
-    except UserError:
-        raise
-    except (Exception, SystemExit) as error:
-        raise RuntimeError(f"{name} raised {brief(error)} on {source.name} at step {step}") from error
-    try:
-        weights = np.asarray(given, float)
-    except (TypeError, ValueError):
+    def _stand_in(self, pick: Pick) -> "Prompt":
+        """A random usable prompt, which follows from the seed and the pick's position."""
+        source, rows = pick.source, len(pick.source)
+        random = np.random.default_rng([self.config.seed, pick.position, 1])
+        others = random.choice(rows, min(rows, STAND_INS), replace=False).tolist()
+        for row in [self._shuffled_row("", rows, pick.position), *others]:
+            if usable := source.take([row]):
+                return usable[0]
+        raise UserError(f"{source.path}: all {len(others):,} prompts tried are empty or too long. Check the data.")
+
+    def _sample_rows(self, source: "Source", step: int, count: int) -> list[int]:
+        """Rows drawn one after another in proportion to their weights. None comes twice until all have come once."""
+        weights = self._row_weights(source, step)
+        rows = np.flatnonzero(weights)
+        noise = self._random(CHOICE_STREAM, step, source.name).gumbel(size=len(weights))
+        ranks = -(np.log(weights[rows]) + noise[rows])  # the Gumbel top-k trick
+        found: list[int] = []
+        tried = 0
+        while len(found) < count and tried < len(rows):  # look further down the ranks if some rows are skipped
+            tried = min(len(rows), 2 * tried or count)
+            best = np.argpartition(ranks, tried - 1)[:tried]
+            found = rows[best[np.argsort(ranks[best])]].tolist()
+            if source.settings.bad_prompts == "skip":
+                found = [row for row in found if _is_usable(source, row)]
+        if not found:
+            raise UserError(
+                f"At step {step}, data.curriculum gives weight only to prompts of {source.path} that are skipped as "
+                "bad. Fix those, or give some weight to others."
+            )
+        return np.resize(found, count).tolist()
+
+    def _row_weights(self, source: "Source", step: int) -> np.ndarray:
+        """[rows] as the curriculum's function gives them, checked."""
+        name = f"data.curriculum, {self.config.data.curriculum},"
+        records = copy.copy(self.records[source.name])
+        for array in ("drawn", "mixed", "last_step", "reward", "spread"):  # the function may well write into one
+            setattr(records, array, getattr(records, array).copy())
+        arguments = wanted(self.function, {"step": step, "max_steps": self.config.steps})
+        try:
+            inspect.signature(self.function).bind(records, **arguments)
+        except TypeError as error:
+            raise UserError(
+                f"{name} cannot be called ({error}). It must take the records first, and may take `step` and "
+                "`max_steps`."
+            ) from None
+        try:
+            given = self.function(records, **arguments)
+        except UserError:
+            raise
+        except (Exception, SystemExit) as error:
+            raise RuntimeError(f"{name} raised {brief(error)} on {source.path} at step {step}") from error
+
         weights = np.empty(())
-    if weights.shape != (len(known),):
-        what = f"weights of shape {weights.shape}" if weights.ndim else f"{given!r:.80}"
-        raise UserError(
-            f"{name} returned {what}. Return one number for each of the {len(known):,} rows of {source.name}."
-        )
-    if len(bad := np.flatnonzero(~np.isfinite(weights) | (weights < 0))):
-        raise UserError(
-            f"{name} gave the weight {weights[bad[0]]} to {prompts.where(source, int(bad[0]))} at step {step}. "
-            "Return finite numbers of 0 or more. A prompt that has had no reward yet has NaN in `records.reward`."
-        )
-    if not weights.any():
-        raise UserError(f"{name} gave every row of {source.name} the weight 0 at step {step}. Give some more.")
-    return weights
+        with suppress(TypeError, ValueError):
+            weights = np.asarray(given, float)
+        if weights.shape != (len(source),):
+            what = f"weights of shape {weights.shape}" if weights.ndim else f"{given!r:.80}"
+            raise UserError(
+                f"{name} returned {what}. Return one number for each of the {len(source):,} rows of {source.path}."
+            )
+        invalid = ~np.isfinite(weights) | (weights < 0)
+        if invalid.any():
+            row = int(invalid.argmax())
+            raise UserError(
+                f"{name} gave the weight {weights[row]} to {source.where(row)} at step {step}. "
+                "Return finite numbers of 0 or more. A prompt that has had no reward yet has NaN in `records.reward`."
+            )
+        if not weights.any():
+            raise UserError(f"{name} gave every row of {source.path} the weight 0 at step {step}. Give some more.")
+        return weights
+
+
+def apportion(weights: Sequence[Fraction], count: int) -> list[int]:
+    """How many of the first `count` groups each source gets. One more group adds 1 to one of them.
+
+    The count is split between the two halves of the sources, to the nearest whole number, and so on down.
+    """
+    if len(weights) == 1 or not count:
+        return [count] * len(weights)
+    half = len(weights) // 2
+    to_left = int(count * sum(weights[:half]) / sum(weights) + Fraction(1, 2))
+    return apportion(weights[:half], to_left) + apportion(weights[half:], count - to_left)
+
+
+@cache
+def _is_usable(source: "Source", row: int) -> bool:
+    return bool(source.take([row]))
+
+
+def _read_column(source: "Source", name: str, dtype: Any) -> np.ndarray:
+    names = source.dataset.column_names
+    outer, _, key = (name, "", "") if name in names else name.partition(".")
+    if outer not in names:
+        raise source.no_column(name, "Add it, or change data.curriculum.")
+    batches = source.dataset.select_columns([outer]).iter(1000)  # one column, so that no image is decoded
+    found = np.empty(len(source), object if dtype is str else dtype)  # numpy's str would hold one character
+    for row, cell in enumerate(cell for batch in batches for cell in batch[outer]):
+        try:
+            found[row] = cell[key] if key else cell
+        except (TypeError, ValueError, KeyError) as error:
+            raise UserError(
+                f'{source.where(row)}: data.curriculum cannot read "{name}" from {cell!r:.80} ({brief(error)}). '
+                f'Fix the row, or ask for column("{outer}", object).'
+            ) from None
+    found.flags.writeable = False
+    return found
+
+
+@nfs.retried
+def read_outcomes(output_dir: Path, step: int) -> list[Outcome]:
+    """Those of a step that has been trained on, by slot. One that was sampled without a curriculum has none."""
+    folder, copy = rollouts.step_folder(output_dir, step), _copy(output_dir, step)
+
+    def settled() -> bool:
+        """The trainer has had all the parts. Without one that shows late here, the samplers' plans would differ."""
+        if rollouts.complete_parts(folder) or not folder.exists():
+            return True
+        newest = versions.newest(output_dir)
+        return newest is not None and newest.number <= step  # a resume has abandoned the step, and so this plan
+
+    nfs.refresh(output_dir, folder.parent, folder)
+    if not nfs.shows(settled, output_dir / "weights", folder.parent, folder):
+        raise UserError(f"{folder} lacks a part that was trained on. Restore it, or move the folder away.")
+    try:
+        if found := _in_parts(folder):
+            return found
+    except (UserError, FileNotFoundError):
+        if folder.exists():  # or else it was pruned while we read it
+            raise
+    nfs.refresh(output_dir, copy.parent)
+    try:
+        return json.loads(copy.read_text())
+    except FileNotFoundError:
+        return []
+    except (OSError, ValueError) as error:
+        raise UserError(f"Cannot read {copy} ({error}). Restore it, or move it away to go on without it.") from None
+
+
+def keep_outcomes(output_dir: Path, step: int) -> None:
+    """Call it before the step's rollouts are deleted."""
+    found = []
+    with suppress(UserError):  # a file that was damaged after its step must not stop the trainer
+        found = _in_parts(rollouts.step_folder(output_dir, step))
+    if found:
+        with atomic(_copy(output_dir, step)) as temporary:
+            temporary.write_text(json.dumps(found))
+
+
+def _in_parts(folder: Path) -> list[Outcome]:
+    found = [
+        outcome for part in rollouts.complete_parts(folder) or () for outcome in rollouts.metadata(part, KEY) or ()
+    ]
+    return sorted(found, key=lambda outcome: outcome["slot"])
+
+
+def _copy(output_dir: Path, step: int) -> Path:
+    return output_dir / KEY / f"{step_name(step)}.json"
+
+
+def __getattr__(name: str) -> Any:  # TRANSITION: load, plan, note and Plan
+    if name not in ("load", "plan", "note", "Plan"):
+        raise AttributeError(name)
+    from flatgrpo.prompts import old_curriculum
+
+    return getattr(old_curriculum, name)

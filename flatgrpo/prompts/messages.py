@@ -10,10 +10,8 @@ import re
 import uuid
 from typing import Any
 
-from transformers import PreTrainedTokenizerBase as Tokenizer
-
-from flatgrpo.chat import templates
-from flatgrpo.chat.parsing import Message
+from flatgrpo.chat.replies import Message, Schema, tool_name
+from flatgrpo.chat.template import ChatTemplate
 from flatgrpo.errors import UserError
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
@@ -23,7 +21,16 @@ IMAGE = uuid.uuid4().hex  # holds an image's place in the text. It is also the k
 PART_KEYS = {"type", "text", "image", "image_url", "input_audio", "audio", "video", "url", "source", "cache_control"}
 IMAGE_KEYS = PART_KEYS | {"path", "bytes", "index", "detail"}
 LIST_OF_OBJECTS = re.compile(r"\s*\[\s*\{")
-Schema = dict[str, Any]
+Content = str | list[Message]  # of a prompt
+
+
+class BadPrompt(Exception):
+    """A row that `data.bad_prompts` refuses or skips. The message goes on from "The prompt of row 7"."""
+
+    def __init__(self, message: str, kind: str = "unreadable", tokens: int = 0) -> None:
+        super().__init__(message)
+        self.kind = kind  # "empty", "too long" or "unreadable"
+        self.tokens = tokens  # if it is too long
 
 
 def is_spelled_out(text: str) -> bool:
@@ -35,16 +42,25 @@ def is_spelled_out(text: str) -> bool:
     return (keys >= {"role", "content"} or keys >= {"from", "value"}) and not goes_on
 
 
-def checked(cell: Any, tokenizer: Tokenizer, where: str, complaint: str, images: bool = False) -> list[Message]:
-    """A cell's messages. `complaint` says what the cell must be, with {} for "a list of messages, not this".
+def checked(cell: Any, tokenizer: Any, where: str, complaint: str, images: bool = False) -> list[Message]:  # TRANSITION
+    from types import SimpleNamespace
 
-    With `images`, image parts are set aside for pictures.py, and not refused.
-    """
+    from flatgrpo.chat import templates
+
+    template: Any = SimpleNamespace(drops=templates.habits(tokenizer).drops, source=str(tokenizer.chat_template))
+    return parse(cell, template, where, complaint)
+
+
+name_of = tool_name  # TRANSITION
+
+
+def parse(cell: Any, template: ChatTemplate, where: str, complaint: str = "{}") -> list[Message]:
+    """A cell's messages. `complaint` says what the cell must be, with {} for "a list of messages, not this"."""
     value = data(cell, where, "messages")
     if not (isinstance(value, list) and all(map(_is_message, cell if isinstance(cell, list) else value))):
         found = f'a list of {{"role", "content"}} messages, not {json.dumps(value, default=str)[:80]}'
         raise UserError(f"{where}: {complaint.format(found)}")
-    return [_message(_images_aside(message) if images else message, tokenizer, where) for message in value]
+    return [_message(_images_aside(message), template, where) for message in value]
 
 
 def schemas(cell: Any, where: str) -> list[Schema]:
@@ -55,7 +71,7 @@ def schemas(cell: Any, where: str) -> list[Schema]:
     value = data(cell, where, "tools")
     if isinstance(value, list):  # parquet files often hold each as JSON text
         value = [data(schema, where, "tools") if isinstance(schema, str) else schema for schema in value]
-    if not (isinstance(value, list) and all(isinstance(x, dict) and isinstance(name_of(x), str) for x in value)):
+    if not (isinstance(value, list) and all(isinstance(x, dict) and isinstance(tool_name(x), str) for x in value)):
         raise UserError(
             f"{where}: the tools are {json.dumps(value, default=str)[:80]}, not a list of JSON schemas with a name. "
             'If that column is not for the chat template, set data.tools_column to "".'
@@ -64,13 +80,13 @@ def schemas(cell: Any, where: str) -> list[Schema]:
     return [{"type": "function", "function": function} for function in functions]
 
 
-def name_of(schema: Schema) -> Any:
-    return (schema["function"] if isinstance(schema.get("function"), dict) else schema).get("name")
+def is_missing(cell: Any) -> bool:
+    """pandas writes NaN for an empty cell."""
+    return cell is None or (isinstance(cell, float) and cell != cell)
 
 
 def is_blank(cell: Any) -> bool:
-    """pandas writes NaN for an empty cell."""
-    return not cell.strip() if isinstance(cell, str) else cell is None or (isinstance(cell, float) and cell != cell)
+    return not cell.strip() if isinstance(cell, str) else is_missing(cell)
 
 
 def _is_message(value: Any) -> bool:
@@ -89,13 +105,13 @@ def _is_image(part: Any) -> bool:
     return isinstance(part, dict) and part.get("type") in IMAGE_PARTS and part.keys() <= IMAGE_KEYS
 
 
-def _message(given: Message, tokenizer: Tokenizer, where: str) -> Message:
-    role, drops = str(given.get("role")).strip().lower(), templates.habits(tokenizer).drops
-    if role not in ROLES and not re.search(f"['\"]{re.escape(role)}['\"]", str(tokenizer.chat_template)):
+def _message(given: Message, template: ChatTemplate, where: str) -> Message:
+    role = str(given.get("role")).strip().lower()
+    if role not in ROLES and not re.search(f"['\"]{re.escape(role)}['\"]", template.source):
         if role != "function":  # OpenAI's older name
             raise UserError(f'{where} has the role "{role}". Use one of {", ".join(ROLES)}.')
         role = "tool"
-    role = "system" if role == "developer" and role in drops else role
+    role = "system" if role == "developer" and role in template.drops else role
     message = {key: value for key, value in given.items() if value is not None} | {"role": role}
     content = message.get("content", "")
     if role == "assistant" and isinstance(content, list) and any(map(_is_thought, content)):
@@ -106,7 +122,7 @@ def _message(given: Message, tokenizer: Tokenizer, where: str) -> Message:
     if calls:
         message["tool_calls"] = [_call(call, where) for call in (calls if isinstance(calls, list) else [calls])]
     for name, what in (("tool_calls" if calls else "", "tool_calls"), (role, f'messages of the role "{role}"')):
-        if name in drops:
+        if name in template.drops:
             raise UserError(f"{where}: the chat template leaves out {what}. Set chat.template to another.")
     return message
 

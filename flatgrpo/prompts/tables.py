@@ -38,6 +38,7 @@ BETWEEN_ROWS = re.compile(r"[\s,]*")
 NOT_LITERAL = re.compile(r"[*?[]|::")  # in a path, `datasets` reads these as a pattern or a chain of URLs
 COLONS = "\uf03a\uf03a"  # stands for :: in a link's name
 FILE_KEY = uuid.uuid4().hex  # marks bytes or an image in the JSON text of a function's row
+Row = dict[str, Any]
 JsonRow = tuple[Iterable[str], str]  # its column names, and its JSON text
 
 
@@ -92,6 +93,51 @@ def load(source: Source, section: str, expected: Sequence[str] = ()) -> Dataset:
     return found
 
 
+def expanded(path: str) -> Path:
+    """With the home folder for ~. Path.expanduser raises on a name such as ~old.csv."""
+    return Path(os.path.expanduser(path))
+
+
+def rows(dataset: Dataset, indices: Sequence[int], batch_size: int) -> Iterator[tuple[int, Row]]:
+    """Each index with its row. `datasets` is many times faster if it is asked for rows in batches."""
+    for first in range(0, len(indices), batch_size):
+        batch = indices[first : first + batch_size]
+        table = dataset[batch]
+        for index, cells in zip(batch, zip(*table.values(), strict=True), strict=True):
+            yield index, dict(zip(table, cells))  # noqa: B905
+
+
+def get_cell(row: Row, column: str | None) -> Any:
+    """None if there is no such column. "a.b" may be a key of the dicts in column a."""
+    if not column:
+        return None
+    if column in row:
+        return row[column]
+    outer, _, key = column.partition(".")
+    return (row[outer] or {}).get(key)
+
+
+def as_text(value: Any) -> str:
+    """A cell as text that parquet can hold: text as it is, all else as JSON. It is the same in every process."""
+    if not isinstance(value, str):
+        try:
+            value = json.dumps(value, ensure_ascii=False, sort_keys=True, default=_plain)
+        except (TypeError, ValueError):  # keys that JSON does not have
+            value = str(value)
+    return value.encode(errors="backslashreplace").decode()  # half a surrogate pair has no UTF-8
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, images.Unopened):
+        return f"image {_stand_in(value)[:16]}"
+    if isinstance(value, set | frozenset):
+        return sorted(map(as_text, value))
+    if hasattr(value, "tolist"):  # numpy's and torch's
+        return value.tolist()
+    return type(value).__name__ if " at 0x" in str(value) else str(value)  # an address differs between processes
+
+
+# TRANSITION: use Source.no_column
 def no_column(path: str, dataset: Dataset, name: str, way_out: str) -> UserError:
     if set(dataset.column_names) <= {"image", "label"}:  # all that `datasets` makes of a folder of images
         files = (file for file in Path(os.path.expanduser(path)).glob("*") if file.suffix.lower() in FILE_TYPES)
