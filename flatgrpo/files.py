@@ -1,29 +1,107 @@
-"""Atomic writes, and waiting for what another process writes."""
+"""Files that several processes share: atomic writes, step_N folders, and waiting for what another process writes.
+
+The other process may be on another machine. An NFS client remembers what a folder holds for up to a minute, and gives
+ESTALE for a file that was replaced. `refresh` is the answer to the first, and `retried` to the second.
+"""
 
 import errno
+import functools
 import json
 import os
+import re
 import shutil
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
-from flatgrpo import nfs
 from flatgrpo.errors import UserError, brief, log
 
+P = ParamSpec("P")
 T = TypeVar("T")
+Metrics = dict[str, float | None]  # None: there was nothing to measure
 POLL_SECONDS = 0.02
+REFRESH_SECONDS = 0.5  # while waiting
+NFS_PATIENCE_SECONDS = 90.0  # with the default mount options, a client believes its cache for at most 60
 
 
-def common_length(one: Sequence[int], other: Sequence[int]) -> int:
+def common_length(one: Sequence[int], other: Sequence[int]) -> int:  # TRANSITION
     """Of the start that two lists of tokens have in common."""
     return next((i for i, (a, b) in enumerate(zip(one, other, strict=False)) if a != b), min(len(one), len(other)))
 
 
-def step_name(step: int) -> str:
-    return f"step_{step:06d}"
+def refresh(*folders: Path) -> None:
+    """Make an NFS client forget which names these folders hold, as it does when it sees a folder's time change."""
+    for folder in folders:
+        with suppress(OSError):  # not there yet, or not ours to change: then its names only come late
+            os.utime(folder)
+
+
+def is_stale(error: BaseException | None) -> bool:
+    """Whether ESTALE lies behind the error. Libraries that are not written in Python leave only its text."""
+    while error is not None and os.strerror(errno.ESTALE) not in str(error):
+        error = error.__cause__ or error.__context__
+    return error is not None
+
+
+def retried(function: Callable[P, T]) -> Callable[P, T]:
+    """Call the function again after ESTALE, which asks for a name to be looked up anew. It must be safe to repeat."""
+
+    @functools.wraps(function)
+    def again(*arguments: P.args, **keywords: P.kwargs) -> T:
+        waited, pause = 0.0, 0.01
+        while True:
+            try:
+                return function(*arguments, **keywords)
+            except Exception as error:
+                if not is_stale(error) or waited > NFS_PATIENCE_SECONDS:
+                    raise
+            time.sleep(pause)
+            waited += pause
+            pause = min(2 * pause, 2.0)
+
+    return again
+
+
+def shows(condition: Callable[[], object], *folders: Path) -> bool:
+    """Wait for what another machine has already done in `folders`. False if no cache can explain its absence."""
+    deadline, pause = time.monotonic() + NFS_PATIENCE_SECONDS, 0.0
+    while not retried(condition)():
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(pause)
+        refresh(*folders)
+        pause = min(pause + POLL_SECONDS, REFRESH_SECONDS)
+    return True
+
+
+def wait_for(find: Callable[[], T | None], message: str, quiet_seconds: float, watch: Sequence[Path] = ()) -> T:
+    """Poll until `find` returns something. Log `message` after `quiet_seconds`, and then once a minute.
+
+    `watch` are the folders in which `find` looks for another machine's files.
+    """
+    start, refresh_at = time.monotonic(), 0.0
+    while True:
+        waited = time.monotonic() - start
+        if waited >= refresh_at:
+            refresh(*watch)
+            refresh_at = waited + REFRESH_SECONDS
+        if (found := find()) is not None:
+            return found
+        waited = time.monotonic() - start
+        if waited >= quiet_seconds:
+            log(f"{message} ({waited:.0f} s)")
+            quiet_seconds += 60
+        time.sleep(POLL_SECONDS)
+
+
+@contextmanager
+def timed(metrics: Metrics, name: str) -> Iterator[None]:
+    """Add the block's seconds to `metrics[name]`."""
+    start = time.perf_counter()
+    yield
+    metrics[name] = (metrics.get(name) or 0.0) + time.perf_counter() - start
 
 
 @contextmanager
@@ -52,8 +130,9 @@ def atomic(path: Path, durable: bool = True) -> Iterator[Path]:
             path.parent.mkdir(parents=True, exist_ok=True)
             remove(temporary)
             yield temporary
-            for written in [*temporary.rglob("*"), temporary] if durable else ():
-                flush(written)
+            if durable:
+                for written in [*temporary.rglob("*"), temporary]:
+                    flush(written)
             if path.is_dir() and temporary.is_dir() and not temporary.is_symlink():  # no rename replaces a folder
                 remove(old)
                 path.rename(old)
@@ -72,6 +151,14 @@ def write_json(path: Path, value: Any) -> None:
         temporary.write_text(json.dumps(value, indent=2) + "\n")
 
 
+@retried
+def read_json(path: Path, way_out: str = "Restore it, or set another output_dir.") -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise UserError(f"Cannot read {path} ({error}). {way_out}") from None
+
+
 def flush(path: Path) -> None:
     """Wait until a file, or a folder's list of names, is on the disk."""
     descriptor = os.open(path, os.O_RDONLY)
@@ -88,19 +175,43 @@ def remove(path: Path) -> None:
         path.unlink(missing_ok=True)
 
 
-def wait_for(find: Callable[[], T | None], message: str, quiet_seconds: float, watch: Sequence[Path] = ()) -> T:
-    """Poll until `find` returns something. Log `message` after `quiet_seconds`, and then once a minute.
+def link_or_copy(source: str, target: str) -> None:
+    """For a file that never changes. A hard link takes no room, but not every file system has them."""
+    try:
+        os.link(source, target)
+    except OSError:
+        shutil.copyfile(source, target)
 
-    `watch` are the folders in which `find` looks for another machine's files.
-    """
-    start, refresh_at = time.monotonic(), 0.0
-    while True:
-        if (waited := time.monotonic() - start) >= refresh_at:
-            nfs.refresh(*watch)
-            refresh_at = waited + nfs.REFRESH_SECONDS
-        if (found := find()) is not None:
-            return found
-        if (waited := time.monotonic() - start) >= quiet_seconds:
-            log(f"{message} ({waited:.0f} s)")
-            quiet_seconds += 60
-        time.sleep(POLL_SECONDS)
+
+@retried
+def listing(folder: Path) -> list[str]:
+    """The names in a folder, or none if it is not there. `is_dir` would hide ESTALE in some versions of Python."""
+    try:
+        return os.listdir(folder)
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+
+
+def step_name(step: int) -> str:
+    return f"step_{step:06d}"
+
+
+def numbered(root: Path) -> dict[int, Path]:
+    """What `root` holds under the names step_N and step_N.json, by N and in order."""
+    matches = [re.fullmatch(r"step_(\d+)(\.json)?", name) for name in listing(root)]
+    return dict(sorted((int(match[1]), root / match[0]) for match in matches if match))
+
+
+def prune(root: Path, before: int, keep_every: int = 0, spare: Container[int] = ()) -> None:
+    """Delete the steps below `before`, except multiples of `keep_every`. Also clears what an earlier call could not."""
+    old = {step: path for step, path in numbered(root).items() if step < before and step not in spare}
+    discard([*root.glob(".*.old"), *(path for step, path in old.items() if not keep_every or step % keep_every)])
+
+
+def discard(paths: list[Path]) -> None:
+    """Delete the paths, and only warn of a failure. Each is hidden first, so that nobody finds half a folder."""
+    for path in paths:
+        try:
+            remove(path if path.suffix == ".old" else path.rename(path.with_name(f".{path.name}.old")))
+        except OSError as error:
+            log(f"warning: could not delete {path}: {error}")

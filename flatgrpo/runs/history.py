@@ -1,132 +1,231 @@
-"""What a run was made with: copies of its code under code/, and each change along the way in changes.jsonl.
+"""What a run was made with: its stored settings, copies of its code in code/, and each change in changes.jsonl.
 
-Write them while holding `lock`, since the trainer and every sampler look at the code as they start.
+The trainer and every sampler add to this history as they start, so they write it under the lock `LOCK`.
 """
 
 import hashlib
 import json
 import os
+import re
 import shutil
 import subprocess
 import time
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from filelock import AcquireReturnProxy
+from pydantic import ValidationError
 
-from flatgrpo import PACKAGE, SCRIPTS, nfs, pickling as handed
+from flatgrpo import PACKAGE, SCRIPTS, pickling
 from flatgrpo.config import TERM_CHOICES, Config
-from flatgrpo.errors import UserError, log
-from flatgrpo.files import atomic, wait_for
-from flatgrpo.runs import storage
+from flatgrpo.errors import UserError, brief, log
+from flatgrpo.files import atomic, read_json, retried
+from flatgrpo.runs import migrate
 from flatgrpo.user_code import SCRIPT_NAMES, with_imports
 
+LOCK = "sampler-settings"
 DIGESTS = "digests.json"
 
+# What a changed setting means. Each entry is the start of a key.
+# These say which model the checkpoint is of, and how prompts are built and ordered. A resume refuses a change.
+FIXED = (
+    *("model.", "lora.rank", "lora.alpha", "lora.targets", "train.optimizer", "train.vision"),
+    *("data.prompt_", "data.chat", "data.system_prompt", "data.messages_column", "data.image_column", "data.fake"),
+    *("seed", "infer.prompts_per_step", "infer.resample_"),
+)
+# After a change of these, rollouts that have not been trained on are sampled again.
+SAMPLING = (*FIXED, "data.", "rewards", "infer.", "chat.", "environment.", "compaction.")
+# These change how a run is carried out and what it keeps, but not what it learns.
+INCIDENTAL = (
+    *("steps", "train.ranks", "train.shard", "train.export_tokens", "train.max_bad_gradients"),
+    *("infer.workers", "infer.batch_size", "infer.cache_gb", "infer.compile", "infer.engine", "infer.reward_"),
+    *("chat.concurrency", "environment.concurrency", "eval.keep_best"),
+    *("repetition.", "weights.", "checkpoint.", "rollouts.", "log."),
+)
+# Held-out results cannot be compared across a change of how they are sampled and scored, or of which prompts are asked.
+EVAL_SCORING = (
+    *("rewards", "chat.", "environment.", "compaction.", "eval.temperature", "eval.top_", "eval.samples"),
+    *("infer.max_new_tokens", "infer.stop", "infer.on_reward_error", "data.tools_column", "data.bad_prompts"),
+)
+EVAL_PROMPTS = (
+    "eval.path",
+    "eval.subset",
+    "eval.split",
+    "eval.kwargs",
+    "eval.sets",
+    "eval.max_prompts",
+    "data.answer_",
+)
 
-def lock(output_dir: Path) -> AcquireReturnProxy:
-    return wait_for(lambda: storage.try_lock(output_dir, "sampler-settings"), "waiting for a sampler to start", 60)
+Changes = dict[str, tuple[str, str]]  # by key, the old and the new value as JSON
 
 
-def note(output_dir: Path, step: int, **change: Any) -> None:
+@dataclass
+class Record:
+    """A run's config.json or sampler.json."""
+
+    config: Config  # a key that is newer than the file has its default
+    stored: dict[str, Any]  # the whole file, with facts such as model_revision and data_digest
+
+    def changes(self, config: Config, among: tuple[str, ...] = ("",)) -> Changes:
+        """The settings in which `config` differs, of those whose keys start with one of `among`."""
+        old, new = (flattened(x.model_dump(mode="json", exclude={"output_dir"})) for x in (self.config, config))
+        if migrate.predates_images(self.stored) and config.data.image_column != "auto":
+            old["data.image_column"] = '""'
+        return {key: (old[key], new[key]) for key in new if old[key] != new[key] and key.startswith(among)}
+
+
+@retried
+def read_record(
+    folder: Path, name: str = "config.json", way_out: str = "Restore it, or set another output_dir."
+) -> Record | None:
+    """None if the run has no such file."""
+    path = folder / name
+    if not path.exists():
+        return None
+    stored = read_json(path, way_out)
+    try:
+        return Record(Config.model_validate({key: stored[key] for key in Config.model_fields if key in stored}), stored)
+    except ValidationError as error:
+        first = error.errors()[0]
+        cause = f"{'.'.join(map(str, first['loc']))}: {first['msg']}"
+    except TypeError as error:
+        cause = brief(error)
+    raise UserError(f"Cannot read {path} ({cause}). {way_out}")
+
+
+def flattened(settings: dict[str, Any]) -> dict[str, str]:
+    """{"train": {"lr": 0.5}} becomes {"train.lr": "0.5"}. Deeper tables stay whole, as JSON."""
+    flat: dict[str, Any] = {}
+    for name, value in settings.items():
+        flat |= {f"{name}.{key}": item for key, item in value.items()} if isinstance(value, dict) else {name: value}
+    return {key: json.dumps(value, sort_keys=True) for key, value in flat.items()}
+
+
+def without_secrets(value: Any, in_kwargs: bool = False) -> Any:
+    """Settings for others to see. Any text in a table of keyword arguments may be a password, whatever its key."""
+    if isinstance(value, dict):
+        return {key: without_secrets(item, in_kwargs or key.endswith("kwargs")) for key, item in value.items()}
+    if isinstance(value, list):
+        return [without_secrets(item, in_kwargs) for item in value]
+    if isinstance(value, str) and in_kwargs:
+        return "(hidden)"
+    if isinstance(value, str) and "://" in value:
+        return re.sub(r"(?<=://)[^/\s]+(?=@)|(?<=\?)\S*=\S*", "(hidden)", value)  # user:password, or a query
+    return value
+
+
+def note(folder: Path, step: int, **change: Any) -> None:
     """Add a line to changes.jsonl. `step` is the number of steps that were trained before the change."""
-    path, entry = output_dir / "changes.jsonl", {"step": step, "time": time.strftime("%Y-%m-%dT%H:%M:%S%z")} | change
-    with atomic(path) as temporary:
-        temporary.write_bytes((path.read_bytes() if path.exists() else b"") + json.dumps(entry).encode() + b"\n")
+    entries = [*notes(folder), {"step": step, "time": time.strftime("%Y-%m-%dT%H:%M:%S%z")} | change]
+    with atomic(folder / "changes.jsonl") as temporary:
+        temporary.write_text("".join(json.dumps(entry) + "\n" for entry in entries))
 
 
-@nfs.retried
-def notes(output_dir: Path) -> list[dict[str, Any]]:
-    path = output_dir / "changes.jsonl"
+@retried
+def notes(folder: Path) -> list[dict[str, Any]]:
+    path = folder / "changes.jsonl"
     try:
         return [json.loads(line) for line in path.read_bytes().splitlines() if line.strip()] if path.exists() else []
     except ValueError as error:
         raise UserError(f"Cannot read {path} ({error}). Mend it, or move it away.") from None
 
 
-def task_changed_since(output_dir: Path, step: int) -> bool:
-    """Whether the data's rows or a file of the user's has, so that waiting rollouts are of the old ones."""
-    later = [change for change in notes(output_dir) if change["step"] >= step]
-    return any("data_digest" in c or any(name.startswith("user/") for name in c.get("files", ())) for c in later)
-
-
-def edited(config: Config, notebook: Path | None = None) -> list[str]:
-    """The files that differ from the run's last copy of them. Those of the user's are under user/."""
-    known, files = last_digests(config.output_dir), code_files(config, notebook)
-    return [name for name, path in files.items() if known.get(name, digest := _digest(path)) != digest]
-
-
-def keep_code(config: Config, step: int) -> None:
+def snapshot_code(config: Config, step: int) -> None:
     """Copy the user's files and the scripts to the next code/N, unless the last copy is of the same code."""
     out, files = config.output_dir, code_files(config)
-    known, digests = last_digests(out), {name: _digest(path) for name, path in files.items()}
-    if digests.items() <= known.items():  # another machine may see only some of the files
+    known, current = last_digests(out), digests(files)
+    if current.items() <= known.items():  # another machine may see only some of the files
         return
-    folder = out / "code" / str(max(_copies(out), default=-1) + 1)
-    changed = [name for name in files if known and known.get(name) != digests[name]]
+    folder = out / "code" / str(_last_snapshot(out) + 1)
+    changed = [name for name in files if known and known.get(name) != current[name]]
     with atomic(folder) as temporary:
         for name, path in files.items():
             if name.startswith("user/") or path.parent == SCRIPTS or name in changed:
                 (temporary / name).parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(path, temporary / name)
-        (temporary / DIGESTS).write_text(json.dumps(known | digests, indent=2))
-        if difference := _git_diff([str(path) for name, path in files.items() if name.startswith("scripts/")]):
-            (temporary / "scripts.diff").write_bytes(difference)
+        (temporary / DIGESTS).write_text(json.dumps(known | current, indent=2))
+        if (SCRIPTS / ".git").exists() and shutil.which("git"):
+            ours = [str(path) for name, path in files.items() if name.startswith("scripts/")]
+            commit = _git("log", "-1", "--format=commit %H%n")
+            difference = _git("diff", "--no-ext-diff", "--no-color", "HEAD", "--", *ours)
+            (temporary / "scripts.diff").write_bytes(commit + difference)
     if changed:
         log(f"The code has changed since this run last started: {', '.join(changed):.500}. A copy is in {folder}.")
     if changed or step:
         note(out, step, code=f"code/{folder.name}", files=changed)
 
 
-def _copies(output_dir: Path) -> list[int]:
-    return [int(path.parent.name) for path in output_dir.glob(f"code/*/{DIGESTS}") if path.parent.name.isdecimal()]
+def _git(*arguments: str) -> bytes:
+    command = ["git", "--no-optional-locks", "--literal-pathspecs", *arguments]
+    return subprocess.run(command, cwd=SCRIPTS, capture_output=True).stdout
 
 
-@nfs.retried
-def last_digests(output_dir: Path) -> dict[str, str]:
-    copies = _copies(output_dir)
-    return json.loads((output_dir / "code" / str(max(copies)) / DIGESTS).read_text()) if copies else {}
+def _last_snapshot(folder: Path) -> int:
+    names = [path.parent.name for path in folder.glob(f"code/*/{DIGESTS}")]
+    return max((int(name) for name in names if name.isdecimal()), default=-1)
 
 
-def _digest(path: Path) -> str:
-    """A notebook's record counts by its first line: a lambda's source also has whatever shares its lines."""
-    content = path.read_bytes()
-    return hashlib.sha256(content.partition(b"\n")[0] if path.suffix == handed.RECORD else content).hexdigest()
+def last_digests(folder: Path) -> dict[str, str]:
+    """Those of the files in the run's last copy of its code."""
+    last = _last_snapshot(folder)
+    return read_json(folder / "code" / str(last) / DIGESTS) if last >= 0 else {}
 
 
-def code_files(config: Config, notebook: Path | None = None) -> dict[str, Path]:
-    """Our own files, and those of the user's that the settings name or that these import, by their names in a copy.
+def digests(files: dict[str, Path]) -> dict[str, str]:
+    found = {}
+    for name, path in files.items():
+        content = path.read_bytes()
+        if (
+            path.suffix == pickling.RECORD
+        ):  # only its first line counts: a lambda's source has whatever shares its lines
+            content = content.partition(b"\n")[0]
+        found[name] = hashlib.sha256(content).hexdigest()
+    return found
 
-    `notebook` is the folder of support/handed.py, in the process that writes it.
-    """
+
+def code_files(config: Config) -> dict[str, Path]:
+    """Our own files, and those of the user's that the settings name or that these import, by their names in a copy."""
     ours = {f"scripts/{name}.py": SCRIPTS / f"{name}.py" for name in SCRIPT_NAMES}
-    package = [path for path in sorted(PACKAGE.rglob("*.py")) if path.parent.name not in ("scripts", "examples")]
-    ours |= {f"scripts/{path.relative_to(PACKAGE.parent)}": path for path in package}
-    specs = [*(reward.name for reward in config.rewards), *config.chat.tools, config.chat.environment]
-    specs += [config.environment.name, config.data.curriculum]
+    for path in sorted(PACKAGE.rglob("*.py")):
+        if path.parent.name not in ("scripts", "examples"):
+            ours[f"scripts/{path.relative_to(PACKAGE.parent)}"] = path
+
+    specs = [reward.name for reward in config.rewards]
+    specs += [*config.chat.tools, config.chat.environment, config.environment.name, config.data.curriculum]
     specs += [source.path for source in (config.data, config.eval, *config.data.mix, *config.eval.sets)]
-    specs += [getattr(t, field) for t in config.loss.terms().values() for field in TERM_CHOICES if t.from_user(field)]
-    theirs = {Path(config.chat.template).expanduser()}
-    for spec in filter(lambda spec: ".py:" in spec, specs):
-        path = Path(spec.rpartition(":")[0]).expanduser()
-        theirs |= with_imports(path, path.parent)
-    named = dict(ours)
-    if notebook := notebook or handed.folder():
-        for name in (spec.removeprefix(handed.PREFIX) for spec in specs if spec.startswith(handed.PREFIX)):
-            named[f"user/notebook/{name}{handed.RECORD}"] = notebook / f"{name}{handed.RECORD}"
-            imported: set[Path] = set()
-            for file, folder in handed.modules(notebook, name):
-                imported |= with_imports(Path(file), Path(folder))
-            theirs |= {Path(os.path.relpath(path)) for path in imported - set(ours.values())}
+    specs += [str(getattr(term, field)) for term in config.loss.terms().values() for field in TERM_CHOICES]
+    named, theirs, notebook = dict(ours), {Path(config.chat.template).expanduser()}, pickling.folder()
+    for spec in specs:
+        if ".py:" in spec:
+            path = Path(spec.rpartition(":")[0]).expanduser()
+            theirs |= with_imports(path, path.parent)
+        elif notebook and spec.startswith(pickling.PREFIX):
+            name = spec.removeprefix(pickling.PREFIX)
+            named[f"user/notebook/{name}{pickling.RECORD}"] = notebook / f"{name}{pickling.RECORD}"
+            for file, root in pickling.modules(notebook, name):
+                imported = with_imports(Path(file), Path(root)) - set(ours.values())
+                theirs |= {Path(os.path.relpath(path)) for path in imported}
     for path in sorted(theirs):
         named["/".join(["user", *("_" if part == ".." else part for part in path.parts if part != "/")])] = path
     return {name: path for name, path in named.items() if path.is_file()}
 
 
-def _git_diff(scripts: list[str]) -> bytes:
-    """In a checkout, its commit and how the scripts differ from it."""
-    if not (SCRIPTS / ".git").exists() or not shutil.which("git"):
-        return b""
-    git = ["git", "--no-optional-locks", "--literal-pathspecs", "-C", str(SCRIPTS)]
-    commands = ["log", "-1", "--format=commit %H%n"], ["diff", "--no-ext-diff", "--no-color", "HEAD", "--", *scripts]
-    return b"".join(subprocess.run([*git, *words], capture_output=True).stdout for words in commands)
+def scoring_digests(config: Config) -> dict[str, str]:
+    """The digests of the user's files that a held-out result depends on: rewards, tools, environment and template."""
+    scoring = Config(model=config.model, rewards=config.rewards, chat=config.chat, environment=config.environment)
+    return digests({name: path for name, path in code_files(scoring).items() if name.startswith("user/")})
+
+
+def changes_evaluation(key: str) -> bool:
+    """Whether held-out results from before and after a change of this setting cannot be compared."""
+    return key.startswith(EVAL_SCORING + EVAL_PROMPTS) and not key.endswith(".concurrency")
+
+
+def lock(output_dir: Path) -> Any:  # TRANSITION
+    from contextlib import nullcontext
+
+    return nullcontext()
+
+
+keep_code = snapshot_code  # TRANSITION

@@ -1,29 +1,41 @@
-"""Which weights are the newest, and whether a rollout came from weights that led to them.
-
-A resume goes back to a checkpoint, so version numbers come round again. A version's id is therefore its number and
-the attempt that made it: one attempt is one start of the trainer.
-"""
+"""TRANSITION: see run_dir.py."""
 
 import json
 import uuid
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from flatgrpo import nfs
-from flatgrpo.files import atomic, remove, step_name, writing
+from flatgrpo.files import retried
+from flatgrpo.runs.storage import _run
 
-FILE = "version.json"
+VERSION_FILE = "version.json"
 ATTEMPT = uuid.uuid4().hex[:12]
 
 
 @dataclass(frozen=True)
 class Version:
+    """Which weights these are.
+
+    A resume goes back to a checkpoint, so the numbers come round again. The id is therefore the number together with
+    the attempt that made it. One attempt is one start of the trainer.
+    """
+
     number: int = 0  # steps so far; 0 is the base model
     id: str = "base"
     history: dict[str, int] = field(default_factory=dict)  # each attempt that led here, and its last number that did
 
+    @staticmethod
+    @retried
+    def read(folder: Path) -> "Version | None":
+        """The version of a weights folder, or None if it is not there."""
+        try:
+            return Version(**json.loads((folder / VERSION_FILE).read_text()))
+        except FileNotFoundError:
+            return None
+
     def next(self) -> "Version":
-        return Version(self.number + 1, f"{ATTEMPT}-{self.number + 1}", self.history | {ATTEMPT: self.number + 1})
+        number = self.number + 1
+        return Version(number, f"{ATTEMPT}-{number}", self.history | {ATTEMPT: number})
 
     def descends_from(self, weights_id: object) -> bool:
         """Whether that is this version or an ancestor. None, from a writer that names no id, passes too."""
@@ -31,45 +43,26 @@ class Version:
         return weights_id in (None, "base") or (number.isdecimal() and int(number) <= self.history.get(attempt, -1))
 
 
+FILE, read = VERSION_FILE, Version.read
+
+
 def folder(output_dir: Path, number: int) -> Path:
-    return output_dir / "weights" / step_name(number)
+    return _run(output_dir).weights(number)
 
 
 def shares_folder(output_dir: Path, version: Version) -> Path:
-    """Where the samplers collect their parts of this version's evaluation."""
     return output_dir / "evals" / f".shares-{version.id}"
 
 
 def being_evaluated(output_dir: Path) -> set[int]:
-    numbers = (path.name.rpartition("-")[2] for path in output_dir.glob("evals/.shares-*"))
+    paths = [*output_dir.glob("evals/.shares-*"), *output_dir.glob("eval_parts/step_*")]
+    numbers = (path.name.replace("_", "-").rpartition("-")[2] for path in paths)
     return {int(number) for number in numbers if number.isdecimal()}
 
 
-@nfs.retried
-def read(path: Path) -> Version | None:
-    """The version of a weights folder, or None if it is not there."""
-    try:
-        return Version(**json.loads((path / FILE).read_text()))
-    except FileNotFoundError:
-        return None
-
-
-@nfs.retried
 def newest(output_dir: Path) -> Version | None:
-    """None while weights/latest leads nowhere, as it does from a resume until the trainer has published again."""
-    link = output_dir / "weights" / "latest"
-    try:
-        link.lstat()  # `is_symlink` would hide ESTALE in some versions of Python
-    except (FileNotFoundError, NotADirectoryError):
-        return Version()
-    return read(link)
+    return _run(output_dir).latest()
 
 
 def point_latest(output_dir: Path, number: int) -> None:
-    link = output_dir / "weights" / "latest"
-    if number == 0 or not link.is_symlink():  # `cp -L` and many other ways to copy a run make it a folder
-        with writing(link):
-            remove(link)
-    if number:
-        with atomic(link, durable=False) as temporary:
-            temporary.symlink_to(step_name(number), target_is_directory=True)
+    _run(output_dir).point_latest(number)

@@ -1,0 +1,75 @@
+"""Repairs for runs that an older release stored. No run that this release began needs anything here."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from flatgrpo.config import Config
+from flatgrpo.files import read_json, retried
+
+OLD_EVAL_PARTS = "evals/.shares-*"  # where samplers once collected an evaluation. A resume moves these aside.
+UNDIVIDED = "undivided"  # an empty file in a checkpoint of RWKV. Release 34b1397 did not write it.
+RWKV_DIVIDED = re.compile(r"rwkv\.blocks\.(\d+)\.(attention\.output|feed_forward\.value)\.(lora_B\.default\.)?weight")
+
+
+def predates_images(stored: dict[str, Any]) -> bool:
+    """Whether a stored config.json or sampler.json is from before data.image_column, and so of a run without images."""
+    return "image_column" not in stored.get("data", {})
+
+
+@retried
+def as_begun(config: Config) -> Config:
+    """For a run that began before data.image_column, "auto" means no images. Any other config is returned itself."""
+    for path in (config.output_dir / "config.json", config.output_dir / "sampler.json"):
+        if config.data.image_column == "auto" and path.exists():
+            stored = read_json(path)
+            if predates_images(stored) and stored.get("model", {}).get("name") == config.model.name:
+                config = config.model_copy(deep=True)
+                config.data.image_column = ""
+    return config
+
+
+def settings_to_store(config: Config) -> dict[str, Any]:
+    """The settings for config.json or sampler.json, which must go on telling `as_begun` how the run began."""
+    settings = config.model_dump(mode="json")
+    if as_begun(config) is not config:
+        del settings["data"]["image_column"]
+    return settings
+
+
+def guess_eval_hashes(candidates: list[Any], changed_at: set[int]) -> None:
+    """Give the `best.Candidate`s whose results have no eval_hash that of the results which they can be compared with.
+
+    Those are the results on as many prompts, with no change to the evaluation between them. `changed_at` holds the
+    steps of such changes. A result at one of these steps may be from either side of it, and so lends its hash to none.
+    """
+
+    def period(candidate: Any) -> str:
+        return f"{sum(step < candidate.step for step in changed_at)} changes, {candidate.result['prompts']} prompts"
+
+    known = {period(x): x.eval_hash for x in reversed(candidates) if x.eval_hash and x.step not in changed_at}
+    for candidate in candidates:
+        candidate.eval_hash = candidate.eval_hash or known.get(period(candidate), period(candidate))
+
+
+def repair_checkpoint(folder: Path, model: Any, missing: set[str], optimizer_state: dict[Any, Any]) -> None:
+    """Correct what a checkpoint of release 34b1397 has left in `model`. Call it without gradients.
+
+    `missing` names the trained parameters that the checkpoint lacks. One that this fills is removed from it.
+    """
+    embedding, output = model.get_input_embeddings().weight, model.get_output_embeddings().weight
+    rescale_every = getattr(model, "suspended_settings", {}).get("rescale_every")
+    for name, parameter in model.named_parameters():
+        # That release kept the output layer tied under adapters that change it, and so did not store it.
+        if name in missing and parameter is output and output is not embedding:
+            missing.remove(name)
+            output.copy_(embedding)
+            optimizer_state[output] = {key: value.clone() for key, value in optimizer_state.get(embedding, {}).items()}
+        # It also let RWKV divide some weights in place, which transformers does to keep float16 from overflowing.
+        match = RWKV_DIVIDED.fullmatch(name)
+        if match and rescale_every and not (folder / UNDIVIDED).exists():
+            divisor = 2 ** (int(match[1]) // rescale_every)
+            parameter.mul_(divisor)
+            if optimizer_state.get(parameter):
+                optimizer_state[parameter]["exp_avg"].div_(divisor)
+                optimizer_state[parameter]["exp_avg_sq"].div_(divisor**2)

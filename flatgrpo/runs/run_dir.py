@@ -1,0 +1,277 @@
+"""The run folder, which is all that the samplers and the trainer share. docs/formats.md lists what it holds.
+
+A sampler writes only its own parts, in rollouts/step_N/ and eval_parts/step_N/. The trainer writes weights/,
+checkpoints/ and final/, and its rank 0 writes metrics.jsonl, evals/, evaluated/ and best/, and deletes what is old.
+So no file needs a lock. The locks say who is the trainer and who is sampler I, and put starts one after another.
+"""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from filelock import AcquireReturnProxy, FileLock, Timeout
+
+from flatgrpo import rollouts
+from flatgrpo.config import Config
+from flatgrpo.errors import UserError, log
+from flatgrpo.files import (
+    atomic,
+    discard,
+    listing,
+    numbered,
+    prune,
+    read_json,
+    refresh,
+    remove,
+    retried,
+    step_name,
+    wait_for,
+    write_json,
+    writing,
+)
+from flatgrpo.runs import history
+from flatgrpo.runs.versions import VERSION_FILE, Version  # noqa: F401 TRANSITION: they move here
+
+
+@dataclass(frozen=True)
+class Job:
+    """A sampler's next piece of work: its part of a step's rollouts, or of an evaluation."""
+
+    version: Version  # the weights to sample with
+    step: int
+    worker: int
+    path: Path  # of the part
+    is_eval: bool = False
+
+
+class RunDir:
+    def __init__(self, config: Config) -> None:
+        self.config = config
+        self.path = config.output_dir
+        self._first_differences: history.Changes | None = None  # see `_check_settings`
+
+    # Paths
+
+    def weights(self, number: int) -> Path:
+        return self.path / "weights" / step_name(number)
+
+    def rollouts(self, step: int) -> Path:
+        return self.path / "rollouts" / step_name(step)
+
+    def eval_parts(self, step: int) -> Path:
+        return self.path / "eval_parts" / step_name(step)
+
+    def eval_result(self, step: int) -> Path:
+        return self.path / "evals" / f"{step_name(step)}.json"
+
+    def stuck_notes(self, worker: int) -> Path:
+        """Where a sampler counts the reward calls of its current job that hung and got it killed."""
+        return self.path / "stuck" / f"sampler-{worker}"
+
+    def refresh(self) -> None:
+        """From here on, see what other machines have put into the run folder and into the folders in it."""
+        refresh(self.path)
+        refresh(*filter(os.path.isdir, (self.path / name for name in listing(self.path) if name != "best")))
+
+    def set_aside(self, paths: list[Path]) -> None:
+        """Move what a resume gives up to abandoned/, where it stays until the next checkpoint is whole."""
+        for path in paths:
+            target = self.path / "abandoned" / path.relative_to(self.path)
+            with writing(target):
+                remove(target)
+                target.parent.mkdir(parents=True, exist_ok=True)
+                path.rename(target)
+
+    # Locks. Each is held until its `with` block ends, or the process in whatever way.
+
+    @retried
+    def _try_lock(self, role: str) -> AcquireReturnProxy | None:
+        path = self.path / "locks" / role
+        with writing(path), suppress(Timeout):
+            return FileLock(path, fallback_to_soft=False).acquire(timeout=0)  # a soft lock would outlive `kill -9`
+        return None
+
+    def claim(self, role: str) -> AcquireReturnProxy:
+        """Become the run's only `role`, or fail."""
+        if lock := self._try_lock(role):
+            return lock
+        raise UserError(f"Another {role} is running in {self.path}. Stop it first, or set another output_dir.")
+
+    def lock(self, role: str, message: str, quiet_seconds: float = 60) -> AcquireReturnProxy:
+        """Become the run's only `role`, however long that takes."""
+        lock = wait_for(lambda: self._try_lock(role), message, quiet_seconds)
+        self.refresh()  # the last to hold it may have been on another machine
+        return lock
+
+    def sampler_lock(self, worker: int) -> AcquireReturnProxy:
+        message = f"sampler: another sampler {worker} is running in {self.path}; this one takes over when it ends"
+        return self.lock(f"sampler-{worker}", message, 0.5)  # `has_sampler` holds it too, for a moment
+
+    def has_sampler(self) -> bool:
+        for worker in range(self.config.infer.workers):
+            lock = self._try_lock(f"sampler-{worker}")
+            if lock is None:
+                return True
+            lock.lock.release()
+        return False
+
+    # Weights, checkpoints and results
+
+    @retried
+    def latest(self) -> Version | None:
+        """None while weights/latest leads nowhere, as it does from a resume until the trainer has published again."""
+        link = self.path / "weights" / "latest"
+        try:
+            link.lstat()  # `is_symlink` would hide ESTALE in some versions of Python
+        except (FileNotFoundError, NotADirectoryError):
+            return Version()
+        return Version.read(link)
+
+    def point_latest(self, number: int) -> None:
+        link = self.path / "weights" / "latest"
+        if number == 0 or not link.is_symlink():  # `cp -L` and many other ways to copy a run make it a folder
+            with writing(link):
+                remove(link)
+        if number:
+            with atomic(link, durable=False) as temporary:
+                temporary.symlink_to(step_name(number), target_is_directory=True)
+
+    def announce(self, number: int) -> None:
+        """Point weights/latest at a version that has been written, and delete old ones."""
+        self.point_latest(number)
+        spare: dict[int, Path] = {}
+        if self.config.eval.keep_best:  # weights whose evaluation is not joined yet may prove the best
+            refresh(self.path, self.path / "eval_parts")
+            spare = numbered(self.path / "eval_parts")
+        prune(self.path / "weights", number - self.config.weights.keep_last + 1, self.config.weights.keep_every, spare)
+
+    def checkpointed_step(self) -> int:
+        return max(numbered(self.path / "checkpoints"), default=0)
+
+    def prune_checkpoints(self) -> None:
+        """Call it once a new checkpoint is whole."""
+        root, settings = self.path / "checkpoints", self.config.checkpoint
+        prune(root, list(numbered(root))[-settings.keep_last :][0], settings.keep_every)
+        discard([*self.path.glob(".abandoned.old"), *self.path.glob("abandoned")])
+
+    @retried
+    def result(self, version: Version) -> dict[str, Any]:
+        """The held-out result of exactly these weights, or {}. After a resume, others may have had their number."""
+        try:
+            result = json.loads(self.eval_result(version.number).read_text())
+        except FileNotFoundError:
+            return {}
+        return result if result["weights_id"] == version.id else {}
+
+    def ready_parts(self, folder: Path, version: Version) -> list[Path] | None:
+        """The parts in `folder`, once all are there and none is from weights that a resume has abandoned.
+
+        A sampler that outlived an earlier trainer may have added such a part. It replaces that file itself.
+        """
+        parts = rollouts.complete_parts(folder)
+        return parts if parts and all(_is_live(part, version) for part in parts) else None
+
+    def ready_rollouts(self, version: Version) -> list[Path] | None:
+        return self.ready_parts(self.rollouts(version.number), version)
+
+    # The sampler's side
+
+    def sampler_jobs(self, worker: int, eval_hash: str = "") -> Iterator[Job]:
+        """Wait for each job of this sampler, until the run has no more.
+
+        Every job is worked out anew from what the folder holds. So one that was left undone comes again, and a sampler
+        follows a trainer that goes back to a checkpoint. `eval_hash` is that of the sampler's `Evaluator`.
+        """
+        waiting = f"sampler: waiting for {self.path / 'weights'}"
+        watch = [self.path, self.path / "weights", self.path / "checkpoints", self.path / "evals"]
+        self._check_settings()
+        while True:
+            job = wait_for(lambda: self._next_job(worker, eval_hash), waiting, 60, watch)
+            if not isinstance(job, Job):
+                return
+            self._check_settings()
+            if job.is_eval:
+                with writing(job.path):  # `announce` spares the weights that have this folder
+                    job.path.parent.mkdir(parents=True, exist_ok=True)
+            yield job
+            remove(self.stuck_notes(worker))
+
+    def write_rollouts(self, job: Job, samples: list[Any], metadata: dict[str, Any]) -> None:
+        self._check_settings()
+        rollouts.write(job.path, samples, {"weights_id": job.version.id} | metadata)
+
+    @retried
+    def _next_job(self, worker: int, eval_hash: str) -> Job | str | None:
+        """A job, or "exit", or None if we must wait for the trainer."""
+        config, version = self.config, self.latest()
+        if version is None:
+            return None
+        name, step = f"part-{worker:03d}-of-{config.infer.workers:03d}.parquet", version.number
+        if self._is_eval_step(step):
+            # Look at the part before the result, since the trainer deletes the part after it has written the result.
+            part = self.eval_parts(step) / name
+            if not _is_live(part, version, eval_hash) and not self.result(version):
+                return Job(version, step, worker, part, is_eval=True)
+
+        while step < config.steps and _is_live(self.rollouts(step) / name, version):
+            step += 1
+        if self.latest() != version:  # the trainer has moved on, and may have pruned what we looked for
+            return None
+        checkpointed = self.checkpointed_step()
+        if step < checkpointed:  # a checkpoint is ahead of weights/latest: our NFS view is stale, so poll again
+            return None
+        if step >= config.steps:
+            # Stay while a resume could still ask for some steps again, and for the last evaluation.
+            is_over = checkpointed >= version.number and (version.number >= config.steps or not config.eval.on)
+            return "exit" if is_over else None
+        # An evaluation is of exactly its step's weights. The trainer cannot pass them before it has our rollouts.
+        max_lag = 0 if self._is_eval_step(step) else config.infer.max_staleness
+        return Job(version, step, worker, self.rollouts(step) / name) if step <= version.number + max_lag else None
+
+    def _is_eval_step(self, step: int) -> bool:
+        config = self.config
+        return config.eval.on and (step == config.steps or step % (config.eval.every or config.steps) == 0)
+
+    def _check_settings(self) -> None:
+        """Stop a sampler that has outlived its trainer, if the run has been resumed with other sampling settings.
+
+        A sampler that is started by hand may differ from the trainer all along, so only new differences count.
+        """
+        refresh(self.path)
+        record = history.read_record(self.path)
+        if record is None:
+            return
+        differences = record.changes(self.config, history.SAMPLING)
+        if self._first_differences is None:
+            self._first_differences = differences
+        for key, values in differences.items():
+            if self._first_differences.get(key) != values:
+                raise UserError(f"The run was resumed with {key} = {values[0]}. Start this sampler again with it.")
+
+    @retried
+    def cache_size(self, worker: int, free: float, anew: bool = False) -> float:  # TRANSITION
+        """In GB. A full cache changes the batches and so the rounding, so a run keeps the size that it first chose."""
+        path, asked = self.path / "cache" / f"sampler-{worker}.json", self.config.infer.cache_gb
+        size = asked or round(free, 3)
+        if not (anew or asked) and path.exists() and (stored := read_json(path))["automatic"]:
+            if stored["cache_gb"] <= 1.2 * free:  # `free` leaves a margin
+                return stored["cache_gb"]
+            log(f"sampler: the cache may take {size:g} GB now, and not {stored['cache_gb']:g} as before: less is free.")
+        write_json(path, {"cache_gb": size, "automatic": not asked})
+        return size
+
+
+def _is_live(part: Path, version: Version, eval_hash: str = "") -> bool:
+    """Whether the part is there, is from `version` or one of its ancestors, and has the `eval_hash` if one is given."""
+    try:
+        if eval_hash and rollouts.metadata(part, "eval_hash") != eval_hash:
+            return False
+        return version.descends_from(rollouts.metadata(part, "weights_id"))
+    except UserError as error:
+        if isinstance(error.__context__, FileNotFoundError):
+            return False
+        raise
