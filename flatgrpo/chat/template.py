@@ -27,7 +27,7 @@ PROBE_TOOLS = [{"type": "function", "function": PROBE_FUNCTION}]
 MARK = uuid.uuid4().hex  # no model or dataset writes this
 EMPTY_REASONING = r"(?:<think>\s*)?(?:</think>\s*)?"
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
-LONG_HISTORY = 16  # messages. Up to here, every turn renders the whole conversation.
+FEW_EXCHANGES = 8  # a conversation with more is abridged for rendering; see `render_next`
 
 
 class ChatTemplate:
@@ -99,18 +99,18 @@ class ChatTemplate:
     def render_next(
         self, context: str, turn: str, history: list[Message], answers: list[Message], where: str, tools: list[Schema]
     ) -> str:
-        """The same as rendering `history + answers`, but in a time that does not grow with a long history.
+        """The same text as rendering `history + answers`, without the cost of rendering all of a long history.
 
-        `history` ends with the model's turn, whose text is `turn`, and `context` is all the text up to there.
+        `history` ends with the model's turn, whose text is `turn`, and `context` is all the text up to its end. We
+        render only the prompt and the last two exchanges. If the answers just add text there, they add it here too.
         """
-        if len(history) > LONG_HISTORY and self._writes_turns_alike:
-            # Render only the opening and the last turn. A user's message makes many templates strip the reasoning of
-            # all turns since the user's previous one, so then we need all of those.
-            first = next(i for i, message in enumerate(history) if i and message["role"] == "assistant")
-            start = len(history) - 1
-            while answers[-1]["role"] == "user" and start > first and history[start - 1]["role"] != "user":
-                start -= 1
-            abridged = history[:first] + history[start:]
+        # An exchange starts with a turn of the model. A user's message makes many templates strip the reasoning of all
+        # turns since the user's previous one, so before such a message, those count as one exchange.
+        starts = [i for i, message in enumerate(history) if i and message["role"] == "assistant"]
+        if answers[-1]["role"] == "user":
+            starts = [i for i in starts if history[i - 1]["role"] == "user"]
+        if len(starts) > FEW_EXCHANGES and self._writes_exchanges_alike:
+            abridged = history[: starts[0]] + history[starts[-2] :]
             before = self.render(abridged[:-1], where, tools) + turn
             after = self.render(abridged + answers, where, tools)
             if after.startswith(before):
@@ -185,7 +185,7 @@ class ChatTemplate:
             )
 
     @cached_property
-    def _writes_turns_alike(self) -> bool:
+    def _writes_exchanges_alike(self) -> bool:
         """Whether each repeat of an exchange adds the same text, up to `chat.max_turns`.
 
         It does not if the template numbers its turns, or shortens old ones.
@@ -201,7 +201,9 @@ class ChatTemplate:
                 once, twice, many = (self.render([QUESTION, *exchange * count], "") for count in (1, 2, repeats))
             except UserError:
                 return False
-            if many != once + twice.removeprefix(once) * (repeats - 1):
+            head = _common_prefix(once, twice)
+            added = twice.removeprefix(head)[: len(twice) - len(once)]
+            if many != head + added * (repeats - 1) + once.removeprefix(head):
                 return False
         return True
 

@@ -1,0 +1,80 @@
+"""Tools: describe a user's function to the model, check the arguments that the model wrote, and spell out the result."""
+
+import inspect
+import json
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, get_type_hints
+
+from pydantic import PydanticUserError, TypeAdapter, ValidationError
+from transformers.utils.chat_template_utils import get_json_schema
+
+from flatgrpo.chat.replies import Schema
+from flatgrpo.errors import UserError, brief
+
+
+@dataclass
+class Tool:
+    function: Callable[..., Any]
+    schema: Schema
+    is_method: bool = False  # of the environment class, so that each episode calls it on its own instance
+
+    def check_arguments(self, arguments: dict[str, Any]) -> None:
+        """Raise TypeError for an argument that does not fit its hint. Arguments are never cast: "3" is no int.
+
+        Calling the function tells which arguments are missing or unknown.
+        """
+        for name, (adapter, default) in self._validators.items():
+            if name not in arguments or (arguments[name] is None and default is None):
+                continue
+            written = json.dumps(arguments[name])
+            try:
+                adapter.validate_json(written, strict=True)
+            except ValidationError as error:
+                reasons = ", or ".join(dict.fromkeys(problem["msg"] for problem in error.errors()))
+                raise TypeError(f'the argument "{name}" is {written:.80}. {reasons}.') from None
+
+    @cached_property
+    def _validators(self) -> dict[str, tuple[TypeAdapter[Any], Any]]:
+        """Each parameter's validator and default."""
+        hints, validators = get_type_hints(self.function, include_extras=True), {}
+        for name, parameter in inspect.signature(self.function).parameters.items():
+            with suppress(PydanticUserError):  # a class of the user's, which JSON cannot spell
+                validators[name] = TypeAdapter(hints.get(name, Any)), parameter.default
+        return validators
+
+
+def describe(function: Callable[..., Any], label: str, way_out: str = "") -> Schema:
+    """The function's JSON schema, from its type hints and its docstring."""
+    try:
+        return get_json_schema(function)
+    except Exception as error:  # transformers has no one type for these
+        raise UserError(
+            f"Cannot describe {label} to the model ({brief(error)}). Give the function type hints, "
+            f'and a docstring with each argument under "Args:".{way_out}'
+        ) from None
+
+
+def join_parts(result: Any, who: str) -> Any:
+    """TRL lets a tool or `reset` return a message's parts. They become their text, and all else stays as it is."""
+    if not (result and isinstance(result, list) and all(isinstance(part, dict) for part in result)):
+        return result
+    if any(part.get("type") == "image" and "image" in part for part in result):
+        raise UserError(f"{who} returned an image, and the model gets only those of the dataset. Return text.")
+    if all(part.keys() == {"type", "text"} and part["type"] == "text" for part in result):
+        return "".join(str(part["text"]) for part in result)
+    return result
+
+
+def as_text(result: Any) -> str:
+    try:
+        return result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
+    except (TypeError, ValueError):  # such as a board whose keys are pairs
+        return str(result)
+
+
+def tokenisable(text: str) -> str:
+    """JSON can spell half of a surrogate pair, which no tokenizer takes."""
+    return text.encode(errors="replace").decode()
