@@ -1,3 +1,4 @@
+# TRANSITION
 """A time limit for a user's code that runs in this process. It leaves SIGALRM to that code."""
 
 import contextlib
@@ -11,7 +12,7 @@ import time
 from collections.abc import Iterator, Sequence
 from types import FrameType
 
-from flatgrpo import watchdog
+from flatgrpo import old_watchdog as watchdog
 from flatgrpo.errors import printable
 
 GRACE_SECONDS = 10

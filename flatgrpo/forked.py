@@ -1,3 +1,4 @@
+# TRANSITION
 """Call a function on many items in forked helper processes, which stay for the next call and die with this one.
 
 Threads would not do. math-verify and many graders bound their time with signals, which fail off the main thread,

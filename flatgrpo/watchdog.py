@@ -1,34 +1,74 @@
-"""The process behind `deadline.limit`: interrupt the parent when its time is up, and kill it if that does not help.
+"""A process that interrupts its parent when a call is overdue, and kills it if that does not help.
 
-A thread could not do this, since C code may hold the interpreter's lock for ever. The parent kills this process when
-the block ends in time. It imports nothing of ours, so that it starts at once.
+A thread could not do this, since C code may hold the interpreter's lock for ever. One watchdog serves all the calls of
+its parent, which tells it of each one's start and end in a line of JSON. It interrupts with SIGUSR2, and so leaves
+SIGALRM to the user's code. This file imports nothing of ours, so that the process starts at once.
 """
 
 import json
 import os
 import signal
+import subprocess
 import sys
+import threading
 import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
+
+GRACE_SECONDS = 10  # from the deadline to the kill
+POLL_SECONDS = 0.05
+Notes = Sequence[tuple[str, str]]  # a file and a line to append to it, each
 
 
-def watch(parent: int, end: float, grace: float, interrupt: bool, message: str, notes: list[list[str]]) -> None:
-    """`notes` are a file and a line to append to it, each, before the kill."""
-    while time.monotonic() < end + grace:
-        if os.getppid() != parent:
-            return
-        if interrupt and time.monotonic() >= end:
-            os.kill(parent, signal.SIGUSR2)
-        time.sleep(0.1)
+@contextmanager
+def watching(deadline: float, message: str, notes: Notes) -> Iterator[None]:
+    """Watch a block that should end by `deadline`. Before a kill, the watchdog prints `message` and writes `notes`."""
+    pipe, key = _process(os.getpid()).stdin, os.urandom(8).hex()
+    print(json.dumps([key, deadline, deadline + GRACE_SECONDS, message, notes]), file=pipe, flush=True)
     try:
-        for path, line in notes:
-            os.makedirs(os.path.dirname(path), exist_ok=True)
-            with open(path, "a") as file:
-                file.write(line + "\n")
-        print(message, file=sys.stderr, flush=True)
+        yield
     finally:
-        if os.getppid() == parent:
-            os.kill(parent, signal.SIGKILL)
+        print(json.dumps([key]), file=pipe, flush=True)
+
+
+@cache
+def _process(parent: int) -> subprocess.Popen[str]:
+    command = [sys.executable, "-I", "-S", __file__, str(parent)]
+    return subprocess.Popen(command, stdin=subprocess.PIPE, text=True, start_new_session=True)
+
+
+def main(parent: int) -> None:
+    calls = {}  # those under way
+
+    def listen() -> None:
+        for key, *call in map(json.loads, sys.stdin):
+            if call:
+                calls[key] = call
+            else:
+                del calls[key]
+
+    threading.Thread(target=listen).start()
+    while os.getppid() == parent:
+        for deadline, kill_at, message, notes in sorted(calls.values())[:1]:
+            if time.monotonic() > kill_at:
+                try:
+                    _leave_word(message, notes)
+                finally:
+                    os.kill(parent, signal.SIGKILL)
+                return
+            if time.monotonic() > deadline + POLL_SECONDS:  # an event loop that is free has ended the call by now
+                os.kill(parent, signal.SIGUSR2)
+        time.sleep(POLL_SECONDS)
+
+
+def _leave_word(message: str, notes: Notes) -> None:
+    for path, line in notes:
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        with open(path, "a") as file:
+            file.write(line + "\n")
+    print(message, "It cannot be interrupted, so it is killed.", file=sys.stderr)
 
 
 if __name__ == "__main__":
-    watch(*json.loads(sys.argv[1]))
+    main(int(sys.argv[1]))

@@ -1,182 +1,442 @@
-"""Wait for a user's functions, async or on threads, while this thread has other work. All share one event loop.
+"""How a user's code runs: tools, environments and rewards, plain or async, with time limits and retries.
 
-Every thread here is a daemon, so a call that never returns does not keep the process alive.
+There is one event loop for the life of the process. `run` drives it, and coroutines reach the user's code by `call`:
+
+    async def greet(instance, thread):
+        return await call(instance.greet, thread, timeout=60)
+
+    run(greet(instance, next(thread_pool())), background=True)
+
+A plain function runs outside the loop: on the main thread, where signals work, or on a thread of a pool. Code that
+should use several cores, or that may have to be killed, runs in a `ProcessPool`.
 """
 
 import asyncio
+import contextvars
 import inspect
+import itertools
+import math
 import os
+import signal
+import subprocess
+import sys
 import threading
 import time
-from collections.abc import Awaitable, Callable, Hashable, Iterator
-from concurrent import futures
+import traceback
+import weakref
+from collections.abc import Awaitable, Callable, Coroutine, Iterator, Sequence
 from concurrent.futures import Future
-from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, field
-from functools import cache
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import dataclass
+from functools import cache, partial
+from multiprocessing.connection import Connection, Pipe, wait
+from multiprocessing.reduction import recv_handle, send_handle
 from queue import SimpleQueue
-from typing import Any
+from typing import Any, NoReturn, TypeVar
 
-from flatgrpo.errors import log
+import psutil
 
-LOOP_GRACE_SECONDS = 5  # for the event loop to come to rest
+from flatgrpo import PACKAGE, watchdog
+from flatgrpo.errands import Abandoned, Lane, awaited, collect, contained, each, on_lane, release, runner, send  # noqa: F401 TRANSITION
+from flatgrpo.errors import UserError, log, printable
 
-
-class Abandoned(Exception):
-    """A call has not returned in time."""
-
-
-@dataclass
-class Runner:
-    places: threading.Semaphore | None  # with none, an errand is done at once, on this thread
-    under_way: int = 0
-    done: SimpleQueue[tuple[Any, Future[Any]]] = field(default_factory=SimpleQueue)
-    over: bool = False
+MAX_THREADS = 256  # in a pool, unless the user asks for more calls at once
+LONGEST_PAUSE = 300  # seconds before a retry
+PATIENCE = 0.03  # seconds without a result before another worker process starts, so a quick function needs only one
+T = TypeVar("T")
 
 
-@dataclass
-class Lane:
-    """One thread for a series of calls, as an sqlite connection needs. While it is stuck, another takes over."""
+class Thread:
+    """Runs plain functions one at a time, always on the same thread, as an sqlite connection needs.
 
-    jobs: SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] | None = None
-    last: Future[Any] | None = None
+    It is a daemon thread, so a call that never returns does not keep the process alive. While such a call lasts, a new
+    thread takes over.
+    """
 
+    def __init__(self) -> None:
+        self.turn = asyncio.Lock()  # a caller waits here, before its time limit starts
+        self.jobs: SimpleQueue[Any] = SimpleQueue()
+        self.last: Future[Any] | None = None
 
-@contextmanager
-def runner(concurrency: int) -> Iterator[Runner]:
-    """For errands, of which so many run at once. With more than one, the event loop has a thread meanwhile."""
-    running = Runner(threading.Semaphore(concurrency) if concurrency > 1 else None)
-    with _loop_beside() if running.places else nullcontext():
-        try:
-            yield running
-        finally:
-            running.over = True
+    def submit(self, function: Callable[[], Any]) -> Future[Any]:
+        self._wake()
+        self.last = Future()
+        self.jobs.put(partial(contextvars.copy_context().run, _settle, self.last, function))
+        return self.last
 
-
-def send(running: Runner, key: Hashable, errand: Callable[[], Any]) -> None:
-    result: Future[Any] = Future()
-
-    def work() -> None:
-        with running.places or nullcontext():
-            if not running.over:
-                _settle(result, errand)
-        running.done.put((key, result))
-
-    running.under_way += 1
-    if running.places:
-        threading.Thread(target=work, daemon=True).start()
-    else:
-        result.set_result(errand())
-        running.done.put((key, result))
+    def _wake(self) -> None:
+        if self.last is None or self.last.running():
+            self.jobs = SimpleQueue()
+            threading.Thread(target=_serve_jobs, args=[self.jobs], daemon=True).start()
+            weakref.finalize(self, self.jobs.put, None)  # the thread ends once nothing is pinned to it
 
 
-def collect(running: Runner, wait: bool) -> list[tuple[Any, Any]]:
-    """The key and result of each errand that has ended; with `wait` at least one, if any is under way."""
-    ended: list[tuple[Any, Future[Any]]] = []
-    while running.under_way and (not running.done.empty() or (wait and not ended)):
-        ended.append(running.done.get())
-        running.under_way -= 1
-    return [(key, result.result()) for key, result in ended]
+class MainThread(Thread):
+    """Its jobs are done by `run`."""
+
+    def _wake(self) -> None:
+        event_loop().stop()
 
 
-def each(errands: list[Callable[[], Any]], concurrency: int) -> list[Any]:
-    """The results, in order."""
-    results: dict[int, Any] = {}
-    with runner(concurrency) as running:
-        for index, errand in enumerate(errands):
-            send(running, index, errand)
-        while running.under_way:
-            results |= collect(running, wait=True)
-    return [results[index] for index in range(len(errands))]
+MAIN = MainThread()
 
 
-def on_lane(lane: Lane, function: Callable[[], Any], seconds: float | None) -> Any:
-    """Within an errand on a thread: the function's result, awaited if need be. A late coroutine is cancelled."""
-    start = time.monotonic()
-    if lane.jobs is None or (lane.last and not lane.last.done()):
-        release(lane)
-        lane.jobs = SimpleQueue()
-        threading.Thread(target=_serve, args=(lane.jobs,), daemon=True).start()
+def thread_pool(size: int = MAX_THREADS) -> Iterator[Thread]:
+    """Threads to pin instances to. The first `size` instances get one each, and later ones share those."""
+    return itertools.cycle(Thread() for _ in range(size))
 
-    def in_time(future: Future[Any]) -> Any:
-        if not futures.wait([future], seconds and max(0.0, start + seconds - time.monotonic())).done:
-            raise Abandoned
-        return future.result()
 
-    called: Future[Any] = Future()
-    lane.last = called
-    lane.jobs.put((called, function))
-    if not inspect.isawaitable(result := in_time(called)):
-        return result
-    waited_for = asyncio.run_coroutine_threadsafe(contained(result), event_loop())
+def _serve_jobs(jobs: SimpleQueue[Any]) -> None:
+    while job := jobs.get():
+        job()
+        del job  # or an idle thread would keep the instance alive
+
+
+def _settle(future: Future[Any], function: Callable[[], Any]) -> None:
+    if not future.set_running_or_notify_cancel():
+        return
     try:
-        return in_time(waited_for)
-    finally:
-        waited_for.cancel()
-
-
-def release(lane: Lane) -> None:
-    """Let its thread end, once it is free."""
-    jobs, lane.jobs = lane.jobs, None
-    if jobs is not None:
-        jobs.put(None)
-
-
-def _serve(jobs: SimpleQueue[Any]) -> None:
-    for result, function in iter(jobs.get, None):
-        _settle(result, function)
-
-
-def _settle(result: Future[Any], function: Callable[[], Any]) -> None:
-    try:
-        result.set_result(function())
+        future.set_result(function())
+    except KeyboardInterrupt:
+        future.set_exception(asyncio.CancelledError())
+        raise
+    except StopIteration:  # asyncio cannot carry it, and the caller would wait for ever
+        future.set_exception(RuntimeError("StopIteration"))
     except BaseException as error:
-        result.set_exception(error)
-
-
-@contextmanager
-def _loop_beside() -> Iterator[None]:
-    """Or async calls would stand still, and run out of time, during each pass of the model."""
-    loop = event_loop()
-    (thread := threading.Thread(target=loop.run_forever, daemon=True)).start()
-    try:
-        yield
-    finally:
-        loop.call_soon_threadsafe(loop.stop)
-        thread.join(LOOP_GRACE_SECONDS)
-        if thread.is_alive():
-            _loop.cache_clear()
-            log(
-                "warning: an async function blocks the event loop, which holds up all others. A new loop takes over. "
-                "Make a function that blocks a plain one."
-            )
-
-
-def event_loop() -> asyncio.AbstractEventLoop:
-    """One for the life of a process, because async clients bind themselves to the first that they meet."""
-    return _loop(os.getpid())
+        future.set_exception(error)
 
 
 @cache
-def _loop(pid: int) -> asyncio.AbstractEventLoop:
+def event_loop() -> asyncio.AbstractEventLoop:
+    """One for the life of the process, because async clients bind themselves to the first that they meet."""
     return asyncio.new_event_loop()
 
 
-def awaited(result: Any) -> Any:
-    """What a user's function returned, once it is there. If the wait is interrupted, the work is cancelled."""
-    if not inspect.isawaitable(result):
-        return result
-    task = asyncio.ensure_future(result, loop=event_loop())
+def run(coroutine: Coroutine[Any, Any, T], background: bool = False) -> T:
+    """Run a coroutine on the event loop, and on this thread the plain functions that it sends to MAIN.
+
+    With `background` the loop gets a thread of its own, so that async calls go on during a pass of the model. Otherwise
+    this thread takes turns at both: nothing depends on timing, and async code too can use signals and be interrupted.
+
+    Ctrl-C cancels the coroutine, and is raised once that has cleaned up. A second one is raised at once.
+    """
+    signal.signal(signal.SIGUSR2, _interrupt)
+    loop = event_loop()
+    task = loop.create_task(coroutine)
+    task.add_done_callback(lambda _: loop.stop())
+
+    def run_loop() -> None:
+        with suppress(SystemExit):  # asyncio lets it out of a user's task, and `call` reports it
+            loop.run_forever()
+
+    def run_loop_to_the_end() -> None:
+        while not task.done():
+            run_loop()
+        MAIN.jobs.put(lambda: None)  # wakes the main thread
+
+    loop_thread = threading.Thread(target=run_loop_to_the_end, daemon=True)
+    if background:
+        MAIN.jobs.put(loop_thread.start)
+    interrupt = None
+    while not task.done():
+        try:
+            if background or not MAIN.jobs.empty():
+                MAIN.jobs.get()()
+            else:
+                run_loop()
+        except KeyboardInterrupt as error:
+            if interrupt is None:
+                interrupt = error
+                loop.call_soon_threadsafe(task.cancel)
+            elif error is not interrupt:  # asyncio raises the same one again for each task that it passes through
+                raise
+    if background:
+        loop_thread.join()
+    if interrupt:
+        raise interrupt
+    return task.result()
+
+
+class Overdue(TimeoutError):
+    """A call did not return in time."""
+
+    variables: Sequence[Any] = ()  # if it was interrupted, the values of its local variables, innermost first
+
+
+class Interrupted(BaseException):
+    """Raised inside an overdue call. It is no Exception, so that code which catches those does not make it a score."""
+
+
+@dataclass
+class TimeLimit:
+    deadline: float
+    variables: Sequence[Any] = ()
+
+
+# The limits of the calls that the running code is part of. A task that a user's function starts inherits them.
+_limits: contextvars.ContextVar[tuple[TimeLimit, ...]] = contextvars.ContextVar("limits", default=())
+
+
+async def call(
+    function: Callable[[], Any],
+    thread: Thread = MAIN,
+    timeout: float | None = None,
+    what: str = "A call took too long.",
+    notes: watchdog.Notes = (),
+) -> Any:
+    """The result of a plain or async function. Whatever goes wrong in it is raised as an Exception.
+
+    After `timeout` seconds it raises Overdue. An async function is then cancelled, a plain one on MAIN is interrupted,
+    and one on another thread is abandoned. If it holds up the whole process even so, the watchdog prints `what`, writes
+    the `notes` and kills us. A time limit on MAIN does not work under `run(background=True)`.
+    """
+
+    async def in_time(start: Callable[[], asyncio.Future[Any]]) -> Any:
+        limit = TimeLimit(time.monotonic() + (timeout or math.inf))
+        outside = _limits.set((*_limits.get(), limit))
+        future = start()
+        _limits.reset(outside)
+        try:
+            with watchdog.watching(limit.deadline, printable(what), notes) if timeout else nullcontext():
+                await asyncio.wait([future], timeout=timeout)
+            if time.monotonic() >= limit.deadline:  # even with a result: a bare `except:` may have made that up
+                if isinstance(future, asyncio.Task) and future.done():
+                    log(f"warning: {what} It blocks the event loop and all other calls. Make it a plain function.")
+                overdue = Overdue(f"no answer in {timeout:g} s")
+                overdue.variables = limit.variables
+                raise overdue
+            if future.cancelled() or isinstance(future.exception(), asyncio.CancelledError):
+                raise RuntimeError("it was cancelled")
+            return future.result()
+        except SystemExit as error:
+            raise RuntimeError(f"exit({error.code!r})") from error
+        finally:
+            limit.deadline = math.inf
+            future.cancel()
+
+    if inspect.iscoroutinefunction(function):
+        result = function()
+    else:
+        async with thread.turn:
+            result = await in_time(lambda: asyncio.wrap_future(thread.submit(function)))
+    if inspect.isawaitable(result):
+        return await in_time(partial(asyncio.ensure_future, result))
+    return result
+
+
+def _interrupt(_: int, frame: Any) -> None:
+    """Handle the watchdog's signal: raise Interrupted if the main thread is in the code of an overdue call."""
+    if frame.f_globals.get("__name__", "").startswith(("asyncio.", "concurrent.")):
+        return  # the call is just starting or ending, and the signal comes again if need be
+    for limit in _limits.get():
+        if time.monotonic() > limit.deadline:
+            limit.variables = [value for outer, _ in traceback.walk_stack(frame) for value in outer.f_locals.values()]
+            raise Interrupted
+
+
+async def retry(attempt: Callable[[int], Awaitable[T]], retries: int, pause: float) -> T:
+    """Await `attempt(1)`, `attempt(2)` and so on until one succeeds, with a pause between them that doubles.
+
+    A UserError is not tried again, since only the user can mend it.
+    """
+    longest = max(pause, LONGEST_PAUSE)
+    for number in range(1, retries + 1):
+        try:
+            return await attempt(number)
+        except UserError:
+            raise
+        except Exception as error:
+            log(f"{error!s:.400}; retry {number} of {retries} in {pause:g} s.")
+        await asyncio.sleep(pause)
+        pause = min(2 * pause, longest)
+    return await attempt(retries + 1)
+
+
+@dataclass
+class Failure:
+    """In place of a result: the function raised, ran out of time or ended its process."""
+
+    what: str  # completes "The function ..."
+    error: Exception | None = None  # from a worker process, only a UserError comes along
+    trace: str = ""  # of an exception in a worker process
+    status: int | None = None  # of a worker process that ended
+
+    @classmethod
+    def late(cls, timeout: float) -> "Failure":
+        return cls(f"did not return in {timeout:g} s")
+
+    @classmethod
+    def raised(cls, error: Any) -> "Failure":
+        return cls(f"raised {type(error).__name__}: {error}", error)
+
+
+class ProcessPool:
+    """Worker processes for one function. They start as they are needed, stay for the next call, and die with us.
+
+    Threads would not do. math-verify and many graders bound their time with signals, which fail off the main thread,
+    and a grader that catches the failure scores 0 without a word. A thread that hangs cannot be stopped, either.
+
+    Forking this process is not safe, since it has threads and may have CUDA. So a fresh Python, the fork server, calls
+    `load` to get the function, and the workers are forks of that. They share its imports and start in milliseconds.
+    Unlike multiprocessing's fork server, it does not import `__main__`, so a script needs no guard.
+    """
+
+    def __init__(self, load: Callable[[], Callable[[Any], Any]], **environment: str) -> None:
+        self.load, self.environment = load, environment
+        self.lock = threading.Lock()
+        self.process: subprocess.Popen[bytes] | None = None  # the fork server
+        self.workers: dict[Connection, int] = {}  # with their process ids
+
+    def map(
+        self, items: Sequence[Any], concurrency: int, timeout: float = math.inf, keep_going: bool = True
+    ) -> list[Any]:
+        """The function's result for each item, or a Failure. An item's time counts from its own start.
+
+        Unless `keep_going`, the first Failure leaves the remaining results None.
+        """
+        results: list[Any] = [None] * len(items)
+        waiting = list(reversed(range(len(items))))
+        busy: dict[Connection, tuple[int, float]] = {}  # the item's index, and its deadline
+        stalled = False
+        with self.lock, self._server():
+            while waiting or busy:
+                idle = [worker for worker in self.workers if worker not in busy]
+                if waiting and not idle and (not busy or (stalled and len(busy) < concurrency and self._spare_core())):
+                    idle = [self._start_worker()]
+                for worker in idle[: min(len(waiting), concurrency - len(busy))]:
+                    busy[worker] = waiting[-1], time.monotonic() + timeout
+                    worker.send(items[waiting.pop()])
+                ready = wait(busy, PATIENCE)
+                stalled = not ready
+                for worker, (index, deadline) in list(busy.items()):
+                    if worker in ready or time.monotonic() > deadline:
+                        del busy[worker]
+                        results[index] = self._receive(worker, timeout)
+                        if isinstance(results[index], Failure) and not keep_going:
+                            self.close()
+                            return results
+        return results
+
+    def close(self) -> None:
+        """The fork server kills its workers and ends. The next call starts another."""
+        if self.process:
+            self.control.close()
+        self.process, self.workers = None, {}
+
+    @contextmanager
+    def _server(self) -> Iterator[None]:
+        if self.process and self.process.poll() is not None:  # it was killed, or it belongs to whoever forked us
+            self.close()
+        try:
+            if not self.process:
+                self.control, theirs = Pipe()
+                # A clone has no install. Once the package is found, the server takes over our sys.path.
+                code = (
+                    f"import sys; sys.path.insert(0, {str(PACKAGE.parent)!r}); import {__name__} as w; w.serve_forks()"
+                )
+                with theirs:
+                    self.process = subprocess.Popen(
+                        [sys.executable, "-u", "-P", "-c", code],
+                        stdin=theirs.fileno(),
+                        env=os.environ | self.environment,
+                        start_new_session=True,  # Ctrl-C is for us
+                    )
+                self.control.send(sys.path)
+                self.control.send(self.load)
+            yield
+        except BaseException:
+            self.close()  # or a late reply would be taken for that to the next question
+            raise
+
+    def _start_worker(self) -> Connection:
+        try:
+            self.control.send(None)
+            pid = self.control.recv()
+        except (EOFError, OSError):
+            raise UserError(
+                "A reward's worker process could not start, as printed above. It imports the reward's file again. "
+                "To keep your own function in the sampler, set infer.reward_concurrency = 1."
+            ) from None
+        worker = Connection(recv_handle(self.control))
+        self.workers[worker] = pid
+        return worker
+
+    def _stop_worker(self, worker: Connection) -> int:
+        self.control.send(self.workers.pop(worker))
+        return self.control.recv()
+
+    def _receive(self, worker: Connection, timeout: float) -> Any:
+        if not worker.poll():
+            self._stop_worker(worker)
+            return Failure.late(timeout)
+        try:
+            return worker.recv()
+        except (EOFError, OSError):
+            status = self._stop_worker(worker)
+            return Failure(f"ended its process with status {status}", status=status)
+
+    def _spare_core(self) -> bool:
+        """Workers that compute must not crowd each other out: a grader's own time limit would fail right answers."""
+        cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+        return sum(psutil.Process(pid).status() == psutil.STATUS_RUNNING for pid in self.workers.values()) < cores
+
+
+def serve_forks() -> None:
+    """The fork server of a ProcessPool. It is sent None to start a worker, and a process id to stop one."""
+    control = Connection(os.dup(0))
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    workers = set()
+
+    def stop(pid: int) -> int:
+        workers.remove(pid)
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(pid, signal.SIGKILL)  # with whatever it has started
+        return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+
+    sys.path[:] = control.recv()
+    function = control.recv()()
+    with suppress(EOFError, OSError):  # the pool is closed, or its process has died
+        while True:
+            if pid := control.recv():
+                control.send(stop(pid))
+                continue
+            ours, theirs = Pipe()
+            with ours, theirs:
+                pid = os.fork()
+                os.setpgid(pid, pid)  # on both sides, so that it holds whichever runs first
+                if pid == 0:
+                    control.close()
+                    theirs.close()
+                    _work(function, ours)
+                workers.add(pid)
+                control.send(pid)
+                send_handle(control, theirs.fileno(), 0)
+    for pid in list(workers):
+        stop(pid)
+    os._exit(0)  # the user's file may have started threads
+
+
+def _work(function: Callable[[Any], Any], connection: Connection) -> NoReturn:
     try:
-        return event_loop().run_until_complete(task)
-    except asyncio.CancelledError as error:  # no Exception, so callers would not take it for the function's failure
-        raise RuntimeError("it was cancelled") from error
+        if "torch" in sys.modules:
+            sys.modules["torch"].set_num_threads(1)  # OpenMP's threads did not come along, and it would wait for them
+        while True:
+            item = connection.recv()
+            try:
+                result = function(item)
+            except BaseException as error:
+                own = error if isinstance(error, UserError) else None
+                result = Failure(Failure.raised(error).what, own, traceback.format_exc())
+            connection.send(result)
     finally:
-        task.cancel()
+        os._exit(1)
 
 
-async def contained(result: Awaitable[Any]) -> Any:
+@contextmanager
+def cpu_limit(seconds: float) -> Iterator[None]:
+    """For a worker process: past so much CPU time the kernel ends it with SIGPROF, even in C code."""
+    signal.setitimer(signal.ITIMER_PROF, seconds)
     try:
-        return await result
-    except SystemExit as error:  # it would stop the loop under all the others
-        raise RuntimeError(f"exit({error.code!r})") from error
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_PROF, 0)
