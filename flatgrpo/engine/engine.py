@@ -8,19 +8,21 @@
 A request brings its own random numbers, so its tokens do not depend on what else is running, up to rounding.
 """
 
+import gc
 from collections import deque
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from transformers import PreTrainedTokenizerBase
 
 from flatgrpo import compaction
-from flatgrpo.config import CompactionConfig, Config
+from flatgrpo.config import CompactionConfig
 from flatgrpo.errors import UserError
-from flatgrpo.runs.versions import Version
 
 NO_COMPACTION = CompactionConfig()
 NO_SUPPORT_SIZES = (
@@ -35,6 +37,7 @@ class SamplingParams:
     top_k: int = 0
     top_p: float = 1.0
     stop: tuple[str, ...] = ()  # strings that end a completion, and stay in it
+    stop_token_ids: frozenset[int] = frozenset()  # besides the engine's `end_tokens`
 
 
 @dataclass(eq=False)
@@ -63,6 +66,12 @@ class Request:
 def draw_uniforms(seed: Sequence[int], group_size: int, max_new_tokens: int) -> NDArray[np.float32]:
     """The random numbers of a group's requests, [group_size, max_new_tokens]. Resuming a run relies on this layout."""
     return np.random.default_rng(seed).random((group_size, max_new_tokens), np.float32)
+
+
+def eos_token_ids(*sources: Any) -> set[int]:
+    """Every end token that a tokenizer, a model's config or its generation config names."""
+    named = [getattr(source, "eos_token_id", None) for source in sources]
+    return {int(token) for ids in named if ids is not None for token in np.ravel(ids)}
 
 
 class Engine:
@@ -97,8 +106,8 @@ class Engine:
         """Make progress on the requests, and return those that have finished."""
         raise NotImplementedError
 
-    def load_weights(self, version: Version, config: Config) -> bool:
-        """Take up a published version. False if it was pruned meanwhile: load a newer one before sampling."""
+    def load_weights(self, folder: Path | None) -> None:
+        """Take up the weights that the trainer published in `folder`, or with None those that the run began with."""
         raise NotImplementedError
 
     def end_session(self, session: Hashable) -> None:
@@ -110,7 +119,9 @@ class Engine:
         return {}
 
     def release_memory(self) -> None:
-        """Free the cache of an idle engine. The next request allocates it again."""
+        """Give an idle engine's working memory back to the GPU's driver. The next request takes it again."""
+        gc.collect()
+        torch.cuda.empty_cache()
 
     def add_token(self, request: Request, token: int, logprob: float, support_size: float = 0) -> bool:
         """Record a sampled token, and return whether it finishes the request."""
@@ -124,7 +135,7 @@ class Engine:
         if support_size:
             request.support_sizes.append(int(support_size))
 
-        if token in self.end_tokens or self._ends_with_stop_string(request):
+        if token in self.end_tokens or token in request.params.stop_token_ids or self._ends_with_stop_string(request):
             request.finish_reason = "stop"
         elif len(request.ids) == len(request.uniforms):
             request.finish_reason = "length"

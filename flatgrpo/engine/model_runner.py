@@ -1,14 +1,10 @@
-"""The model's passes over the paged cache: a prefill of any spans of tokens, and one token for each row in flight.
+"""The model's passes over the paged cache: a prefill of packed chunks, and one token for each running sequence.
 
-`decode` is tensors in and tensors out. Its shapes follow from the plan's, and it reads nothing back from the device, so
-that it can be compiled or captured.
-
-Axes: R rows, W pages a row, S slots a page, H query heads, Hkv key/value heads, D head size, V vocabulary.
+Axes: R rows, W pages a row, K keys, V vocabulary, D head size.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from itertools import pairwise
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -17,185 +13,218 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from flatgrpo import compaction
-from flatgrpo.compaction import NEVER
 from flatgrpo.config import CompactionConfig
-from flatgrpo.engine import kv_cache as pages, truncation
-from flatgrpo.engine.kv_cache import Held, Pool
-from flatgrpo.engine.rows import Rules
-from flatgrpo.model import attention, lm_head as head, recurrent, vision
+from flatgrpo.engine.attention import Backend, DecodeBatch, gathered, shared_prompts
+from flatgrpo.engine.cuda_graphs import FastPasses
+from flatgrpo.engine.kv_cache import EMPTY_PAGE, SCRATCH_PAGE, KVCache, Output, Sequence
+from flatgrpo.engine.sampling import sample_tokens, to_device
+from flatgrpo.memory.estimate import PREFILL_TOKENS
+from flatgrpo.model import attention, lm_head, recurrent, vision
 from flatgrpo.model.attention import Layer, Reach
 from flatgrpo.model.recurrent import Mixer
 
-PREFILL_TOKENS = 2048  # in one pass, unless a prompt is longer
+WORTH_SHARING = 2e6  # bytes of one layer that `shared_prompts` must save from being copied
+SMALLEST_BUCKET = 8  # a graph's rows, and its pages a row, are powers of two from this on
+Result = Callable[[], list[list[float]]]  # waits for what `sample_tokens` gave, and for no later pass
 
 
-@dataclass(eq=False)
-class Span:
-    """Tokens to put into a sequence's pages."""
+class Chunk(NamedTuple):
+    """Some of a sequence's tokens, queued for a prefill."""
 
-    held: Held
-    start: int
-    tokens: list[int]
-    window_start: int  # of its row
-    output: Tensor | None = None  # [hidden] after its last token, once it has run
-
-    @property
-    def end(self) -> int:
-        return self.start + len(self.tokens)
-
-    def part(self, start: int, end: int) -> "Span":
-        return replace(self, start=start, tokens=self.tokens[start - self.start : end - self.start])
+    sequence: Sequence
+    positions: range
+    cache_slots: list[int]
+    before: Output
+    after: Output
 
 
-class Plan(NamedTuple):
-    """One decoding pass."""
+class ModelRunner:
+    def __init__(self, model: PreTrainedModel, cache: KVCache, window: CompactionConfig, use_fast: bool) -> None:
+        self.model = model
+        self.cache = cache
+        self.window = window
+        self.use_fast = use_fast
+        self.fast = FastPasses(self.forward, cache)
+        self.to_device = partial(to_device, device=model.device)
+        self.queued: list[Chunk] = []
+        # Each batch slot's last token stays on the device, so a pass can start before the host has read the last one.
+        self.last_tokens = cache.positions.new_zeros(cache.batch_size + 1)
 
-    places: Tensor  # [R] where in `last` each row's token is
-    positions: Tensor  # [R] of that token
-    slots: Tensor  # [R] where its keys and values go
-    evicted_from: Tensor  # [R] the positions from here
-    evicted_to: Tensor  # [R] to here are hidden
-    table: Tensor  # [R, W] the row's pages
-    noise: Tensor  # [R]
+    def evicted(self, sequence: Sequence, position: int) -> range:
+        return compaction.evicted(sequence.request.protected, position, self.window.window_size, self.window.stride)
+
+    def queue_prefill(self, sequence: Sequence, end: int) -> None:
+        """Give pages to the sequence's tokens up to `end`, and add them to the next `prefill`."""
+        positions = range(sequence.length, end)
+        if sum(len(chunk.positions) for chunk in self.queued) + len(positions) > PREFILL_TOKENS:
+            self.prefill()
+        before, sequence.output = sequence.output, Output()
+        cache_slots = self.cache.append(sequence, len(positions))
+        self.queued.append(Chunk(sequence, positions, cache_slots, before, sequence.output))
+
+    def prefill(self) -> None:
+        """Run the queued chunks in one pass, without padding. A chunk may follow one that is earlier in the queue."""
+        chunks, self.queued = self.queued, []
+        if not chunks:
+            return
+        cache, sizes = self.cache, [len(chunk.positions) for chunk in chunks]
+        inputs = [
+            (chunk.sequence.tokens[position], position, position + chunk.sequence.rope_shift, slot)
+            for chunk in chunks
+            for position, slot in zip(chunk.positions, chunk.cache_slots, strict=True)
+        ]
+        tokens, positions, rotary_positions, cache_slots = self.to_device(np.transpose(inputs))
+        cache.positions.flatten().index_copy_(0, cache_slots, positions)
+        tables = [self.to_device(chunk.sequence.pages) for chunk in chunks]
+        biases: dict[tuple[int, Reach], Tensor] = {}
+
+        def attend(layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:  # [1, heads, tokens, D]
+            cache.write(layer, cache_slots, key[0].transpose(0, 1), value[0].transpose(0, 1))
+            outputs = []
+            for index, (q, k, v) in enumerate(zip(*(x.split(sizes, 2) for x in (query, key, value)), strict=True)):
+                if chunks[index].positions.start:  # otherwise it sees only itself, and needs no mask
+                    table = tables[index]
+                    k, v = (x[table].flatten(0, 1).transpose(0, 1)[None] for x in cache.keys_values[layer.module])
+                    if (index, layer.reach) not in biases:
+                        biases[index, layer.reach] = attention.as_bias(self._mask(layer, chunks[index], table), q.dtype)
+                outputs.append(attention.attention(layer, q, k, v, biases.get((index, layer.reach))))
+            return torch.cat(outputs, dim=2)
+
+        def recur(mixer: Mixer, x: Tensor) -> Tensor:  # [1, tokens, hidden]
+            outputs = []
+            for chunk, own in zip(chunks, x.split(sizes, 1), strict=True):
+                # The layer may write into the state that it gets, and the one that it returns may be a large view.
+                output, state = recurrent.run(mixer, own, tuple(map(torch.clone, chunk.before.states.get(mixer, ()))))
+                chunk.after.states[mixer] = tuple(map(torch.clone, state))
+                outputs.append(output)
+            return torch.cat(outputs, dim=1)
+
+        runs = [(chunk.sequence.picture, chunk.positions.start, len(chunk.positions)) for chunk in chunks]
+        image_inputs = vision.given(self.model, tokens[None], rotary_positions[None], runs)
+        hidden = attention.hidden_states(self.model, tokens[None], rotary_positions[None], attend, recur, image_inputs)
+        for chunk, last in zip(chunks, hidden[0, self.to_device(np.cumsum(sizes) - 1)], strict=True):
+            chunk.after.hidden = last
+            picture = chunk.sequence.picture
+            if picture and chunk.positions.stop >= picture.length:
+                picture.features = None
+
+    def _mask(self, layer: Layer, chunk: Chunk, table: Tensor) -> Tensor:
+        """Which keys in the table's pages each token of the chunk sees, [tokens, K]."""
+        keys = self.cache.positions[table].flatten()
+        visible = attention.visible(layer, self.to_device(chunk.positions), keys)
+        if self.window.window_size:
+            evicted_to = self.to_device([self.evicted(chunk.sequence, position).stop for position in chunk.positions])
+            visible &= (keys < chunk.sequence.request.protected) | (keys >= evicted_to[:, None])
+        return visible
+
+    def start(self, sequences: list[Sequence]) -> Tensor:
+        """Finish the prefill, put the recurrent states into the batch, and return the next logits, [R, V]."""
+        self.prefill()
+        rows: dict[Tensor, int] = {}  # the sequences of a group have the same hidden state
+        indices = [rows.setdefault(sequence.output.hidden, len(rows)) for sequence in sequences]
+        for sequence in sequences:
+            for mixer, state in sequence.output.states.items():
+                for stored, own in zip(self.cache.states[mixer], state, strict=True):
+                    stored[sequence.slot] = own[0]
+            sequence.output = Output()
+        return lm_head.logits(self.model, torch.stack(list(rows)))[self.to_device(indices)]
+
+    def save_state(self, sequence: Sequence) -> None:
+        """Copy the sequence's recurrent state out of the batch."""
+        for mixer, state in self.cache.states.items():
+            sequence.output.states[mixer] = tuple(x[sequence.slot, None].clone() for x in state)
+
+    def decode(self, sequences: list[Sequence]) -> Tensor:
+        """Take in each sequence's last token, in the fastest way that the device has. Returns the logits, [R, V]."""
+        rows = []
+        for sequence in sequences:
+            position, evicted = sequence.length, sequence.evicted
+            rotary = position + sequence.rope_shift + (sequence.picture.shift if sequence.picture else 0)
+            rows.append((sequence.slot, position, rotary, *self.cache.append(sequence, 1), evicted.start, evicted.stop))
+        tables = [sequence.pages for sequence in sequences]
+        width = max(map(len, tables))
+
+        if self.use_fast and self.fast.backends:
+            # Padding rows see only themselves, in a page and a batch slot that are no one's.
+            padding = _bucket(len(rows)) - len(rows)
+            rows += [(self.cache.batch_size, 0, 0, SCRATCH_PAGE * self.cache.page_size, 0, 0)] * padding
+            batch = self._batch(rows, tables + [[SCRATCH_PAGE]] * padding, _bucket(width))
+            return self.fast.graphed(batch)[: len(sequences)]
+        backend = self._shared_prompts(sequences)
+        if backend:
+            own_pages = [sequence.pages[sequence.prompt_pages :] for sequence in sequences]
+            return self.forward(self._batch(rows, own_pages), backend)
+        batch = self._batch(rows, tables, 2)  # the compiler takes a width of 1 for a case of its own
+        if self.use_fast and len(rows) == 1 and self.last_tokens.is_cpu:
+            return self.fast.compiled(batch)
+        return self.forward(batch, gathered)
+
+    def forward(self, batch: DecodeBatch, backend: Backend) -> Tensor:
+        """The decoding pass itself. It reads nothing back from the device, so that it can be compiled or captured."""
+        cache = self.cache
+        cache.positions.flatten().index_copy_(0, batch.cache_slots, batch.positions)
+        attend_to_cache = backend(cache, batch)
+
+        def attend(layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:  # [R, heads, 1, D]
+            cache.write(layer, batch.cache_slots, key[:, :, 0], value[:, :, 0])
+            by_key_head = query.reshape(*key.shape[:2], -1, query.shape[3])
+            return attend_to_cache(layer, by_key_head).reshape(*query.shape[:3], -1)
+
+        def recur(mixer: Mixer, x: Tensor) -> Tensor:
+            state = cache.states[mixer]
+            output, after = recurrent.run(mixer, x, tuple(part.index_select(0, batch.batch_slots) for part in state))
+            for stored, new in zip(state, after, strict=True):
+                stored.index_copy_(0, batch.batch_slots, new.to(stored.dtype))
+            return output
+
+        tokens = self.last_tokens[batch.batch_slots, None]
+        hidden = attention.hidden_states(self.model, tokens, batch.rotary_positions[:, None], attend, recur)
+        return lm_head.logits(self.model, hidden[:, 0])
+
+    def sample(self, sequences: list[Sequence], logits: Tensor) -> Result:
+        """Sample each sequence's next token, and start to copy the result to the host."""
+        uniforms = [sequence.request.uniforms[sequence.num_sampled] for sequence in sequences]
+        result = sample_tokens(logits, uniforms, [sequence.request.params for sequence in sequences])
+        self.last_tokens.index_copy_(0, self.to_device([sequence.slot for sequence in sequences]), result[:, 0].long())
+        if not result.is_cuda:
+            return result.tolist
+        on_host = torch.empty(result.shape, pin_memory=True).copy_(result, non_blocking=True)
+        arrived = torch.cuda.Event()
+        arrived.record()
+
+        def wait() -> list[list[float]]:
+            arrived.synchronize()
+            return on_host.tolist()
+
+        return wait
+
+    def _batch(self, rows: list[tuple[int, ...]], tables: list[list[int]], least_width: int = 1) -> DecodeBatch:
+        return DecodeBatch._make([*self.to_device(np.transpose(rows)), self._table(tables, least_width)])
+
+    def _table(self, tables: list[list[int]], least_width: int = 1) -> Tensor:
+        padded = np.full((len(tables), max(least_width, *map(len, tables))), EMPTY_PAGE)
+        for line, pages in zip(padded, tables, strict=True):
+            line[: len(pages)] = pages
+        return self.to_device(padded)
+
+    def _shared_prompts(self, sequences: list[Sequence]) -> Backend | None:
+        """That backend, if the sequences share enough pages for it to pay."""
+        cache = self.cache
+        if not (cache.positions.is_cpu and cache.plain_attention and cache.keys_values):
+            return None
+        groups: dict[tuple[int, ...], list[int]] = {}
+        for row, sequence in enumerate(sequences):
+            groups.setdefault(tuple(sequence.pages[: sequence.prompt_pages]), []).append(row)
+        saved_pages = sum(len(pages) * (len(rows) - 1) for pages, rows in groups.items())
+        if saved_pages * cache.page_bytes / len(cache.keys_values) <= WORTH_SHARING:
+            return None
+        group_size = max(map(len, groups.values()))
+        places = np.empty(len(sequences), np.int64)
+        for group, rows in enumerate(groups.values()):
+            places[rows] = group * group_size + np.arange(len(rows))
+        prompts = self._table(list(map(list, groups)))
+        return partial(shared_prompts, prompts=prompts, places=self.to_device(places), group_size=group_size)
 
 
-Read = Callable[[Layer, Tensor], Tensor]  # queries [R, H, 1, D] -> their attention over the cache, [R, H, 1, D]
-Reader = Callable[[Pool, Plan], Read]
-
-
-def draw(logits: Tensor, noise: Tensor, temperature: float, truncated: bool = False) -> tuple[Tensor, Tensor]:
-    """logits [R, V], noise [R] in [0, 1) -> tokens [R] and their log-probabilities [R].
-
-    Inverts the cumulative distribution, which takes one random number a row where `multinomial` takes V.
-    """
-    distribution = (logits.float() / (temperature or 1.0)).log_softmax(-1)
-    if temperature == 0:
-        tokens = distribution.argmax(-1, keepdim=True)
-    else:
-        cumulative = distribution.exp().cumsum_(-1)
-        # 1 - noise is in (0, 1], so the search cannot land on a token of probability 0. NaN lands past the end.
-        tokens = torch.searchsorted(cumulative, (1 - noise[:, None]) * cumulative[:, -1:])
-        tokens.clamp_(max=logits.shape[1] - 1)
-    if truncated:  # CUDA sums a single row in a varying order, so rounding can give a dropped token a sliver
-        tokens = tokens.where(distribution.gather(1, tokens) != -torch.inf, distribution.argmax(-1, keepdim=True))
-    return tokens[:, 0], distribution.gather(1, tokens)[:, 0]
-
-
-def draw_by_rules(logits: Tensor, noise: Tensor, rules: Rules) -> tuple[Tensor, ...]:
-    """What `draw` returns. With top-k or top-p it draws from the tokens that they keep, and adds their count [R]."""
-    if not rules.truncates:
-        return draw(logits, noise, rules.temperature)
-    logits, kept = truncation.truncate(logits, rules.temperature, rules.top_k, rules.top_p)
-    return *draw(logits, noise, rules.temperature, truncated=True), kept.float()
-
-
-def choose(logits: Tensor, noise: Tensor, rules: Rules, is_end: Tensor, last: Tensor, places: Tensor) -> Tensor:
-    """Draw each row's token into `last`. For the host, [R, 3 or 4]: token, log-probability, is_end, any count kept."""
-    tokens, logprobs, *kept = draw_by_rules(logits, noise, rules)
-    last.index_copy_(0, places, tokens)
-    return torch.stack([tokens.float(), logprobs, is_end[tokens].float(), *kept], dim=1)  # exact up to 16 million
-
-
-def decode(model: PreTrainedModel, pool: Pool, plan: Plan, last: Tensor, reader: Reader) -> Tensor:
-    """Put each row's last token into the cache, and return the logits that follow it, [R, V]."""
-    first = plan.positions - plan.slots % pool.slots
-    pool.positions.index_copy_(
-        0, plan.slots // pool.slots, first[:, None] + torch.arange(pool.slots, device=first.device)
-    )
-    read = reader(pool, plan)
-
-    def attend(layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        _write(pool, layer, plan.slots, key[:, :, 0], value[:, :, 0])
-        return read(layer, query)
-
-    def recur(mixer: Mixer, x: Tensor) -> Tensor:
-        output, after = recurrent.run(mixer, x, tuple(part.index_select(0, plan.places) for part in pool.states[mixer]))
-        for stored, new in zip(pool.states[mixer], after, strict=True):
-            stored.index_copy_(0, plan.places, new.to(stored.dtype))
-        return output
-
-    positions = plan.positions if pool.shifts is None else plan.positions + pool.shifts[plan.places]
-    hidden = attention.hidden_states(model, last[plan.places, None], positions[:, None], attend, recur)
-    return head.logits(model, hidden[:, 0])
-
-
-def prefill(model: PreTrainedModel, pool: Pool, spans: list[Span], window: CompactionConfig) -> None:
-    """Run the spans, packed without padding, and fill in their outputs. One may follow another."""
-    batches: list[list[tuple[Span, Span]]] = [[]]  # pieces, each with the span that it is of
-    for span in spans:
-        positions = pages.own_positions(pool, span.held)
-        pool.positions[send(span.held.own, pool)] = send(np.where(positions < span.end, positions, NEVER), pool)
-        for piece in _pieces(span, window):
-            if batches[-1] and sum(len(p.tokens) for p, _ in batches[-1]) + len(piece.tokens) > PREFILL_TOKENS:
-                batches.append([])
-            batches[-1].append((piece, span))
-    for batch in filter(None, batches):
-        for (_, span), output in zip(batch, _run(model, pool, [piece for piece, _ in batch], window), strict=True):
-            span.output = output
-    for picture in filter(None, (span.held.picture for span in spans)):
-        picture.features = None
-
-
-def send(values: np.ndarray | list[int] | list[float], pool: Pool) -> Tensor:
-    """To the device, without waiting for it."""
-    tensor, device = torch.as_tensor(values), pool.positions.device
-    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
-
-
-def _pieces(span: Span, window: CompactionConfig) -> list[Span]:
-    """PREFILL_TOKENS bounds a mask. A sequence's first piece needs none, and may run on to the first eviction."""
-    unmasked = span.window_start + window.window_size if window.window_size else span.end
-    cuts = range(span.start + PREFILL_TOKENS if span.start else unmasked, span.end, PREFILL_TOKENS)
-    return [span.part(start, end) for start, end in pairwise([span.start, *cuts, span.end])]
-
-
-def _kept(pool: Pool, piece: Span, keys: Tensor, window: CompactionConfig) -> Tensor:
-    """For keys at the positions [K], whether each is still there for each of the piece's tokens: [tokens, K]."""
-    rule = window.window_size, window.stride
-    stops = [compaction.evicted(piece.window_start, query, *rule).stop for query in range(piece.start, piece.end)]
-    return (keys < piece.window_start) | (keys >= send(stops, pool)[:, None])
-
-
-def _run(model: PreTrainedModel, pool: Pool, pieces: list[Span], window: CompactionConfig) -> Tensor:
-    sizes = [len(piece.tokens) for piece in pieces]
-    tokens = send([token for piece in pieces for token in piece.tokens], pool)
-    positions = send(np.concatenate([piece.start + np.arange(len(piece.tokens)) for piece in pieces]), pool)
-    slots = send([pages.slot_of(pool, p.held, p.start + i) for p in pieces for i in range(len(p.tokens))], pool)
-    tables = [send(p.held.shared + p.held.own, pool) if p.start else None for p in pieces]
-    biases: dict[tuple[int, Reach], Tensor] = {}
-
-    def attend(layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:  # [1, heads, tokens, D]
-        _write(pool, layer, slots, key[0].transpose(0, 1), value[0].transpose(0, 1))
-        outputs = []
-        for index, (q, k, v) in enumerate(zip(*(x.split(sizes, 2) for x in (query, key, value)), strict=True)):
-            if (table := tables[index]) is not None:
-                k, v = (x[table].flatten(0, 1).transpose(0, 1)[None] for x in pool.keys_values[layer.module])
-                if (index, layer.reach) not in biases:
-                    keys = pool.positions[table].flatten()
-                    visible = attention.visible(layer, positions.split(sizes)[index], keys)
-                    if window.window_size:
-                        visible &= _kept(pool, pieces[index], keys, window)
-                    biases[index, layer.reach] = attention.as_bias(visible, q.dtype)
-            outputs.append(attention.attention(layer, q, k, v, biases.get((index, layer.reach))))
-        return torch.cat(outputs, dim=2)
-
-    def recur(mixer: Mixer, x: Tensor) -> Tensor:  # [1, tokens, hidden]
-        outputs = []
-        for piece, own in zip(pieces, x.split(sizes, 1), strict=True):
-            held = piece.held
-            before = held.states.get(mixer) or held.prompt_states[mixer] if piece.start else ()
-            output, after = recurrent.run(mixer, own, tuple(part.clone() for part in before))
-            pool.held_states += not held.states
-            held.states[mixer] = tuple(part.clone() for part in after)  # a view would keep the whole span's alive
-            outputs.append(output)
-        return torch.cat(outputs, dim=1)
-
-    rotary = (positions + send(np.repeat([piece.held.shift for piece in pieces], sizes), pool))[None]
-    given = vision.given(model, tokens[None], rotary, [(p.held.picture, p.start, len(p.tokens)) for p in pieces])
-    hidden = attention.hidden_states(model, tokens[None], rotary, attend, recur, given)
-    return hidden[0, send(np.cumsum(sizes) - 1, pool)]
-
-
-def _write(pool: Pool, layer: Layer, slots: Tensor, key: Tensor, value: Tensor) -> None:  # [tokens, Hkv, D]
-    for stored, new in zip(pool.keys_values[layer.module], (key, value), strict=True):
-        stored.flatten(0, 1).index_copy_(0, slots, new)
+def _bucket(size: int) -> int:
+    return max(SMALLEST_BUCKET, 1 << (size - 1).bit_length())

@@ -1,154 +1,152 @@
-"""Sample completions: make the rows and their rules, and hand them to an engine.
+"""From logits to tokens: temperature, then top-k and top-p as transformers defines them, then the draw.
 
-Tokens are drawn from softmax(logits / temperature), after top-k and top-p if those are set. Each row has its own random
-numbers, fixed by its prompt's seed, so a completion does not depend on what else is in flight. Our engine is
-scheduler.py, which runs inside HF `generate`. plain.py serves the models that it cannot, and vllm_engine.py is the
-other choice of `infer.engine`.
+Nothing here makes the host wait for a GPU. Tokens stay in the vocabulary's order, so that a random number picks the
+same one when rounding reorders close logits.
+
+Axes: R rows, V vocabulary, K the largest logits that are looked at.
 """
 
-from collections import Counter
-from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
-from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase as Tokenizer
+from torch import Tensor
 
-from flatgrpo import compaction
-from flatgrpo.chat import templates, transcript
-from flatgrpo.config import CompactionConfig, InferConfig
-from flatgrpo.engine import decoding, hf as plain, kv_cache as pages, scheduler, vllm as vllm_engine
-from flatgrpo.engine.rows import Answers, Completion, Row, Rules
-from flatgrpo.engine.vllm import Vllm
-from flatgrpo.errors import UserError
-from flatgrpo.model import attention, probe
-
-TRAIN_STREAM, EVAL_STREAM = 1, 2  # part of each seed, so that training and evaluation never share random numbers
-NO_COMPACTION = CompactionConfig()
-Model = PreTrainedModel | Vllm
-Room = Sequence[int] | Sequence[Sequence[int]] | None
-Images = Sequence[tuple[bytes, ...]]
+from flatgrpo.engine.engine import NO_COMPACTION, SamplingParams, eos_token_ids
 
 
-def sample(
-    model: Model,
-    tokenizer: Tokenizer,
-    prompts: Sequence[list[int]],
-    seeds: Sequence[Sequence[int]],
-    settings: InferConfig,
-    window: CompactionConfig = NO_COMPACTION,
-    room: Room = None,
-    images: Images = (),
-) -> list[Completion]:
-    """`group_size` completions for each prompt, prompt by prompt. Temperature 0 is greedy.
+def to_device(values: Any, device: torch.device) -> Tensor:
+    """Copy a list or an array to the device, without waiting for it."""
+    tensor = torch.from_numpy(np.ascontiguousarray(values))
+    if device.type == "cuda":
+        tensor = tensor.pin_memory()
+    return tensor.to(device, non_blocking=True)
 
-    `room` lowers `max_new_tokens` for each prompt, or for each row of each prompt, to 1 at the least.
-    `images` has the files of each prompt's images.
+
+def sample_tokens(logits: Tensor, uniforms: Any, params: list[SamplingParams]) -> Tensor:
+    """Sample from logits [R, V], each row with its own number in [0, 1) and its own settings.
+
+    Returns [R, 3]: the token, its log-probability, and the support size (0 without top-k and top-p). They share one
+    tensor so that the host needs one copy; float32 holds token ids exactly up to 16 million.
     """
+    uniforms = to_device(uniforms, logits.device)
+    distinct = set(params)
+    if len(distinct) == 1:
+        return _sample(logits, uniforms, params[0])
+    result = uniforms.new_empty(len(logits), 3)
+    for shared in distinct:
+        rows = to_device([row for row, own in enumerate(params) if own == shared], logits.device)
+        result[rows] = _sample(logits[rows], uniforms[rows], shared)
+    return result
+
+
+def _sample(logits: Tensor, uniforms: Tensor, params: SamplingParams) -> Tensor:
+    truncated = params.temperature and (params.top_k or params.top_p < 1)
+    support_sizes = torch.zeros_like(uniforms)
+    if truncated:
+        logits = truncate(logits, params)
+        support_sizes += (logits > -torch.inf).count_nonzero(-1)
+    logprobs = (logits.float() / (params.temperature or 1.0)).log_softmax(-1)
+    if params.temperature:
+        # Inverting the cumulative distribution takes one random number a row, where `multinomial` takes V.
+        # 1 - uniform is in (0, 1], so the search cannot land on a token of probability 0. NaN lands past the end.
+        cumulative = logprobs.exp().cumsum_(-1)
+        tokens = torch.searchsorted(cumulative, (1 - uniforms[:, None]) * cumulative[:, -1:])
+        tokens.clamp_(max=logits.shape[1] - 1)
+    else:
+        tokens = logprobs.argmax(-1, keepdim=True)
+    if truncated:  # CUDA sums a single row in a varying order, so rounding can give a dropped token a sliver
+        tokens = tokens.where(logprobs.gather(1, tokens) != -torch.inf, logprobs.argmax(-1, keepdim=True))
+    return torch.cat([tokens, logprobs.gather(1, tokens), support_sizes[:, None]], dim=1)
+
+
+def truncate(logits: Tensor, params: SamplingParams) -> Tensor:
+    """logits [R, V] -> the same with -inf for each token that is dropped. A NaN stays, to be reported.
+
+    Top-k keeps all that tie with the k-th. Top-p keeps as few of a tie as it needs, those with the highest ids.
+    """
+    if params.top_k:
+        top = logits.topk(min(params.top_k, logits.shape[1])).values  # [R, K], descending
+    elif logits.is_cpu:  # numpy sorts with vector instructions, and carries no indices along
+        top = torch.from_numpy(np.sort(logits.float().numpy())).flip(-1)
+    else:
+        top = logits.sort(descending=True).values
+    if params.top_p == 1:
+        return logits.masked_fill(logits < top[:, -1:], -torch.inf)
+
+    def count_from(floor: Tensor) -> Tensor:
+        return (logits >= floor).count_nonzero(-1)[:, None]
+
+    weights = (top.float() - top[:, :1]).div_(params.temperature).exp_()
+    cumulative, lightest = weights.cumsum(-1), weights[:, -1:]
+    ties_beyond_top = count_from(top[:, -1:]) - top.shape[1]
+    goal = params.top_p * (cumulative[:, -1:] + ties_beyond_top * lightest)
+    last = torch.searchsorted(cumulative, goal).clamp_(max=top.shape[1] - 1)
+    needed = last + 1 + ((goal - cumulative[:, -1:]) / lightest).ceil().clamp(min=0)
+    floor = top.gather(1, last)
+    tied = logits == floor
+    surplus_ties = tied & (tied.cumsum(-1, dtype=torch.int32) <= count_from(floor) - needed)
+    return logits.masked_fill((logits < floor) | surplus_ties, -torch.inf)
+
+
+# TRANSITION: all from here on. Use flatgrpo.engine.Engine.
+TRAIN_STREAM, EVAL_STREAM = 1, 2
+Model = Any
+
+
+def sample(model, tokenizer, prompts, seeds, settings, window=NO_COMPACTION, room=None, images=()):
     rows = make_rows(prompts, seeds, settings, room, images)
-    generate(model, tokenizer, rows, settings, window, lambda finished, _: [(row, None) for row in finished])
+    generate(model, tokenizer, rows, settings, window, None)
     return [row.completion for row in rows]
 
 
-def make_rows(
-    prompts: Sequence[list[int]], seeds: Sequence[Sequence[int]], settings: InferConfig, room: Room, images: Images = ()
-) -> list[Row]:
+def make_rows(prompts, seeds, settings, room, images=()):
+    from flatgrpo.engine.rows import Row
+
     limits = np.full((len(prompts), settings.group_size), settings.max_new_tokens)
     if room:
         limits = np.minimum(limits, np.reshape(room, (len(prompts), -1))).clip(min=1)
     rows = []
     for group, (prompt, seed) in enumerate(zip(prompts, seeds, strict=True)):
         noise = np.random.default_rng(seed).random((settings.group_size, settings.max_new_tokens), np.float32)
-        context, own = list(prompt), images[group] if images else ()
         for drawn, limit in zip(noise, limits[group], strict=True):
-            rows.append(Row(context, drawn[:limit], group, images=own))
+            rows.append(Row(list(prompt), drawn[:limit], group, images=images[group] if images else ()))
     return rows
 
 
-def generate(
-    model: Model,
-    tokenizer: Tokenizer,
-    rows: list[Row],
-    settings: InferConfig,
-    window: CompactionConfig,
-    answers: Answers,
-) -> None:
-    """Fill in the rows' completions, and those of the turns that `answers` gives for them."""
-    if isinstance(model, Vllm) and any(row.images for row in rows):
-        raise UserError('A prompt has images, which are not passed to vLLM. Remove infer.engine = "vllm".')
-    ends = end_tokens(model, tokenizer)
-    unsaid = transcript.unsaid_tokens(tokenizer, ends)
-    stop_rule, places = _stop_rule(tokenizer, settings.stop), settings.batch_size
-    rules = Rules(settings.temperature, frozenset(ends), stop_rule, places, window, settings.top_k, settings.top_p)
+def generate(model, tokenizer, rows, settings, window, answers):
+    from flatgrpo.chat import transcript
+    from flatgrpo.engine import Request, make_engine
+    from flatgrpo.engine.rows import Completion
 
-    def with_text(finished: list[Row], wait: bool) -> list[tuple[Row, Row | None]]:
-        for row in finished:
-            ids, completion = row.completion.ids, row.completion
-            after_prompt = len(row.context) + len(ids) - row.window_start
-            completion.evictions = compaction.schedule(
-                row.window_start, after_prompt, window.window_size, window.stride
-            )
-            completion.text = transcript.decode_after(row.context, [i for i in ids if i not in unsaid], tokenizer)
-        with torch.inference_mode(False):  # a tool may have a model of its own
-            return answers(finished, wait)
+    engine, ends = make_engine(model, tokenizer, settings, window), end_tokens(model, tokenizer)
+    params = SamplingParams(settings.temperature, settings.top_k, settings.top_p, (*settings.stop,), frozenset(ends))
+    unsaid, of, sessions = transcript.unsaid_tokens(tokenizer, ends), {}, {}
 
-    if isinstance(model, Vllm):
-        return vllm_engine.run(model, rows, rules, with_text)
-    fast = probe.fast_with_images(model) if any(row.images for row in rows) else attention.on_fast_path(model)
-    if window.window_size:
-        attention.require_fast_path(model, "compaction.window_size is set", not fast)
-    # `generate` fills whatever we leave unset from the model's own defaults, so those go away while we sample.
-    defaults, model.generation_config = model.generation_config, GenerationConfig()
-    try:
-        with torch.inference_mode():
-            if not fast:
-                plain.run(model, rows, rules, with_text)
-            elif rows:
-                _generate_paged(model, rows, rules, settings, with_text)
-    finally:
-        model.generation_config = defaults
+    def submit(row, session):
+        of[request := Request(list(row.context), params, row.noise, row.images, session, row.prompt_len)] = row
+        engine.submit(request)
+
+    for row in rows:
+        submit(row, answers and object())
+    while engine.busy or sessions:
+        finished = []
+        for r in engine.step():
+            text = transcript.decode_after(r.prompt_ids, [i for i in r.ids if i not in unsaid], tokenizer)
+            of[r].completion = Completion(r.ids, r.logprobs, r.finish_reason, text, r.evictions, r.support_sizes)
+            finished.append(of[r])
+            sessions |= {of[r]: r.session} if answers else {}
+        for row, following in answers(finished, not engine.busy) if sessions else ():
+            submit(following, sessions.pop(row)) if following else engine.end_session(sessions.pop(row))
+    vars(model)["flatgrpo_counts"] = engine.take_metrics()
 
 
-def end_tokens(model: Model, tokenizer: Tokenizer) -> set[int]:
-    """Every end token that the tokenizer or the model names, and the one with which the chat template ends a turn."""
-    named = (tokenizer, model.generation_config, model.config.get_text_config())
-    ends = {int(i) for x in named if getattr(x, "eos_token_id", None) is not None for i in np.ravel(x.eos_token_id)}
+def end_tokens(model, tokenizer):
+    from flatgrpo.chat import templates
+
+    ends = eos_token_ids(tokenizer, model.generation_config, model.config.get_text_config())
     return ends | templates.end_of_turn(tokenizer, ends)
 
 
-def take_counts(model: Model) -> dict[str, float]:
-    """The metrics of our engine since this was last called."""
-    if (decoder := vars(model).get("flatgrpo_decoder")) is None:
-        return {}
-    counts, decoder.counts = decoder.counts, Counter()
-    used = {"slot_use": counts["places_used"] / counts["places"]} if counts["places"] else {}
-    return {name: counts[name] for name in ("decode_passes", "prefill_tokens")} | used
-
-
-def _stop_rule(tokenizer: Tokenizer, strings: list[str]) -> Callable[[list[int]], bool]:
-    # A token is a byte or more, and decoding may drop the leading space of the first one it is given.
-    tail = max((len(string.encode()) for string in strings), default=0) + 1
-
-    def has_stop_string(ids: list[int]) -> bool:
-        text = tokenizer.decode(ids[-tail:], clean_up_tokenization_spaces=False) if strings else ""
-        return any(string in text for string in strings)
-
-    return has_stop_string
-
-
-def _generate_paged(model: Any, rows: list[Row], rules: Rules, settings: InferConfig, answers: Answers) -> None:
-    decoder, on_gpu = decoding.decoder_of(model), model.device.type == "cuda"
-    rules = decoding.prepare(
-        decoder, rules, settings.cache_gb, on_gpu if settings.compile == "auto" else settings.compile
-    )
-    first = torch.tensor([rows[0].context[:1]], device=model.device)  # it wants an input; the loop has all the rows
-    try:
-        model.generate(
-            first,
-            attention_mask=torch.ones_like(first),
-            generation_config=GenerationConfig(max_new_tokens=1, use_cache=False),
-            custom_generate=lambda *_, **__: scheduler.run(decoder, rows, rules, answers),
-        )
-    finally:
-        if not on_gpu:  # the trainer may need the memory now
-            pages.shrink(decoder.pool)
+def take_counts(model):
+    return vars(model).pop("flatgrpo_counts", {})

@@ -1,0 +1,78 @@
+"""Sample from a model in tests, and check what was sampled against the plain forward."""
+
+from functools import cache
+
+import numpy as np
+import torch
+from pytest import approx
+
+from flatgrpo.config import InferConfig
+from flatgrpo.engine import Engine, Request, SamplingParams, attention, draw_uniforms, make_engine, scheduler
+from flatgrpo.engine.engine import NO_COMPACTION
+from flatgrpo.engine.kv_cache import RESERVED_PAGES
+
+import textbook
+import tiny
+
+default_tokenizer, plain = cache(tiny.make_tokenizer), cache(textbook.load)
+
+
+def engine(model, page_size=4, pages=None, like_gpu=False, window=None, tokenizer=None, **settings):
+    """Pages are small, so that short rows cross them, and `pages` limits their number.
+
+    `like_gpu` runs a pass ahead, with the padded shapes of CUDA graphs: all but the capture itself.
+    """
+    device, infer = model.device.type, InferConfig(**({"compile": True} if like_gpu else {}) | settings)
+    usual = scheduler.PAGE_TOKENS[device]
+    scheduler.PAGE_TOKENS[device] = page_size or usual
+    try:
+        made = make_engine(model, tokenizer or default_tokenizer(), infer, window or NO_COMPACTION)
+    finally:
+        scheduler.PAGE_TOKENS[device] = usual
+    if pages:
+        made.cache.limit = RESERVED_PAGES + pages
+    if like_gpu:
+        made.runs_ahead, made.runner.fast.backends = True, [attention.gathered]
+    return made
+
+
+def run(engine, requests):
+    for request in requests:
+        engine.submit(request)
+    while engine.busy:
+        engine.step()
+    return requests
+
+
+def requests(prompts, seeds=None, images=(), room=None, **settings):
+    """`group_size` for each prompt. `room` lowers `max_new_tokens` for each prompt, or for each of its requests."""
+    infer = InferConfig().model_copy(update=settings)
+    params = SamplingParams(infer.temperature, infer.top_k, infer.top_p, tuple(infer.stop))
+    shape = len(prompts), infer.group_size
+    limits = np.broadcast_to(np.reshape(room or [infer.max_new_tokens] * len(prompts), (len(prompts), -1)), shape)
+    return [
+        Request(list(prompt), params, uniforms[:limit], images[group] if images else ())
+        for group, (prompt, seed) in enumerate(zip(prompts, seeds or prompts, strict=True))
+        for uniforms, limit in zip(draw_uniforms(seed, shape[1], infer.max_new_tokens), limits[group], strict=True)
+    ]
+
+
+def sample(model, prompts, seeds=None, images=(), room=None, tokenizer=None, window=None, **settings):
+    """Finished requests, prompt by prompt, from a model or an engine. A prompt is its own seed by default."""
+    if not isinstance(model, Engine):
+        own = {name: settings[name] for name in ("batch_size", "cache_gb", "compile") if name in settings}
+        model = engine(model, page_size=None, window=window, tokenizer=tokenizer, **own)
+    return run(model, requests(prompts, seeds, images, room, **settings))
+
+
+@torch.no_grad()
+def check(folder, finished):
+    """Each token is the one that its random number picks from the plain forward's distribution."""
+    for request in finished:
+        ids, temperature = request.prompt_ids + request.ids, request.params.temperature
+        whole = textbook.distributions(plain(folder), ids, temperature, request.evictions)
+        whole, picked = whole[len(request.prompt_ids) - 1 :], (range(len(request.ids)), request.ids)
+        found, upper = whole[picked], whole.exp().cumsum(-1)[picked].numpy()
+        assert request.finish_reason and request.logprobs == approx(found.tolist(), abs=1e-4)
+        drawn = 1 - request.uniforms[: len(found)]
+        assert (upper - found.exp().numpy() - 1e-4 < drawn).all() and (drawn < upper + 1e-4).all()
