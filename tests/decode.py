@@ -1,5 +1,6 @@
 """Sample from a model in tests, and check what was sampled against the plain forward."""
 
+import random
 from functools import cache
 
 import numpy as np
@@ -63,6 +64,36 @@ def sample(model, prompts, seeds=None, images=(), room=None, tokenizer=None, win
         own = {name: settings[name] for name in ("batch_size", "cache_gb", "compile") if name in settings}
         model = engine(model, page_size=None, window=window, tokenizer=tokenizer, **own)
     return run(model, requests(prompts, seeds, images, room, **settings))
+
+
+def converse(engine, first, later, seed=0, between_steps=lambda: None):
+    """Go on from each of the `first` requests with the `later` turns, which come late and out of order.
+
+    A turn is (tokens of the answer, most tokens to sample, last tokens that are rewritten). Returns every request.
+    """
+    rng, turn, finished = random.Random(seed), dict.fromkeys(first, 0), []
+    for request in first:
+        request.session = object()
+        engine.submit(request)
+    while engine.busy or finished:
+        finished += engine.step()
+        between_steps()
+        rng.shuffle(finished)
+        for _ in range(rng.randint(0, len(finished))):
+            last = finished.pop()
+            if turn[last] == len(later):
+                engine.end_session(last.session)
+                continue
+            (answer, most, rewritten), whole = later[turn[last]], last.prompt_ids + last.ids
+            own = random.Random(str(whole))  # whatever the order in which turns finish
+            prompt = whole[: max(1, len(whole) - rewritten)] + own.choices(range(3, 30), k=answer)
+            uniforms = np.float32([own.random() for _ in range(most)])
+            window_start = None if rewritten else last.protected
+            request = Request(prompt, last.params, uniforms, last.images, last.session, window_start)
+            turn[request] = turn[last] + 1
+            engine.submit(request)
+    assert len(turn) == len(first) * (1 + len(later))
+    return list(turn)
 
 
 @torch.no_grad()

@@ -6,7 +6,8 @@ prompt only once. On a GPU, `flex` has FlexAttention read the pages where they l
 A backend is called once a pass, and returns the function that each layer calls. Queries come grouped by key head, so
 that no backend has to repeat the keys.
 
-Axes: R rows, N prompts, G rows a prompt, W pages a row, K keys, Hkv key/value heads, Q query heads for each, D head size.
+Axes: R rows, N prompts, G rows a prompt, W pages a row, K keys, Hkv key/value heads, Q query heads for each of
+those, D head size.
 """
 
 import functools

@@ -1,4 +1,4 @@
-"""The reference engine: HF's own `generate` and cache, for any causal language model. A step runs one prompt to its end.
+"""The reference engine: HF's own `generate` and cache, for any causal model. A step runs one prompt to its end.
 
 Some architectures' caches give other logits than their forward, a few only past a window. So whenever a sequence is the
 longest yet, it is checked against a plain forward. If that fails, each token takes a whole forward from then on.

@@ -14,7 +14,6 @@ import bisect
 import math
 from collections.abc import Container, Hashable
 from dataclasses import dataclass, field, replace
-from os.path import commonprefix  # which takes lists too
 
 import torch
 from torch import Tensor, nn
@@ -234,7 +233,8 @@ class PrefixCache:
         if prefix.sort_key()[:2] != sequence.sort_key()[:2]:
             return sequence
         # Unless the prefix has the output of the last token, that token must run to give the logits.
-        length = len(commonprefix([prefix.tokens, sequence.tokens if has_hidden else sequence.tokens[:-1]]))
+        most = min(prefix.length, len(sequence.tokens) - (0 if has_hidden else 1))
+        length = next((index for index in range(most) if prefix.tokens[index] != sequence.tokens[index]), most)
         protected = prefix.request.protected, sequence.request.protected
         if self.compacts and (length < prefix.length or protected[0] != protected[1]):
             length = min(length, *protected)  # later tokens saw other evictions, or may be gone

@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-
 NO_COUNTS = (
     "Training with infer.top_k or infer.top_p needs the number of tokens that each draw kept, which only our own "
     'engine reports. Set infer.engine to "hf", or remove both. eval.top_k and eval.top_p may stay.'
