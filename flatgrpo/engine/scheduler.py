@@ -150,7 +150,7 @@ class PagedEngine(HFEngine):
                 self.prefixes.store(key, sequence)
             self._prefill(sequence, len(tokens))
         if admitted:
-            self._sample(admitted, self.runner.start(admitted))
+            self._launch(admitted, self.runner.start(admitted))
         return bool(admitted)
 
     def _pages_to_start(self, sequence: Sequence) -> int:
@@ -198,7 +198,7 @@ class PagedEngine(HFEngine):
         if not batch:
             return False
         self.counts["decode_passes"] += 1
-        self._sample(batch, self.runner.decode(batch))
+        self._launch(batch, self.runner.decode(batch))
         if len(self.cache.ref_counts) > self.cache.limit and not self.warned:
             self.warned = True
             log("warning: one row alone needs more than infer.cache_gb, and gets it. Raise that, or shorten the rows.")
@@ -208,7 +208,8 @@ class PagedEngine(HFEngine):
         self.cache.release(self.running.pop(sequence.slot).pages)
         self.waiting.appendleft(sequence.request)
 
-    def _sample(self, batch: list[Sequence], logits: Tensor) -> None:
+    def _launch(self, batch: list[Sequence], logits: Tensor) -> None:
+        """Sample the next tokens on the device. `_read` takes them in later."""
         self.unread.append((batch, self.runner.sample(batch, logits)))
         for sequence in batch:
             sequence.num_sampled += 1

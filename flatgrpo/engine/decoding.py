@@ -1,0 +1,1 @@
+"""TRANSITION: only so that tests which import it are still collected."""
