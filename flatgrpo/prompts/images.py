@@ -22,7 +22,7 @@ from flatgrpo.errors import UserError, log
 from flatgrpo.images import BadImage, Unopened, encoded, pixels
 from flatgrpo.model import loading, processors, vision
 from flatgrpo.prompts import tables
-from flatgrpo.prompts.messages import IMAGE, BadPrompt, Content, Message, data, is_blank
+from flatgrpo.prompts.messages import IMAGE, BadPrompt, Content, Message, as_list, data, is_blank
 from flatgrpo.prompts.tables import Row, get_cell
 
 if TYPE_CHECKING:
@@ -229,7 +229,7 @@ def _listed(cell: Any, where: str) -> list[Any]:
     if isinstance(cell, str) and re.match(r"""\s*\[\s*['"{\]]""", cell):  # a list in a CSV file
         with_commas = QUOTED.sub(lambda match: f"{match[1]}," if match[2] else match[1], cell)  # numpy writes none
         cell = data(with_commas, where, "images")
-    return [image for image in map(_unwrap, cell if isinstance(cell, list) else [cell]) if image is not None]
+    return [image for image in map(_unwrap, as_list(cell)) if image is not None]
 
 
 def _unwrap(item: Any) -> Any:

@@ -1,7 +1,8 @@
 """Bring conversations and tool schemas into one form, as they come in from a dataset.
 
 In that form a role is in lower case, content is text, a call is {"type", "function": {"name", "arguments"}} with its
-arguments as an object, and no key is null. `where` names the row for an error.
+arguments as an object, and no key is null. An image part leaves a mark in the text, and waits under a key of its
+message for images.py. `where` names the row for an error.
 """
 
 import ast
@@ -60,13 +61,12 @@ def parse(cell: Any, template: ChatTemplate, where: str, complaint: str = "{}") 
     if not (isinstance(value, list) and all(map(_is_message, cell if isinstance(cell, list) else value))):
         found = f'a list of {{"role", "content"}} messages, not {json.dumps(value, default=str)[:80]}'
         raise UserError(f"{where}: {complaint.format(found)}")
-    return [_message(_images_aside(message), template, where) for message in value]
+    return [_message(message, template, where) for message in value]
 
 
 def schemas(cell: Any, where: str) -> list[Schema]:
     """The tools that a row describes."""
-    items = cell if isinstance(cell, list) else [cell]
-    if not any(isinstance(x, dict) or (isinstance(x, str) and re.match(r"[\s\['\"]*\{", x)) for x in items):
+    if not any(isinstance(x, dict) or (isinstance(x, str) and re.match(r"[\s\['\"]*\{", x)) for x in as_list(cell)):
         return []  # nothing, or words such as "hammer" that are for a reward
     value = data(cell, where, "tools")
     if isinstance(value, list):  # parquet files often hold each as JSON text
@@ -78,6 +78,10 @@ def schemas(cell: Any, where: str) -> list[Schema]:
         )
     functions = [x.get("function") or {key: item for key, item in x.items() if key != "type"} for x in value]
     return [{"type": "function", "function": function} for function in functions]
+
+
+def as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
 
 
 def is_missing(cell: Any) -> bool:
@@ -93,37 +97,42 @@ def _is_message(value: Any) -> bool:
     return isinstance(value, dict) and "role" in value and bool({"content", "tool_calls", "function_call"} & {*value})
 
 
-def _images_aside(message: Message) -> Message:
-    content = message.get("content")
-    if not isinstance(content, list) or str(message.get("role")).strip().lower() == "assistant":
-        return message
-    marked = [{"type": "text", "text": IMAGE} if _is_image(part) else part for part in content]
-    return message | {"content": marked, IMAGE: found} if (found := list(filter(_is_image, content))) else message
-
-
 def _is_image(part: Any) -> bool:
     return isinstance(part, dict) and part.get("type") in IMAGE_PARTS and part.keys() <= IMAGE_KEYS
 
 
+def _role(given: Any, template: ChatTemplate, where: str) -> str:
+    role = str(given).strip().lower()
+    if role == "developer" and role in template.drops:
+        return "system"
+    if role in ROLES or f"'{role}'" in template.source or f'"{role}"' in template.source:
+        return role
+    if role == "function":  # OpenAI's older name
+        return "tool"
+    raise UserError(f'{where} has the role "{role}". Use one of {", ".join(ROLES)}.')
+
+
 def _message(given: Message, template: ChatTemplate, where: str) -> Message:
-    role = str(given.get("role")).strip().lower()
-    if role not in ROLES and not re.search(f"['\"]{re.escape(role)}['\"]", template.source):
-        if role != "function":  # OpenAI's older name
-            raise UserError(f'{where} has the role "{role}". Use one of {", ".join(ROLES)}.')
-        role = "tool"
-    role = "system" if role == "developer" and role in template.drops else role
-    message = {key: value for key, value in given.items() if value is not None} | {"role": role}
+    message = {key: value for key, value in given.items() if value is not None}
+    role = message["role"] = _role(given.get("role"), template, where)
     content = message.get("content", "")
-    if role == "assistant" and isinstance(content, list) and any(map(_is_thought, content)):
-        message["reasoning_content"] = "".join(_text(p["thinking"], role, where) for p in content if _is_thought(p))
-        content = [part for part in content if not _is_thought(part)]
+    if isinstance(content, list):
+        if role == "assistant" and any(map(_is_thought, content)):
+            thoughts = [_text(part["thinking"], role, where) for part in content if _is_thought(part)]
+            message["reasoning_content"] = "".join(thoughts)
+            content = [part for part in content if not _is_thought(part)]
+        elif role != "assistant" and any(map(_is_image, content)):  # images.py puts them back
+            message[IMAGE] = list(filter(_is_image, content))
+            content = [{"type": "text", "text": IMAGE} if _is_image(part) else part for part in content]
     message["content"] = _text(content, role, where)
-    calls = data(message.pop("tool_calls", None) or message.pop("function_call", None) or [], where, "tool_calls")
+
+    calls = data(message.pop("tool_calls", None) or message.pop("function_call", None), where, "tool_calls")
     if calls:
-        message["tool_calls"] = [_call(call, where) for call in (calls if isinstance(calls, list) else [calls])]
-    for name, what in (("tool_calls" if calls else "", "tool_calls"), (role, f'messages of the role "{role}"')):
-        if name in template.drops:
-            raise UserError(f"{where}: the chat template leaves out {what}. Set chat.template to another.")
+        message["tool_calls"] = [_call(call, where) for call in as_list(calls)]
+    drops_calls = calls and "tool_calls" in template.drops
+    if drops_calls or role in template.drops:
+        what = "tool_calls" if drops_calls else f'messages of the role "{role}"'
+        raise UserError(f"{where}: the chat template leaves out {what}. Set chat.template to another.")
     return message
 
 
@@ -132,21 +141,25 @@ def _is_thought(part: Any) -> bool:
 
 
 def _text(content: Any, role: str, where: str) -> str:
+    """A message's content as one text."""
     if isinstance(content, str):
         return content
-    parts = content if isinstance(content, list) else [content]
-    are_parts = parts and all(isinstance(p, dict) and "type" in p and p.keys() <= PART_KEYS for p in parts)
+    parts = as_list(content)
+    are_parts = parts and all(isinstance(x, dict) and "type" in x and x.keys() <= PART_KEYS for x in parts)
     if isinstance(content, int | float) or (role == "tool" and not are_parts):  # as a tool's own result is written
         return "" if is_blank(content) else json.dumps(content, ensure_ascii=False, default=str)
-    texts = [p.get("text") if isinstance(p, dict) and p.get("type", "text") in TEXT_PARTS else p for p in parts]
-    if others := [part for part, text in zip(parts, texts, strict=True) if not isinstance(text, str)]:
-        if isinstance(odd := others[0], dict) and odd.get("type") in IMAGE_PARTS and (keys := odd.keys() - IMAGE_KEYS):
+    texts = []
+    for part in parts:
+        kind = part.get("type", "text") if isinstance(part, dict) else None
+        if kind in IMAGE_PARTS and not _is_image(part):
             raise UserError(
-                f'{where} has an image part with the key "{min(map(str, keys))}". Remove it. '
+                f'{where} has an image part with the key "{min(map(str, part.keys() - IMAGE_KEYS))}". Remove it. '
                 "Sizes are set for all images at once, in model.processor_kwargs."
             )
-        raise UserError(f"{where} has content that is not text: {odd!r:.80}. Remove that part, or the row.")
-    return "".join(map(str, texts))
+        texts.append(part.get("text") if kind in TEXT_PARTS else part)
+        if not isinstance(texts[-1], str):
+            raise UserError(f"{where} has content that is not text: {part!r:.80}. Remove that part, or the row.")
+    return "".join(texts)
 
 
 def _call(call: Any, where: str) -> dict[str, Any]:

@@ -12,8 +12,9 @@ import os
 import re
 import tempfile
 import uuid
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -24,72 +25,50 @@ import pyarrow as pa
 from datasets import Dataset, DatasetDict
 from PIL import Image
 
-from flatgrpo import images, pickling as handed
+from flatgrpo import images, pickling
 from flatgrpo.config import Source
 from flatgrpo.errors import UserError, brief
-from flatgrpo.prompts import delimited
+from flatgrpo.prompts import text_files
+from flatgrpo.prompts.text_files import JsonRow
 from flatgrpo.rewards import gym
 from flatgrpo.user_code import load_function
 
-TEXT_TYPES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv")
-FILE_TYPES = (*TEXT_TYPES, ".parquet")
-TITLE_LINES = 20  # how far down a CSV file's header may be
-BETWEEN_ROWS = re.compile(r"[\s,]*")
+FILE_TYPES = (*text_files.SUFFIXES, ".parquet")
+DIGEST_ROWS, DIGEST_BATCH = 1000, 25
 NOT_LITERAL = re.compile(r"[*?[]|::")  # in a path, `datasets` reads these as a pattern or a chain of URLs
 COLONS = "\uf03a\uf03a"  # stands for :: in a link's name
 FILE_KEY = uuid.uuid4().hex  # marks bytes or an image in the JSON text of a function's row
 Row = dict[str, Any]
-JsonRow = tuple[Iterable[str], str]  # its column names, and its JSON text
 
 
-class Spelled(float):
-    """A number such as 1.50, which computes as a float and prints as it was written."""
-
-    spelling: str
-
-    def __repr__(self) -> str:
-        return self.spelling
-
-
-def _float(text: str) -> float:
-    if repr(float(text)) == text:
-        return float(text)
-    number = Spelled(text)
-    number.spelling = text
-    return number
-
-
-JSON = json.JSONDecoder(parse_float=_float, strict=False)
-
-
-def load(source: Source, section: str, expected: Sequence[str] = ()) -> Dataset:
-    """The rows, to index or iterate over. `expected` columns tell a CSV file's header from a title above it."""
-    if not source.path:
+def load(settings: Source, section: str, expected: Sequence[str] = ()) -> Dataset:
+    """The rows that `settings` of the section "data" or "eval" name. For `expected`, see `text_files.read`."""
+    path = settings.path
+    if not path:
         raise UserError(f'{section}.path is not set. Name a file, a folder, a hub dataset or "file.py:function".')
     datasets.disable_progress_bars()
     datasets.logging.set_verbosity(datasets.logging.CRITICAL)  # what it logs as an error it also raises
     found: Any
-    if source.path.startswith(gym.PREFIX):
-        found = _store(_function_rows(_gym_rows(source, section), source.path))
-    elif source.path.startswith(handed.PREFIX) or (
-        ".py:" in source.path and not os.path.exists(os.path.expanduser(source.path))
-    ):
-        found = _call(source, section)
-        if not isinstance(found, Dataset | DatasetDict):
-            found = _store(_function_rows(found, source.path), json.JSONDecoder(object_hook=_from_json))
-    elif source.kwargs:
-        raise UserError(f"{source.path} is no function or reasoning-gym task, so it takes no kwargs. Remove them.")
+    if path.startswith(gym.PREFIX):
+        if settings.subset:
+            raise UserError(f"{path} has no subsets. Remove subset, and give the task's settings as kwargs.")
+        split = _split({"train": "train", "test": "test"}, settings, section)
+        found = _store(_function_rows(gym.rows(path, settings.kwargs, split), path))
+    elif path.startswith(pickling.PREFIX) or (".py:" in path and not os.path.exists(expanded(path))):
+        found = _call(settings, section)
+    elif settings.kwargs:
+        raise UserError(f"{path} is no function or reasoning-gym task, so it takes no kwargs. Remove them.")
     else:
         try:
-            found = _open(source, section, expected)
+            found = _open(settings, section, expected)
         except UserError:
             raise
         except Exception as error:  # the readers behind `datasets` share no error type
-            raise UserError(f'Cannot load {section}.path "{source.path}" ({brief(error)}).') from None
+            raise UserError(f'Cannot load {section}.path "{path}" ({brief(error)}).') from None
     if isinstance(found, DatasetDict):
-        found = _split(found, source, section)
+        found = _split(found, settings, section)
     if len(found) == 0:
-        raise UserError(f"{source.path} has no rows. Check {section}.path.")
+        raise UserError(f"{path} has no rows. Check {section}.path.")
     return found
 
 
@@ -147,21 +126,26 @@ def no_column(path: str, dataset: Dataset, name: str, way_out: str) -> UserError
 
 
 def digest(dataset: Dataset) -> str:
-    """Of the number of rows, and up to 1,000 of them at even distances, as the JSON text [number, {column: cells}]."""
-    chosen = np.linspace(0, len(dataset) - 1, min(len(dataset), 1000)).astype(int).tolist()
-    pieces: dict[str, list[tuple[int, int]]] = {}  # where each column's text lies in the file
-    with tempfile.TemporaryFile() as file:  # rows may hold images, so few are in memory at a time
-        for first in range(0, len(chosen), 25):
-            for name, cells in dataset[chosen[first : first + 25]].items():
+    """The hash of the JSON text [number of rows, {column: cells}], with up to 1,000 rows at even distances.
+
+    Stored runs hold it, so these bytes must not change. Rows may hold images, so the text is never in memory whole.
+    """
+    chosen = np.linspace(0, len(dataset) - 1, min(len(dataset), DIGEST_ROWS)).astype(int).tolist()
+    hashed = hashlib.sha256(f"[{len(dataset)}, {{".encode())
+    pieces = defaultdict(list)  # for each column, where the text of each batch lies in the file
+    with tempfile.TemporaryFile() as file:
+        for first in range(0, len(chosen), DIGEST_BATCH):
+            for name, cells in dataset[chosen[first : first + DIGEST_BATCH]].items():
                 text = json.dumps(cells, default=_stand_in, sort_keys=True)
                 if text.startswith("["):
-                    text = (", " if first else "[") + text[1:-1] + "]" * (first + 25 >= len(chosen))
-                elif first:  # an array, for which one name stands
+                    opening = ", " if first else "["
+                    closing = "" if first + DIGEST_BATCH < len(chosen) else "]"
+                    text = opening + text[1:-1] + closing
+                elif first:  # a dataset with a numpy or torch format gives arrays, for which one type name stands
                     continue
-                pieces.setdefault(name, []).append((file.tell(), file.write(text.encode())))
-        hashed = hashlib.sha256(f"[{len(dataset)}, {{".encode())
+                pieces[name].append((file.tell(), file.write(text.encode())))
         for place, name in enumerate(sorted(pieces)):
-            hashed.update(f"{', ' * bool(place)}{json.dumps(name)}: ".encode())
+            hashed.update(f"{', ' if place else ''}{json.dumps(name)}: ".encode())
             for start, size in pieces[name]:
                 file.seek(start)
                 hashed.update(file.read(size))
@@ -173,72 +157,65 @@ def _stand_in(value: Any) -> str:
     return hashlib.sha256(value.file).hexdigest() if isinstance(value, images.Unopened) else type(value).__name__
 
 
-def _gym_rows(source: Source, section: str) -> list[dict[str, Any]]:
-    if source.subset:
-        raise UserError(f"{source.path} has no subsets. Remove subset, and give the task's settings as kwargs.")
-    return gym.rows(source.path, source.kwargs, _split({"train": "train", "test": "test"}, source, section))
-
-
-def _call(source: Source, section: str) -> Any:
-    function = load_function(source.path, f"{section}.path")
-    signature = inspect.signature(function, follow_wrapped=False)
-    try:
-        signature.bind(**source.kwargs)
-    except TypeError as error:
-        raise UserError(f"{source.path}{signature} cannot be called ({error}). Fix its kwargs.") from None
-    return function(**source.kwargs)
-
-
-def _split(splits: dict[str, Any], source: Source, section: str) -> Any:
-    split = source.split or ("train" if section == "data" else "test")
+def _split(splits: dict[str, Any], settings: Source, section: str) -> Any:
+    split = settings.split or ("train" if section == "data" else "test")
     if split not in splits:
         names = ", ".join(map(str, splits))
-        raise UserError(f'{source.path} has no split "{split}". Its splits: {names}. Set {section}.split.')
+        raise UserError(f'{settings.path} has no split "{split}". Its splits: {names}. Set {section}.split.')
     return splits[split]
 
 
-def _open(source: Source, section: str, expected: Sequence[str]) -> Any:
-    path = Path(os.path.expanduser(source.path))  # Path.expanduser raises on a name such as ~old.csv
+def _call(settings: Source, section: str) -> Dataset | DatasetDict:
+    """The rows that a user's function returns."""
+    function = load_function(settings.path, f"{section}.path")
+    signature = inspect.signature(function, follow_wrapped=False)
+    try:
+        signature.bind(**settings.kwargs)
+    except TypeError as error:
+        raise UserError(f"{settings.path}{signature} cannot be called ({error}). Fix its kwargs.") from None
+    made = function(**settings.kwargs)
+    if isinstance(made, Dataset | DatasetDict):
+        return made
+    return _store(_function_rows(made, settings.path), json.JSONDecoder(object_hook=_from_json))
+
+
+def _open(settings: Source, section: str, expected: Sequence[str]) -> Any:
+    """A file, a folder or a hub dataset."""
+    path = expanded(settings.path)
     suffix = path.suffix.lower()
     if path.is_dir():
-        return _open_folder(path.resolve(), source, section, expected)
+        return _open_folder(path.resolve(), settings, section, expected)
     if not path.exists():
-        if suffix in (*FILE_TYPES, ".py") or source.path.startswith((".", "/", "~")):
+        if suffix in (*FILE_TYPES, ".py") or settings.path.startswith((".", "/", "~")):
             raise UserError(f"There is no file {path.resolve()}. Check {section}.path.")
-        return datasets.load_dataset(source.path, source.subset or None)
-    if suffix not in FILE_TYPES:
+        return datasets.load_dataset(settings.path, settings.subset or None)
+    if suffix in text_files.SUFFIXES:
+        return _store(text_files.read(path, expected))
+    if suffix != ".parquet":
         raise UserError(f'{section}.path is "{path}". Use {", ".join(FILE_TYPES)}, or "file.py:function".')
-    if suffix in TEXT_TYPES:
-        return _store(_file_rows(path, expected))
     with _links({"train.parquet": path.resolve()}) as folder:
         return _cached(datasets.load_dataset_builder(str(folder), cache_dir=str(folder.parent)), [path])["train"]
 
 
-def _open_folder(path: Path, source: Source, section: str, expected: Sequence[str]) -> Any:
-    with _literal(path) as folder:
+def _open_folder(path: Path, settings: Source, section: str, expected: Sequence[str]) -> Any:
+    """What `save_to_disk` wrote, or files that are named by split. `datasets` tells which file is in which split."""
+    with ExitStack() as stack:
+        folder, scratch = path, None
+        if NOT_LITERAL.search(str(path)) or any(path.rglob("*::*")):
+            inside = (file for file in path.rglob("*") if file.is_symlink() or not file.is_dir())
+            folder = stack.enter_context(_links({str(x.relative_to(path)).replace("::", COLONS): x for x in inside}))
+            scratch = str(folder.parent)
         if (path / "state.json").exists() or (path / "dataset_dict.json").exists():
             return datasets.load_from_disk(folder)
-        scratch = None if folder == path else str(folder.parent)
-        builder = datasets.load_dataset_builder(str(folder), source.subset or None, cache_dir=scratch)
-        splits = {
+        builder = datasets.load_dataset_builder(str(folder), settings.subset or None, cache_dir=scratch)
+        splits = {  # with the files' real names, for messages
             split: [Path(file.replace(str(folder), str(path), 1).replace(COLONS, "::")) for file in files]
             for split, files in builder.config.data_files.items()
         }
-        files = _split(splits, source, section)
-        if all(file.suffix.lower() in TEXT_TYPES for file in files):
-            return _store(chain.from_iterable(_file_rows(file, expected) for file in files))
+        files = _split(splits, settings, section)
+        if all(file.suffix.lower() in text_files.SUFFIXES for file in files):
+            return _store(row for file in files for row in text_files.read(file, expected))
         return _cached(builder, [*chain(*splits.values()), *path.glob("README.md")])
-
-
-@contextmanager
-def _literal(folder: Path) -> Iterator[Path]:
-    """The folder, or a stand-in for it if `datasets` would not take its name as it is."""
-    if not (NOT_LITERAL.search(str(folder)) or any(folder.rglob("*::*"))):
-        yield folder
-        return
-    files = (file for file in folder.rglob("*") if file.is_symlink() or not file.is_dir())
-    with _links({str(file.relative_to(folder)).replace("::", COLONS): file for file in files}) as links:
-        yield links
 
 
 @contextmanager
@@ -256,14 +233,18 @@ def _links(targets: dict[str, Path]) -> Iterator[Path]:
 
 def _cached(builder: datasets.DatasetBuilder, files: list[Path]) -> DatasetDict:
     """One memory-mapped copy for all processes. `datasets` would key it on the mtime alone, which `cp -p` keeps."""
-    stamps = [(str(file.resolve()), (stat := file.stat()).st_size, stat.st_mtime, stat.st_ctime) for file in files]
+    stats = [(str(file.resolve()), file.stat()) for file in files]
+    stamps = [(name, stat.st_size, stat.st_mtime, stat.st_ctime) for name, stat in stats]
     key = hashlib.sha256(json.dumps([builder.dataset_name, builder.config.name, stamps]).encode()).hexdigest()
     builder.download_and_prepare(str(Path(datasets.config.HF_DATASETS_CACHE, "flatgrpo", key[:32]).absolute()))
     return builder.as_dataset()
 
 
-def _store(rows: Iterator[JsonRow], decoder: json.JSONDecoder = JSON) -> Dataset:
-    """Every column is a view of the same JSON texts, and picks its own value out of them."""
+def _store(rows: Iterator[JsonRow], decoder: json.JSONDecoder = text_files.JSON) -> Dataset:
+    """A dataset over a memory-mapped file of the rows' JSON texts.
+
+    Every column is a view of those same texts. A transform parses them when rows are read, and picks out the values.
+    """
     names: dict[str, None] = {}
     with tempfile.NamedTemporaryFile(prefix="flatgrpo-rows-") as file:  # the mapping outlives the name
         with pa.ipc.new_stream(file.name, pa.schema({"json": pa.large_string()})) as writer:
@@ -295,7 +276,7 @@ def _function_rows(made: Any, spec: str) -> Iterator[JsonRow]:
 
 
 def _as_json(value: Any) -> Any:
-    """For a path, bytes, an image or an array."""
+    """For what a function may return and JSON does not have: a path, bytes, an image or an array."""
     if isinstance(value, Path):
         return str(value)
     if not isinstance(value, bytes | Image.Image):
@@ -312,46 +293,3 @@ def _from_json(value: dict[str, Any]) -> Any:
         return value
     file = base64.b64decode(value[FILE_KEY])
     return images.Unopened(file) if value["image"] else file
-
-
-def _file_rows(path: Path, expected: Sequence[str]) -> Iterator[JsonRow]:
-    with open(path, encoding="utf-8-sig") as file:
-        try:
-            if path.suffix.lower() in (".csv", ".tsv"):
-                yield from ((row, json.dumps(row)) for row in delimited.rows(file, path, expected, TITLE_LINES))
-            else:
-                yield from _json_rows(file, path)
-        except UnicodeDecodeError:
-            raise UserError(f'{path} is not UTF-8 text. Save it as UTF-8 ("CSV UTF-8" in Excel).') from None
-
-
-def _json_rows(file: Iterator[str], path: Path) -> Iterator[JsonRow]:
-    """One object a line. A list, or objects over several lines, are read whole."""
-    for number, text in enumerate(file, 1):
-        try:
-            row = JSON.decode(text)
-        except json.JSONDecodeError:
-            row = None
-        if isinstance(row, dict):
-            yield row, text
-        elif text.strip():
-            yield from _json_spans("\n" * (number - 1) + text + "".join(file), path)
-
-
-def _json_spans(text: str, path: Path) -> Iterator[JsonRow]:
-    text, end = text.rstrip(), 0
-    if listed := re.match(r"\s*\[", text):
-        if not text.endswith("]"):
-            raise UserError(f'{path} opens a list with "[" and does not end with "]". Is the file complete?')
-        text, end = text[:-1], listed.end()
-    while (gap := BETWEEN_ROWS.match(text, end)) and (start := gap.end()) < len(text):
-        try:
-            row, end = JSON.raw_decode(text, start)
-            if not isinstance(row, dict):
-                raise json.JSONDecodeError("Expecting an object", text, start)
-        except json.JSONDecodeError as error:
-            raise UserError(
-                f"{path}, line {error.lineno}, column {error.colno}: {error.msg}, at {text[error.pos :][:30]!r}. "
-                'Write each row as a JSON object, such as {"prompt": "..."}, without comments.'
-            ) from None
-        yield row, text[start:end]

@@ -2,10 +2,12 @@ import json
 
 import datasets
 import pytest
+import sourcing
 
 from flatgrpo.config import Config, RewardConfig, Source
 from flatgrpo.errors import UserError
-from flatgrpo.prompts import sources as prompts, tables
+from flatgrpo.prompts import tables
+from flatgrpo.prompts.curriculum import Curriculum
 from flatgrpo.rewards import scoring as rewards
 from flatgrpo.user_code import load_function
 
@@ -17,7 +19,7 @@ ROWS = [{"prompt": "a, b", "answer": "007"}, {"prompt": "é\nx", "answer": "NA"}
 def take(tmp_path, values, tokenizer=None, **data):
     (tmp_path / "p.jsonl").write_text("".join(json.dumps({"prompt": value, "gold": 1}) + "\n" for value in values))
     config = Config(model={"name": "x"}, data={"path": str(tmp_path / "p.jsonl")} | data)
-    return prompts.take(prompts.load(config, "data", tokenizer or tiny.make_tokenizer(), None), range(len(values)))
+    return sourcing.sources(config, tokenizer)[0].take(range(len(values)))
 
 
 @pytest.mark.parametrize("name", ["p.jsonl", "p.JSON", "p.csv", "p.tsv", "p.parquet", "saved", "files", "p.py:rows"])
@@ -68,7 +70,7 @@ def test_an_ambiguous_csv_is_refused(tmp_path, text, cause):
 def test_a_typed_header_may_have_capitals_and_spaces(tmp_path):
     (tmp_path / "p.csv").write_text('Prompt, ANSWER\n"a, b", 007\n')
     config = Config(model={"name": "x"}, data={"path": str(tmp_path / "p.csv")})
-    (prompt,) = prompts.take(prompts.load(config, "data", tiny.make_tokenizer(), None), [0])
+    (prompt,) = sourcing.sources(config)[0].take([0])
     assert (prompt.text, prompt.columns["answer"]) == ("a, b", "007")
 
 
@@ -95,7 +97,7 @@ def test_text_becomes_a_chat_with_the_system_prompt_and_template_options(tmp_pat
     (prompt,) = take(tmp_path, ["{{ hi }}"], **options)
     assert prompt.text == "<s>system: be {x}\nuser: {{ hi }}\nassistant:!"
     assert prompt.content[1] == {"role": "user", "content": "{{ hi }}"}
-    assert prompt.columns == {"gold": 1, "answer": 1, "rendered_prompt": prompt.text}
+    assert prompt.columns == {"gold": 1, "answer": 1}
 
 
 def test_a_last_message_from_the_assistant_is_continued(tmp_path):
@@ -120,7 +122,7 @@ def test_a_bad_prompt_is_named_by_its_row(tmp_path, values, cause):
 def load(tmp_path, name, text, context=None, **data):
     (tmp_path / name).write_text(text)
     config = Config(model={"name": "x"}, data={"path": str(tmp_path / name)} | data, infer={"max_new_tokens": 4})
-    return prompts.load(config, "data", tiny.make_tokenizer(), context)
+    return sourcing.sources(config, context=context)[0]
 
 
 @pytest.mark.parametrize(
@@ -136,9 +138,7 @@ def load(tmp_path, name, text, context=None, **data):
 )
 def test_a_file_as_people_save_it_reads_like_a_clean_one(tmp_path, name, text):
     loaded = load(tmp_path, name, text)
-    assert [(p.text, str(p.columns["answer"])) for p in prompts.take(loaded, range(len(loaded.dataset)))] == [
-        ("a, b", "1.50")
-    ]
+    assert [(p.text, str(p.columns["answer"])) for p in loaded.take(range(len(loaded)))] == [("a, b", "1.50")]
 
 
 @pytest.mark.parametrize(
@@ -160,7 +160,7 @@ def test_a_broken_json_file_is_refused_with_the_cause(tmp_path, content, cause):
 def test_json_answers_keep_their_own_type_and_spelling(tmp_path):
     spellings = ["1.50", "18", '"007"', "1e3", "12345678901234567890123", "true"]
     loaded = load(tmp_path, "p.jsonl", "".join(f'{{"prompt": "a", "answer": {text}}}\n' for text in spellings))
-    answers = [prompt.columns["answer"] for prompt in prompts.take(loaded, range(6))]
+    answers = [prompt.columns["answer"] for prompt in loaded.take(range(6))]
     assert answers == [1.5, 18, "007", 1000, 12345678901234567890123, True] and type(answers[1]) is int
     exact = rewards.load([RewardConfig(name="exact_match")])
     for completions, reward in (([text.strip('"') for text in spellings], 1), (["1.5", "18.0", "7", *"abc"], 0)):
@@ -179,14 +179,14 @@ def test_csv_files_in_a_folder_keep_their_spelling_and_their_split(tmp_path):
 
 def test_a_column_that_first_appears_far_down_is_kept(tmp_path):
     loaded = load(tmp_path, "p.jsonl", '{"prompt": "a"}\n' * 2000 + '{"prompt": "b", "answer": 3}')
-    assert [prompt.columns["answer"] for prompt in prompts.take(loaded, [0, 2000])] == [None, 3]
+    assert [prompt.columns["answer"] for prompt in loaded.take([0, 2000])] == [None, 3]
 
 
 def test_verls_parquet_needs_no_settings(tmp_path):
     row = {"prompt": [{"role": "User", "content": "q"}], "data_source": "sums", "extra_info": {"index": 3}}
     datasets.Dataset.from_list([row | {"reward_model": {"ground_truth": "07"}}]).to_parquet(tmp_path / "p.parquet")
     config = Config(model={"name": "x"}, data={"path": str(tmp_path / "p.parquet")})
-    (prompt,) = prompts.take(prompts.load(config, "data", tiny.make_tokenizer(), None), [0])
+    (prompt,) = sourcing.sources(config)[0].take([0])
     assert prompt.text == "<s>user: q\nassistant:"
     assert prompt.columns.items() >= {"answer": "07", "data_source": "sums", "extra_info": {"index": 3}}.items()
 
@@ -194,7 +194,7 @@ def test_verls_parquet_needs_no_settings(tmp_path):
 def test_a_template_fills_in_columns_and_other_braces_stay_text(tmp_path):
     text = '{"Question": "is {n} {0}?", "n": 1.50, "answer": "secret"}'
     template = r'{question} {n} \boxed{} \boxed{answer} \boxed{{}} {{n}} {"a": 1}'
-    (prompt,) = prompts.take(load(tmp_path, "p.jsonl", text, prompt_template=template), [0])
+    (prompt,) = load(tmp_path, "p.jsonl", text, prompt_template=template).take([0])
     assert prompt.text == r'is {n} {0}? 1.50 \boxed{} \boxed{answer} \boxed{} {n} {"a": 1}'
     with pytest.raises(UserError, match=r'no column "qestion". Its columns: Question, n, answer. Fix data.prompt_t'):
         load(tmp_path, "p.jsonl", text, prompt_template="{qestion}")
@@ -214,35 +214,42 @@ def test_bad_prompts_are_counted_before_the_run_even_far_down_a_large_file(tmp_p
     text = "prompt,answer\n" + "\n".join(rows)
     counted = "2 empty, 2 too long; first at row 20001. The longest is row 20004: a prompt of 51 tokens"
     with pytest.raises(UserError, match=f"{counted}.*data.bad_prompts"):
-        prompts.check_all(load(tmp_path, "p.csv", text, context=16))
-    prompts.check_all(load(tmp_path, "p.csv", text, context=16, bad_prompts="skip"))
+        load(tmp_path, "p.csv", text, context=16).check()
+    load(tmp_path, "p.csv", text, context=16, bad_prompts="skip").check()
     printed = capsys.readouterr().out
     assert counted in printed and "no answer: 1; first at row 20003" in printed and "only the" not in printed
 
 
 def test_a_check_that_could_not_tokenise_every_long_prompt_says_so(tmp_path, capsys):
-    prompts.check_all(load(tmp_path, "p.csv", "prompt\n" + "abababab\n" * 10_001, context=10))
+    load(tmp_path, "p.csv", "prompt\n" + "abababab\n" * 10_001, context=10).check()
     assert "only the 10,000 longest" in capsys.readouterr().out
 
 
 def test_skipped_prompts_get_stand_ins_that_follow_from_the_place_alone(tmp_path):
     text = "prompt,n\n" + "".join(f"{['cd', '', 'c' * 20][n % 3]},{n}\n" for n in range(12))
     loaded = load(tmp_path, "p.csv", text, context=16, bad_prompts="skip")
-    drawn = [prompt.id for prompt in prompts.draw(loaded, range(24))]
+    config = Config(model={"name": "x"}, infer={"prompts_per_step": 24})
+    drawn = [row for _, row in sourcing.drawn(config, [loaded], step=0)]
     assert len(drawn) == 24 and set(drawn[:12]) == set(drawn[12:]) == {0, 3, 6, 9}
-    again = load(tmp_path, "p.csv", text, context=16, bad_prompts="skip")
-    assert [prompt.id for prompt in prompts.draw(again, range(23, 0, -2))] == drawn[23:0:-2]
+    again = Curriculum(config, [load(tmp_path, "p.csv", text, context=16, bad_prompts="skip")])
+    assert [prompt.id for prompt in again.prompts(again.pick(0)[23:0:-2])] == drawn[23:0:-2]
     hopeless = load(tmp_path, "p.csv", text, context=5, bad_prompts="skip")
     with pytest.raises(UserError, match="No prompt is left"):
-        prompts.check_all(hopeless)
+        hopeless.check()
     with pytest.raises(UserError, match="all 12 prompts tried"):
-        prompts.draw(hopeless, [0])
+        sourcing.drawn(config, [hopeless], step=0)
 
 
-def test_each_epoch_is_a_new_shuffle_of_all_rows():
-    seen = [row for step in range(10) for row in prompts.order(15, 0, step, 3)]
+def test_each_epoch_is_a_new_shuffle_of_all_rows(tmp_path):
+    source = load(tmp_path, "p.csv", "prompt\n" + "a\n" * 15)
+
+    def order(seed):
+        config = Config(model={"name": "x"}, seed=seed, infer={"prompts_per_step": 3})
+        return [row for step in range(10) for _, row in sourcing.drawn(config, [source], step)]
+
+    seen = order(seed=0)
     assert sorted(seen[:15]) == sorted(seen[15:]) == list(range(15)) and seen[:15] != seen[15:]
-    assert prompts.order(15, 1, 0, 15) != seen[:15]
+    assert order(seed=1)[:15] != seen[:15]
 
 
 def test_the_quickstarts_answers_are_right_and_its_held_out_facts_are_new():

@@ -15,7 +15,7 @@ import pytest
 
 from flatgrpo.config import Source
 from flatgrpo.errors import UserError
-from flatgrpo.prompts import delimited, tables
+from flatgrpo.prompts import tables, text_files
 
 ODD_NAMES = ["q[1]", "q*", "q?", "q::1", "data:1", "q#1", "q%201", "proj [v2]", "~q", "q.py:1", "{q}"]
 
@@ -192,11 +192,10 @@ def test_both_ways_out_of_an_ambiguous_tsv_work():
 
 
 def test_an_open_quote_does_not_draw_a_tsv_into_memory(monkeypatch):
-    monkeypatch.setattr(delimited, "RUNAWAY", 1000)
+    monkeypatch.setattr(text_files, "RUNAWAY", 1000)
     Path("p.tsv").write_text('prompt\tanswer\n"' + f"{'a' * 1000}\t1\n" * 5000)
     tracemalloc.start()
-    with open("p.tsv") as file:
-        count = sum(1 for _ in delimited.rows(file, Path("p.tsv"), [], 20))
+    count = sum(1 for _ in text_files.read(Path("p.tsv"), []))
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert count == 5000 and peak < 1_000_000

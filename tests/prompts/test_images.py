@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import sourcing
 from PIL import Image
 
 import data
@@ -22,7 +23,7 @@ from flatgrpo.config import Config
 from flatgrpo.engine import sampling
 from flatgrpo.errors import UserError
 from flatgrpo.model import loading as models
-from flatgrpo.prompts import pictures, sources as prompts, tables
+from flatgrpo.prompts import pictures, tables
 from flatgrpo.task import load_task
 from report import step_groups
 
@@ -57,7 +58,7 @@ def configure(model, tmp_path, rows, reading=(), **more):
 
 
 def source(config, context=None):
-    return prompts.load(config, "data", models.load_chat_tokenizer(config), context)
+    return sourcing.sources(config, models.load_chat_tokenizer(config), context)[0]
 
 
 def pixels(file):
@@ -81,7 +82,7 @@ def pixels(file):
     ],
 )
 def test_every_way_to_give_images_makes_the_processors_tokens(folder, tmp_path, row, files):
-    (prompt,) = prompts.take(source(configure(folder, tmp_path, [{"prompt": "what is it?"} | row])), [0])
+    (prompt,) = source(configure(folder, tmp_path, [{"prompt": "what is it?"} | row])).take([0])
     assert prompt.images == tuple(files)
     assert prompt.ids == pictured.prompt(folder, files)
     assert prompt.content[0]["content"] == [*[BARE] * len(files), ASKED]
@@ -99,7 +100,7 @@ def test_images_come_from_parquet_and_from_functions(folder, tmp_path, name):
         "def raw(): return [{'prompt': 'a', 'image': {'bytes': FILE, 'path': 'gone.png'}}]\n"
         "def made(): return datasets.Dataset.from_list(pil())\n"
     )
-    (prompt,) = prompts.take(source(configure(folder, tmp_path, name)), [0])
+    (prompt,) = source(configure(folder, tmp_path, name)).take([0])
     assert np.array_equal(pixels(*prompt.images), pixels(ONE))
     assert name.endswith(("pil", "made")) or prompt.images == (ONE,)
 
@@ -121,40 +122,41 @@ def test_images_come_from_parquet_and_from_functions(folder, tmp_path, name):
 def test_a_bad_image_is_a_bad_prompt_named_by_row(folder, tmp_path, row, cause):
     rows, limit = [{"prompt": "a", "image": "1.png"}, {"prompt": "a"} | row], {"max_image_pixels": 500}
     with pytest.raises(UserError, match=f"1 unreadable.*row 2 .*{cause}"):
-        prompts.check_all(source(configure(folder, tmp_path, rows, limit)))
-    skipping = source(configure(folder, tmp_path, rows, limit | {"bad_prompts": "skip"}))
-    assert [prompt.id for prompt in prompts.draw(skipping, range(4))] == [0] * 4
+        source(configure(folder, tmp_path, rows, limit)).check()
+    config = configure(folder, tmp_path, rows, limit | {"bad_prompts": "skip"}, infer={"prompts_per_step": 4})
+    assert sourcing.drawn(config, [source(config)], step=0) == [("", 0)] * 4
 
 
 def test_the_length_of_a_prompt_includes_its_images(folder, tmp_path):
     rows = [{"prompt": "what is it? so."}] * 150 + [{"prompt": "what is it?", "image": "1.png"}]
     length, config = len(pictured.prompt(folder, [ONE])), configure(folder, tmp_path, rows)
-    prompts.check_all(source(config, context=length + 3))
+    source(config, context=length + 3).check()
     with pytest.raises(UserError, match=f"1 too long; first at row 151.*{length} tokens"):
-        prompts.check_all(source(config, context=length + 2))
+        source(config, context=length + 2).check()
 
 
 def test_a_text_model_refuses_images_but_leaves_a_column_to_the_rewards(model_folder, tmp_path, capsys):
     rows = [{"prompt": "a", "image": "python:3.11"}]
-    prompts.check_all(loaded := source(configure(model_folder(), tmp_path, rows)))
-    (prompt,) = prompts.take(loaded, [0])
+    loaded = source(configure(model_folder(), tmp_path, rows))
+    loaded.check()
+    (prompt,) = loaded.take([0])
     assert (prompt.text, prompt.images, prompt.columns["image"]) == ("a", (), "python:3.11")
     assert 'does not get the column "image"' in capsys.readouterr().out
     with pytest.raises(UserError, match="takes no images"):
         source(configure(model_folder(), tmp_path, rows, {"image_column": "image"}))
     with pytest.raises(UserError, match=r"row 1 .*takes no images"):
-        prompts.check_all(source(configure(model_folder(), tmp_path, [{"prompt": user(BARE | {"path": "1.png"})}])))
+        source(configure(model_folder(), tmp_path, [{"prompt": user(BARE | {"path": "1.png"})}])).check()
 
 
 @pytest.mark.parametrize("cell", [None, [], "python:3.11", 7])
 def test_a_column_without_images_stays_the_rewards_and_the_prompts_stay_text(folder, tmp_path, cell):
-    (prompt,) = prompts.take(source(configure(folder, tmp_path, [{"prompt": "a", "image": cell}])), [0])
+    (prompt,) = source(configure(folder, tmp_path, [{"prompt": "a", "image": cell}])).take([0])
     assert (prompt.content, prompt.text, prompt.columns["image"]) == ("a", "a", cell)
 
 
 def test_a_row_without_an_image_is_a_chat_like_those_with_one(folder, tmp_path):
     rows = [{"prompt": "what is it?"}] * 60 + [{"prompt": "a", "image": "1.png"}]
-    (prompt,) = prompts.take(source(configure(folder, tmp_path, rows)), [0])
+    (prompt,) = source(configure(folder, tmp_path, rows)).take([0])
     assert prompt.ids == pictured.prompt(folder, [])
 
 
@@ -169,7 +171,7 @@ def test_a_row_without_an_image_is_a_chat_like_those_with_one(folder, tmp_path):
     ],
 )
 def test_images_that_the_model_does_not_get_are_logged_once(folder, tmp_path, capsys, row, logged):
-    prompts.check_all(source(configure(folder, tmp_path, [{"prompt": "a"}, row, row])))
+    source(configure(folder, tmp_path, [{"prompt": "a"}, row, row])).check()
     lines = capsys.readouterr().out.splitlines()
     assert len(lines) == len(logged) and all(text in line for text, line in zip(logged, lines, strict=True))
 
@@ -184,8 +186,9 @@ def test_rewards_get_pil_images_from_every_column_of_them(folder, tmp_path, caps
         "def transformed(): return made().with_transform(lambda b: b | {'image': [x.copy() for x in b['image']]})\n"
     )
     config = configure(folder, tmp_path, f"p.py:{function}", {"image_column": column})
-    prompts.check_all(loaded := source(config))
-    (prompt,) = prompts.take(loaded, [0])
+    loaded = source(config)
+    loaded.check()
+    (prompt,) = loaded.take([0])
     image, mask, key = (copy.deepcopy(prompt.columns[name]) for name in ("image", "mask", "key"))
     assert (len(prompt.images), image.size, mask.getpixel((0, 0)), key) == (bool(column), (24, 16), 9, b"k")
     unseen = re.findall(r'does not get the column "(\w+)"', capsys.readouterr().out)
@@ -197,7 +200,7 @@ def test_a_size_in_a_part_and_a_folder_of_images_are_refused_with_the_way_out(fo
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / ".cache")
     config = configure(folder, tmp_path, [{"prompt": user(BARE | {"image": "1.png", "max_pixels": 64}, ASKED)}])
     with pytest.raises(UserError, match=r'row 1 .*"max_pixels".*model\.processor_kwargs'):
-        prompts.check_all(source(config))
+        source(config).check()
     config.data.path = str(tmp_path)
     with pytest.raises(UserError, match=r"Name the file.*p\.jsonl"):
         source(config)
@@ -213,7 +216,7 @@ def test_a_template_that_leaves_images_out_is_refused(folder, tmp_path):
     (tmp_path / "t.jinja").write_text(pictured.TEMPLATE.replace("IMAGE", ""))
     rows, chat = [{"prompt": "a", "image": "1.png"}], {"template": str(tmp_path / "t.jinja")}
     with pytest.raises(UserError, match=r"0 times for 1 images\. Set chat\.template"):
-        prompts.take(source(configure(folder, tmp_path, rows, chat=chat)), [0])
+        source(configure(folder, tmp_path, rows, chat=chat)).take([0])
 
 
 def test_images_are_turned_upright_and_laid_on_white():

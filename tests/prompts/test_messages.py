@@ -7,11 +7,11 @@ import math
 import datasets
 import pandas as pd
 import pytest
+import sourcing
 
 from flatgrpo.chat import supervised
 from flatgrpo.config import Config
 from flatgrpo.errors import UserError
-from flatgrpo.prompts import sources as prompts
 
 import chatty
 
@@ -86,12 +86,13 @@ def load(tmp_path, rows, name="p.jsonl", template=TEMPLATE, vocab_size=None, **d
     tokenizer = chatty.make_tokenizer(template)
     if config.data.messages_column:
         return supervised.load(config, tokenizer, None, True, vocab_size)
-    prompts.check_all(loaded := prompts.load(config, "data", tokenizer, None, vocab_size))
+    (loaded,) = sourcing.sources(config, tokenizer, vocab_size=vocab_size)
+    loaded.check()
     return loaded
 
 
 def texts(tmp_path, rows, **options):
-    return [prompt.text for prompt in prompts.take(load(tmp_path, rows, **options), range(len(rows)))]
+    return [prompt.text for prompt in load(tmp_path, rows, **options).take(range(len(rows)))]
 
 
 @pytest.mark.parametrize("logged", [False, True])
@@ -102,7 +103,7 @@ def test_a_conversation_has_the_same_tokens_from_every_source_as_a_prompt_and_as
     def expected(messages, row, **options):
         return tokenizer.apply_chat_template(messages, tools=row["tools"], return_dict=False, **options)
 
-    taken = prompts.take(load(tmp_path, rows, name), range(4))
+    taken = load(tmp_path, rows, name).take(range(4))
     assert [p.ids for p in taken] == [expected(row["prompt"], row, add_generation_prompt=True) for row in CLEAN]
     assert [prompt.content for prompt in taken] == [row["prompt"] for row in CLEAN]  # as rewards get it
     source = load(tmp_path, rows, name, messages_column="prompt", bad_prompts="skip")
@@ -131,7 +132,7 @@ def test_a_conversation_has_the_same_tokens_from_every_source_as_a_prompt_and_as
 )
 def test_other_spellings_of_a_message_come_to_the_same(tmp_path, given, clean):
     clean = said("assistant", tool_calls=clean) if isinstance(clean, list) else clean
-    (prompt,) = prompts.take(load(tmp_path, [{"prompt": [said("user", "q"), given, said("user", "r")]}]), [0])
+    (prompt,) = load(tmp_path, [{"prompt": [said("user", "q"), given, said("user", "r")]}]).take([0])
     assert prompt.content[1] == clean
 
 
