@@ -24,12 +24,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from flatgrpo import nfs, rollouts
+from flatgrpo import rollouts
 from flatgrpo.config import Config
 from flatgrpo.errors import UserError, brief
-from flatgrpo.files import atomic, step_name
-from flatgrpo.runs import versions
-from flatgrpo.runs.versions import Version
+from flatgrpo.files import atomic, refresh, retried, shows, step_name
+from flatgrpo.runs.run_dir import RunDir, Version
 from flatgrpo.user_code import load_function, wanted
 
 if TYPE_CHECKING:  # the trainer calls `keep_outcomes`, and should not have to load `datasets` for that
@@ -189,7 +188,7 @@ class Curriculum:
             self._forget()
         digests = {source.name: source.digest[:16] for source in self.sources if source.weight}
         for finished in range(self.steps_read, end):
-            for outcome in read_outcomes(self.config.output_dir, finished):
+            for outcome in read_outcomes(RunDir(self.config), finished):
                 if outcome["digest"] == digests.get(outcome["source"]):
                     self.records[outcome["source"]].add(outcome["prompt_id"], finished, outcome["rewards"])
         self.steps_read, self.weights_id = end, version.id
@@ -208,7 +207,7 @@ class Curriculum:
         """The row at a position in the endless order of a source. Each epoch is a fresh shuffle of all its rows."""
         epoch, offset = divmod(position, rows)
         if (name, rows) not in self.shuffles or self.shuffles[name, rows][0] != epoch:
-            # Stored runs depend on both seeds. They keep sources of the same size out of step with each other.
+            # The name keeps sources of the same size out of step. Stored runs depend on both forms of the seed.
             random = (
                 self._random(ORDER_STREAM, epoch, name) if name else np.random.default_rng([self.config.seed, epoch])
             )
@@ -323,55 +322,55 @@ def _read_column(source: "Source", name: str, dtype: Any) -> np.ndarray:
     return found
 
 
-@nfs.retried
-def read_outcomes(output_dir: Path, step: int) -> list[Outcome]:
-    """Those of a step that has been trained on, by slot. One that was sampled without a curriculum has none."""
-    folder, copy = rollouts.step_folder(output_dir, step), _copy(output_dir, step)
+@retried
+def read_outcomes(run: RunDir, step: int) -> list[Outcome]:
+    """Those of a step that has been trained on, by slot. A step that was sampled without a curriculum has none."""
+    folder, kept = run.rollouts(step), _kept_path(run, step)
 
-    def settled() -> bool:
-        """The trainer has had all the parts. Without one that shows late here, the samplers' plans would differ."""
+    def is_settled() -> bool:
+        """The trainer has had all the parts. Without one that NFS shows late, we would pick other rows."""
         if rollouts.complete_parts(folder) or not folder.exists():
             return True
-        newest = versions.newest(output_dir)
-        return newest is not None and newest.number <= step  # a resume has abandoned the step, and so this plan
+        latest = run.latest()
+        return latest is not None and latest.number <= step  # a resume has abandoned the step, and our job with it
 
-    nfs.refresh(output_dir, folder.parent, folder)
-    if not nfs.shows(settled, output_dir / "weights", folder.parent, folder):
+    refresh(run.path, folder.parent, folder)
+    if not shows(is_settled, run.path / "weights", folder.parent, folder):
         raise UserError(f"{folder} lacks a part that was trained on. Restore it, or move the folder away.")
     try:
-        if found := _in_parts(folder):
-            return found
+        if outcomes := _outcomes_in(folder):
+            return outcomes
     except (UserError, FileNotFoundError):
         if folder.exists():  # or else it was pruned while we read it
             raise
-    nfs.refresh(output_dir, copy.parent)
+    refresh(run.path, kept.parent)
     try:
-        return json.loads(copy.read_text())
+        return json.loads(kept.read_text())
     except FileNotFoundError:
         return []
     except (OSError, ValueError) as error:
-        raise UserError(f"Cannot read {copy} ({error}). Restore it, or move it away to go on without it.") from None
+        raise UserError(f"Cannot read {kept} ({error}). Restore it, or move it away to go on without it.") from None
 
 
-def keep_outcomes(output_dir: Path, step: int) -> None:
-    """Call it before the step's rollouts are deleted."""
-    found = []
+def keep_outcomes(run: RunDir, step: int) -> None:
+    """Copy a step's outcomes to curriculum/step_N.json. The trainer calls this before it deletes the rollouts."""
+    outcomes = []
     with suppress(UserError):  # a file that was damaged after its step must not stop the trainer
-        found = _in_parts(rollouts.step_folder(output_dir, step))
-    if found:
-        with atomic(_copy(output_dir, step)) as temporary:
-            temporary.write_text(json.dumps(found))
+        outcomes = _outcomes_in(run.rollouts(step))
+    if outcomes:
+        with atomic(_kept_path(run, step)) as temporary:
+            temporary.write_text(json.dumps(outcomes))
 
 
-def _in_parts(folder: Path) -> list[Outcome]:
-    found = [
-        outcome for part in rollouts.complete_parts(folder) or () for outcome in rollouts.metadata(part, KEY) or ()
-    ]
-    return sorted(found, key=lambda outcome: outcome["slot"])
+def _outcomes_in(folder: Path) -> list[Outcome]:
+    outcomes: list[Outcome] = []
+    for part in rollouts.complete_parts(folder) or ():
+        outcomes += rollouts.metadata(part, KEY) or ()
+    return sorted(outcomes, key=lambda outcome: outcome["slot"])
 
 
-def _copy(output_dir: Path, step: int) -> Path:
-    return output_dir / KEY / f"{step_name(step)}.json"
+def _kept_path(run: RunDir, step: int) -> Path:
+    return run.path / KEY / f"{step_name(step)}.json"
 
 
 def __getattr__(name: str) -> Any:  # TRANSITION: load, plan, note and Plan

@@ -153,9 +153,12 @@ class CsvFile:
 
     def _records(self) -> Iterator[tuple[int, int, list[str]]]:
         """The first and the last line of each record that is not empty, and its cells."""
-        quoting = csv.QUOTE_MINIMAL if self.quoted else csv.QUOTE_NONE
         reader = csv.reader(
-            self._lines(), delimiter=self.separator, skipinitialspace=self.spaced, quoting=quoting, strict=True
+            self._lines(),
+            delimiter=self.separator,
+            skipinitialspace=self.spaced,
+            quoting=csv.QUOTE_MINIMAL if self.quoted else csv.QUOTE_NONE,
+            strict=True,
         )
         last = self.lines_above
         try:

@@ -11,20 +11,23 @@ from statistics import fmean, pstdev
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
+import sourcing
 import torch
 from pytest import approx
 
 from flatgrpo import rollouts
 from flatgrpo.config import Config, load_config
 from flatgrpo.errors import UserError
-from flatgrpo.prompts import curriculum, mixing, records, sources as prompts, tables
-from flatgrpo.runs import outcomes, resume, storage
-from flatgrpo.runs.versions import Version
-from flatgrpo.task import load_task
+from flatgrpo.files import numbered
+from flatgrpo.prompts.curriculum import Curriculum, apportion, read_outcomes
+from flatgrpo.runs.resume import Resume
+from flatgrpo.runs.run_dir import RunDir, Version
 
 import chatty
 import forks
 import tiny
+
+PART = "part-000-of-001.parquet"
 
 
 def write_mix(folder, **sources):
@@ -47,18 +50,18 @@ def course(model_folder, tmp_path):
             path.write_text(f"import numpy as np\nweigh = {function}\n")
             flags = (*flags, "--data.curriculum", f"{path}:weigh")
         config = load_config([tiny.write_config(tmp_path, model_folder()), *map(str, flags)])
-        return curriculum.load(load_task(config, check_prompts=False), config)
+        return Curriculum(config, sourcing.sources(config))
 
     return load
 
 
-def drawn(course, step, version=None):
-    return [(prompt.source, prompt.id) for prompt in mixing.take(curriculum.plan(course, step, version).picks)]
+def drawn(curriculum, step):
+    return [(prompt.source, prompt.id) for prompt in curriculum.prompts(curriculum.pick(step))]
 
 
 @pytest.mark.parametrize("weights", [(1, 1), (7, 0, 2), (0, 0, 1, 1000), (3, 1, 4, 1, 5, 9, 2, 6)])
 def test_every_count_of_groups_is_split_by_the_weights_and_none_is_taken_back(weights):
-    counts = np.array([mixing.apportion([*map(Fraction, weights)], count) for count in range(1100)])
+    counts = np.array([apportion([*map(Fraction, weights)], count) for count in range(1100)])
     exact = np.outer(range(1100), weights) / sum(weights)
     assert abs(counts - exact).max() <= np.ceil(np.log2(len(weights))) / 2 and not counts[exact == 0].any()
     assert all(sorted(b - a) == [0] * (len(weights) - 1) + [1] for a, b in pairwise(counts))
@@ -77,14 +80,23 @@ def test_each_source_goes_through_its_own_epochs_and_attempts_stay_in_their_sour
     assert [name for name, _ in again] == [name for name, _ in steps[0]] * 3 and len(set(again)) == 9
 
 
-def test_without_a_mix_the_order_and_the_digest_are_those_of_the_one_source(course, tmp_path):
-    (tmp_path / "some.jsonl").write_text("".join(json.dumps({"prompt": "a" * (i % 3)}) + "\n" for i in range(14)))
-    loaded = course("--data.path", tmp_path / "some.jsonl", "--data.bad_prompts=skip", "--infer.resample_rounds", 1)
-    (source,) = loaded.sources
-    assert [row for step in range(6) for _, row in drawn(loaded, step)] == [
-        p.id for p in prompts.draw(source, range(36))
-    ]
-    assert mixing.digest([source]) == tables.digest(source.dataset) and not curriculum.plan(loaded, 0).metadata
+@pytest.mark.parametrize(
+    ("mixed", "curriculum", "digest", "rows"),
+    [
+        (False, "", "1bb37abec15fd242", "482775578171187824258217"),
+        (False, "learnable", "1bb37abec15fd242", "842157754281251784275148"),
+        (True, "", "be984db29ad60ca2", "b5a8a4b1a7a2a5b2a2a1b7a8b7a1a5b4a1a4b5a7a2b7a7a8"),
+        (True, "learnable", "be984db29ad60ca2", "b2a4a2b1a1a5a2b4a1a7b2a5b4a8a5b1a7a4b7a8a2b1a7a1"),
+    ],
+)
+def test_the_order_and_the_digest_are_those_that_stored_runs_have(course, tmp_path, mixed, curriculum, digest, rows):
+    """The expected values come from the release that stored the fixtures. A third of the rows need a stand-in."""
+    some = [{"prompt": "a" * (i % 3)} for i in range(10)]
+    mix = write_mix(tmp_path, a=(0.2, some), b=(0.1, some))
+    flags = mix if mixed else ["--data.path", tmp_path / "a.jsonl"]
+    loaded = course(*flags, "--data.bad_prompts=skip", "--infer.resample_rounds=1", "--data.curriculum", curriculum)
+    assert "".join(f"{name}{row}" for step in range(4) for name, row in drawn(loaded, step)) == rows
+    assert loaded.digest.startswith(digest) and bool(loaded.metadata([])) == bool(curriculum)
 
 
 @pytest.mark.parametrize("flags", [[], ["--data.curriculum", "learnable"]])
@@ -114,7 +126,7 @@ def test_a_users_weights_are_followed_within_each_source(course, tmp_path):
     mix = write_mix(tmp_path, a=(1, rows_of("a", 4)), b=(2, rows_of("b", 6)))
     function = "lambda r, step: r.column('difficulty') if r.source == 'a' else r.column('info.half') == step % 2"
     loaded = course(*mix, function=function)
-    steps = [sorted((x.source.label, x.row) for x in curriculum.plan(loaded, step).picks) for step in range(900)]
+    steps = [sorted((x.source.name, x.row) for x in loaded.pick(step)) for step in range(900)]
     assert Counter(step[0][1] for step in steps) == approx({1: 150, 2: 300, 3: 450}, abs=40)
     assert all(x != y and x % 2 == y % 2 == step % 2 for step, (_, (_, x), (_, y)) in enumerate(steps))
     assert drawn(course(function="lambda r: [0, 0, 1, 0]"), 0) == [("", 2)] * 3
@@ -145,10 +157,10 @@ def test_learnable_favours_mixed_groups_starves_none_and_notices_a_change(course
     flags = ["--infer.prompts_per_step", 8, "--data.curriculum", "learnable"]
     loaded, random, steps = course(*write_mix(tmp_path, a=(1, rows_of("a", 80))), *flags), np.random.default_rng(0), []
     for step in range(150):
-        steps.append([pick.row for pick in curriculum.plan(loaded, step).picks])
+        steps.append([pick.row for pick in loaded.pick(step)])
         for row in steps[-1]:
             solved = random.random(8) < (0.5 if row // 20 == (step >= 60) else row % 2)
-            records.add(loaded.known["a"], row, step, (scale * (solved + jitter * random.random(8))).tolist())
+            loaded.records["a"].add(row, step, (scale * (solved + jitter * random.random(8))).tolist())
     assert all(len(set(rows)) == 8 for rows in steps) and len(np.unique(steps[:30])) == 80
     assert np.mean(np.array(steps[20:60]) // 20 == 0) > 0.65 and np.mean(np.array(steps[110:]) // 20 == 1) > 0.65
     assert len(np.unique(steps[60:])) == 80
@@ -156,14 +168,13 @@ def test_learnable_favours_mixed_groups_starves_none_and_notices_a_change(course
 
 def test_records_are_of_finished_steps_of_live_weights_and_of_the_present_rows(course, tmp_path):
     def sample(step, rewards):
-        plan = curriculum.plan(loaded, step)
-        for slot, group in enumerate(rewards):
-            curriculum.note(plan, slot, group)
-        rollouts.write(rollouts.part_path(tmp_path / "out", step, 0, 1), [], plan.metadata)
+        metadata = loaded.metadata(zip(loaded.pick(step), rewards, strict=False))
+        rollouts.write(RunDir(loaded.config).rollouts(step) / PART, [], metadata)
 
     def seen(step, attempt):
-        curriculum.plan(loaded, step, Version(step - 1, f"{attempt}-{step - 1}", {"x": 1, attempt: step - 1}))
-        return loaded.known["a"]
+        loaded.catch_up(step, Version(step - 1, f"{attempt}-{step - 1}", {"x": 1, attempt: step - 1}))
+        loaded.pick(step)
+        return loaded.records["a"]
 
     function = "lambda r: np.add(r.drawn, 1, out=r.drawn) * [0, 1]"  # it writes into its records
     loaded = course(*write_mix(tmp_path, a=(1, rows_of("a", 2))), function=function)
@@ -180,11 +191,11 @@ def test_records_are_of_finished_steps_of_live_weights_and_of_the_present_rows(c
 
 def test_a_resume_takes_other_weights_and_sources_but_not_another_template(tmp_path):
     def go_on(*mix):
-        resume.begin(Config(model={"name": "m"}, data={"mix": mix}, output_dir=tmp_path))
+        Resume(RunDir(Config(model={"name": "m"}, data={"mix": mix}, output_dir=tmp_path))).begin()
         (tmp_path / "metrics.jsonl").touch()
 
     go_on({"name": "a", "path": "a"})
-    rollouts.write(waiting := rollouts.part_path(tmp_path, 0, 0, 1), [], {"weights_id": "base"})
+    rollouts.write(waiting := tmp_path / "rollouts" / "step_000000" / PART, [], {"weights_id": "base"})
     go_on({"name": "b", "path": "b", "system_prompt": "hi"}, {"name": "a", "path": "other", "weight": 3})
     assert not waiting.exists()
     with pytest.raises(UserError, match=r'system_prompt of "b" in data\.mix was "hi" and is now null'):
@@ -219,14 +230,16 @@ def test_a_curriculum_survives_a_kill_pruning_and_other_workers(model_folder, tm
             process.join()
     (tmp_path / "gate").unlink()
     assert "resuming after step 3" in tiny.run(*flags, workers=2).stdout
-    assert list(storage.numbered(out / "curriculum")) == list(range(6)) and not (whole / "curriculum").exists()
-    steps = [outcomes.read(out, step) for step in range(7)]
-    assert steps == [outcomes.read(whole, step) for step in range(7)]
+    assert list(numbered(out / "curriculum")) == list(range(6)) and not (whole / "curriculum").exists()
+    settings = load_config(list(map(str, flags)))
+    killed_run, whole_run = RunDir(settings), RunDir(settings.model_copy(update={"output_dir": whole}))
+    steps = [read_outcomes(killed_run, step) for step in range(7)]
+    assert steps == [read_outcomes(whole_run, step) for step in range(7)]
     assert torch.allclose(tiny.flat(out / "final"), tiny.flat(whole / "final"), atol=1e-3)
 
     # The rollouts hold each group's last attempt. The records hold those that were dropped too.
     for step, groups in enumerate(steps):
-        rows = pq.read_table(rollouts.part_path(whole, step, 0, 1)).to_pylist()
+        rows = pq.read_table(whole_run.rollouts(step) / PART).to_pylist()
         for i, last in {group["slot"] % 3: group for group in groups}.items():
             kept = [(row["source"], row["prompt_id"], row["reward"]) for row in rows if row["group_id"] == i]
             assert kept == [(last["source"], last["prompt_id"], reward) for reward in last["rewards"]]
@@ -234,11 +247,10 @@ def test_a_curriculum_survives_a_kill_pruning_and_other_workers(model_folder, tm
     assert fmean(map(len, steps)) > 3
 
     # A sampler that had read nothing would choose otherwise.
-    settings = load_config(list(map(str, flags)))
-    blind = curriculum.load(load_task(settings, check_prompts=False), settings)
+    blind = Curriculum(settings, sourcing.sources(settings))
     assert [drawn(blind, n)[:3] for n in range(7)] != [[(x["source"], x["prompt_id"]) for x in s[:3]] for s in steps]
 
     # It goes on while the samplers run ahead, and around evaluations.
     shutil.copy(tmp_path / "b.jsonl", held_out := tmp_path / "held_out.jsonl")
     tiny.run(*flags, "--steps=12", "--infer.max_staleness=2", "--eval.path", held_out, "--eval.every=3", workers=2)
-    assert len(tiny.read_metrics(out)) == 12 and list(storage.numbered(out / "evals")) == [9, 12]
+    assert len(tiny.read_metrics(out)) == 12 and list(numbered(out / "evals")) == [9, 12]
