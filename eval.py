@@ -9,7 +9,6 @@ records, for report.py --compare. During a run, the samplers evaluate every `eva
 """
 
 import argparse
-import io
 import json
 import os
 import sys
@@ -18,17 +17,16 @@ import time
 from contextlib import redirect_stdout
 from datetime import timedelta
 from pathlib import Path
-from typing import IO, Any
 
 import torch
 import torch.distributed as dist
 
-from flatgrpo import heldout, launch as processes
+from flatgrpo import heldout, launch
 from flatgrpo.config import Config, check_sampling, load_config
 from flatgrpo.engine import earlier, engines
 from flatgrpo.errors import UserError, log
-from flatgrpo.heldout import score_part, summarise
-from flatgrpo.runs import evaluated, kept
+from flatgrpo.runs import evaluation, kept
+from flatgrpo.runs.evaluation import Result
 from flatgrpo.task import load_task
 
 
@@ -60,34 +58,33 @@ def main() -> None:
         if flags.export and rank == 0:
             kept.export(config, found, flags.export)
         if config.eval.on:
-            result = evaluate(config, flags.step, flags.records, rank, ranks)
+            default = config.output_dir / "extra_evals" / f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}.parquet"
+            result = evaluate(config, flags.step, flags.records or default, rank, ranks)
         else:
-            result = heldout.name_model(config, found.version)
+            result = evaluation.name_weights(config.model.name, found.version)
     if rank == 0:
         print(json.dumps(result | ({"export": str(flags.export)} if flags.export else {}), indent=2))
 
 
-def evaluate(config: Config, step: int | None, target: Path | None, rank: int, ranks: int) -> dict[str, Any]:
+def evaluate(config: Config, step: int | None, target: Path, rank: int, ranks: int) -> Result:
     """On rank zero the result, whose records go to `target`."""
-    task = load_task(config, check_prompts=True)
-    model, version = (engines.load(config), None) if step is None else earlier.load(config, step)
-    named = heldout.name_model(config, version)
-    with tempfile.TemporaryFile() as own:
-        scores = score_part(model, task, config, rank, ranks, own)
-        files: list[IO[bytes]] = [own]
+    evaluator = heldout.evaluator(load_task(config, check_prompts=True), config)
+    engine, version = (engines.load(config), None) if step is None else earlier.load(config, step)
+    with tempfile.TemporaryDirectory() as folder:
+        parts = [Path(folder, f"part-{part}.parquet") for part in range(ranks)]
+        evaluator.play(parts[rank], engine, None, version, rank, ranks)
         if ranks > 1:  # they may share no disk
             dist.init_process_group("gloo", timeout=timedelta(days=30))  # another rank may need hours more
-            parts: list[Any] = [None] * ranks
-            own.seek(0)
-            dist.gather_object((scores, own.read()), None if rank else parts)
+            contents = [b""] * ranks
+            dist.gather_object(parts[rank].read_bytes(), None if rank else contents)
             dist.destroy_process_group()
             if rank:
                 return {}
-            scores, files = [x for part, _ in parts for x in part], [io.BytesIO(file) for _, file in parts]
-        result = named | summarise(scores, task, config)
-        target = target or config.output_dir / "extra_evals" / f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}.parquet"
+            for part, content in zip(parts, contents, strict=True):
+                part.write_bytes(content)
+        result = evaluation.result_of(parts)
         try:
-            evaluated.join(files, target, heldout.describe(task, config, result, digests={}))
+            evaluation.join_parts(parts, target, result)
             result["records"] = str(target)
         except UserError as error:  # the run may be someone else's, and the result is still worth having
             log(f"warning: the samples are not kept. {error} Name another place with --records.")
@@ -95,4 +92,4 @@ def evaluate(config: Config, step: int | None, target: Path | None, rank: int, r
 
 
 if __name__ == "__main__":
-    processes.run_script(main, "eval")
+    launch.run_script(main, "eval")

@@ -217,9 +217,19 @@ def scoring_digests(config: Config) -> dict[str, str]:
     return digests({name: path for name, path in code_files(scoring).items() if name.startswith("user/")})
 
 
-def changes_evaluation(key: str) -> bool:
-    """Whether held-out results from before and after a change of this setting cannot be compared."""
-    return key.startswith(EVAL_SCORING + EVAL_PROMPTS) and not key.endswith(".concurrency")
+def changes_scoring(key: str) -> bool:
+    """Whether this setting is part of how held-out samples are drawn and scored."""
+    return key.startswith(EVAL_SCORING) and not key.endswith(".concurrency")
+
+
+def changes_user_files(note: dict[str, Any]) -> bool:
+    return any(name.startswith("user/") for name in note.get("files", ()))
+
+
+def may_change_evaluation(note: dict[str, Any]) -> bool:
+    """Whether held-out results from before and after this line of changes.jsonl may be of different things."""
+    keys = note.get("settings", ())
+    return changes_user_files(note) or any(changes_scoring(key) or key.startswith(EVAL_PROMPTS) for key in keys)
 
 
 def lock(output_dir: Path) -> Any:  # TRANSITION

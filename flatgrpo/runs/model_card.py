@@ -16,8 +16,12 @@ PENDING = "These weights have not been evaluated yet."
 
 def write(out: Path, only_if_incomplete: bool = False) -> None:
     """A failure is only a warning: no run fails for want of a card."""
-    if only_if_incomplete and is_complete(out / "final"):  # TRANSITION
+    from flatgrpo.runs import metrics  # TRANSITION
+
+    if only_if_incomplete and is_complete(out / "final"):
         return
+    if metrics.LOGGERS:
+        metrics.LOGGERS.pop().finish(Version.read(out / "final"), metrics.launch.asked_to_stop)
     try:
         _write(out)
     except (UserError, OSError) as error:

@@ -135,12 +135,12 @@ class Resume:
     def _task_changed_since(self, step: int) -> bool:
         """Whether the data's rows or a file of the user's has changed, so that waiting rollouts are of the old ones."""
         later = [note for note in history.notes(self.out) if note["step"] >= step]
-        return any("data_digest" in x or any(name.startswith("user/") for name in x.get("files", ())) for x in later)
+        return any("data_digest" in note or history.changes_user_files(note) for note in later)
 
     def _roll_back(self, version: Version, changes: Changes, task_changed: bool) -> None:
         run, out, step = self.run, self.out, version.number
         sample_again = task_changed or any(key.startswith(history.SAMPLING) for key in changes)
-        evaluate_again = sample_again or any(map(history.changes_evaluation, changes))
+        evaluate_again = sample_again or history.may_change_evaluation({"settings": changes})
         run.point_latest(step)  # first, so that no sampler takes up the later weights any more
         for leftover in [*out.glob("weights/.*.tmp"), *out.glob("checkpoints/.*.tmp"), *out.glob("code/.*.tmp")]:
             remove(leftover)

@@ -34,7 +34,7 @@ from flatgrpo.files import (
     writing,
 )
 from flatgrpo.runs import history
-from flatgrpo.runs.versions import VERSION_FILE, Version  # noqa: F401 TRANSITION: they move here
+from flatgrpo.runs.versions import ATTEMPT, VERSION_FILE, Version  # noqa: F401 TRANSITION: they move here
 
 
 @dataclass(frozen=True)
