@@ -86,7 +86,7 @@ class BestWeights:
             if top is not best and (new is None or new == top.result):
                 log(f"trainer: step {top.step} had the best held-out result, but its weights are gone.")
             if new and len(comparable) == 1 and any(x.folder for x in candidates if x is not best):
-                log(f"The held-out prompts or their scoring have changed, so best/ starts anew. The old one stays.")
+                log("The held-out prompts or their scoring have changed, so best/ starts anew. The old one stays.")
             target = best.folder = best.folder or self._keep(best)
             if self.run.config.lora.merge and (new["step"] if new else version.number) >= self.run.config.steps:
                 target = self._merged(best.folder)

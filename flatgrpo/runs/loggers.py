@@ -182,7 +182,7 @@ class Logger:
         before = min(before, run.checkpointed_step())
         for step in numbered(run.path / "rollouts"):
             if step < before and (not every or step % every):
-                keep_outcomes(run.path, step)
+                keep_outcomes(run, step)
         for name in ("rollouts", "trained", "tokens"):
             prune(run.path / name, before, every)
 
