@@ -1,109 +1,127 @@
-"""LoRA (Hu et al. 2021, arXiv:2106.09685) through peft. The adapters sit inside the HF model and are never merged
-into the weights that a trainer or a sampler holds, so the base stays the same, bit for bit.
+"""LoRA (Hu et al. 2021, arXiv:2106.09685) through peft.
+
+A run's own adapters sit inside the HF model (`add`). Neither a trainer nor a sampler merges them, so the base stays the
+same, bit for bit. Adapters that `model.name` holds are merged as the model is loaded (`StoredAdapter`).
+
+peft takes a second to import, so each function imports it for itself.
 """
 
+import copy
 import json
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
-from transformers import PreTrainedModel
+from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.pytorch_utils import Conv1D
 
 from flatgrpo.config import Config
 from flatgrpo.errors import UserError, brief, log
-from flatgrpo.model import embeddings, experts, quantize as quantized, textual, vision
-from flatgrpo.model.lineage import CONFIG_FILE, WEIGHTS_FILE
+from flatgrpo.model import experts, vision
+from flatgrpo.model.quantize import QuantizedLinear
+from flatgrpo.model.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS, ModelSource, portable
+from flatgrpo.model.state_dict import PEFT_PREFIX, embedding_names, is_tied, remap_text_only, trained_parameters, untie
 
-OWN_FILE = "own_adapters.safetensors"  # the run's own, where stacking.py has added earlier ones to WEIGHTS_FILE
-PREFIX = "base_model.model."  # of the names in peft's files
+QUANTIZED_AS = "flatgrpo_quantize"  # in the metadata of the adapters' file: the kind of base that they were trained on
+KEEPS_THE_BASE = (
+    True,
+    False,
+    "gaussian",
+    "orthogonal",
+    "eva",
+)  # of peft's `init_lora_weights`; PiSSA, for one, does not
+# How peft names those tensors of the embedding or the output layer that have an axis for the vocabulary, and that axis.
+VOCABULARY_AXIS = {
+    "weight": 0,
+    "base_layer.weight": 0,
+    "original_module.weight": 0,
+    "token_adapter.base_layer.weight": 0,
+    "lora_B.weight": 0,
+    "lora_embedding_A": 1,
+}
+Factors = tuple[Tensor, Tensor]  # A [rank, in], and B [out, rank] times the scale
 
 
-def add(model: PreTrainedModel, config: Config, dtype: torch.dtype) -> None:
+def add(model: Any, config: Config, dtype: torch.dtype) -> None:
     """Freeze the model, and give it adapters of type `dtype` that start out changing nothing."""
-    import peft  # takes a second, so only where it is used
+    import peft
 
-    layers, weights = _targets(model, config)
+    layers, expert_weights = _targets(model, config.lora.targets, config.train.vision)
     settings = peft.LoraConfig(
         r=config.lora.rank,
         lora_alpha=config.lora.alpha,  # type: ignore[arg-type]
         target_modules=layers,
-        target_parameters=weights or None,
-        fan_in_fan_out=bool(layers) and isinstance(model.get_submodule(layers[0]), Conv1D),
-        **base_class(model),
+        target_parameters=expert_weights or None,
+        fan_in_fan_out=any(type(model.get_submodule(name)) is Conv1D for name in layers),
     )
+    # peft's auto classes learn from these how to load the base.
+    if vision.takes_images(model.config):
+        settings.auto_mapping = {"base_model_class": type(model).__name__, "parent_library": type(model).__module__}
+    else:
+        settings.task_type = "CAUSAL_LM"
     has_experts = bool(experts.fused(model))
     torch.manual_seed(config.seed)  # the same start on every rank
     model.add_adapter(settings)
     settings.base_model_name_or_path = portable(config.model.name)  # which may be adapters, merged at load
     # peft took a quantised Conv1D for a linear layer. Whoever opens the adapters finds a Conv1D.
-    settings.fan_in_fan_out |= any(getattr(layer, "was", None) is Conv1D for layer in model.modules())
+    settings.fan_in_fan_out |= any(getattr(layer, "original_class", None) is Conv1D for layer in model.modules())
     if has_experts:  # peft shortens a long list to names such as down_proj, and on load takes those for the experts'
         settings.target_modules = layers
-    for parameter in trained(model.eval()):
+    for parameter in trained_parameters(model.eval()).values():
         parameter.data = parameter.data.to(dtype)
 
 
-def _targets(model: PreTrainedModel, config: Config) -> tuple[list[str], list[str]]:
+def _targets(model: Any, targets: list[str], train_vision: bool) -> tuple[list[str], list[str]]:
     """The linear layers and the fused experts' weights that get adapters."""
-    frozen = set() if config.train.vision else vision.tower_parameters(model)
-    every = {name: layer for name, layer in _linear(model).items() if _adaptable(model, name)}
-    linear = [name for name, layer in every.items() if frozen.isdisjoint(layer.parameters())]
+    frozen = set() if train_vision else vision.tower_parameters(model)
+    adaptable = [name for name, _ in model.named_modules() if _is_adaptable(model, name)]
+    linear = [name for name in adaptable if frozen.isdisjoint(model.get_submodule(name).parameters())]
     fused = [name for name, weight in experts.fused(model).items() if weight not in frozen]
-    layers, weights = [], []
-    for target in config.lora.targets:
-        if found := _named(target, linear):
+    if not targets:
+        return linear, []
+    layers, expert_weights = [], []
+    for target in targets:
+        if found := _matching(target, linear):
             layers += found
-        elif found := [name for name in fused if _named(target, [name, name.rpartition(".")[0]])]:
-            weights += found
-        elif _named(target, every) and any(_named(other, linear) for other in config.lora.targets):
+        elif found := [name for name in fused if _matching(target, [name, name.rpartition(".")[0]])]:
+            expert_weights += found
+        elif _matching(target, adaptable) and any(_matching(other, linear) for other in targets):
             log(f'lora.targets has "{target}", which is only in the vision tower. Set train.vision to adapt it.')
         else:
             choices = sorted({name.rpartition(".")[2] for name in linear})
             choices += sorted({".".join(name.split(".")[-2:]) for name in fused})
+            hint = " The vision tower's need train.vision." if frozen else ""
             raise UserError(
                 f'lora.targets has "{target}", which is no inner linear layer that can take an adapter. '
-                f"Choose from: {', '.join(choices)}." + " The vision tower's need train.vision." * bool(frozen)
+                f"Choose from: {', '.join(choices)}.{hint}"
             )
-    return (layers, weights) if config.lora.targets else (linear, [])
+    return layers, expert_weights
 
 
-def _named(target: str, names: Iterable[str]) -> list[str]:
+def _matching(target: str, names: Iterable[str]) -> list[str]:
     return [name for name in names if f".{name}".endswith(f".{target}")]
 
 
-def _linear(model: PreTrainedModel) -> dict[str, Any]:
-    # head.py multiplies by the output layer's weight itself, and would miss an adapter there.
-    output, kinds = model.get_output_embeddings(), (nn.Linear, Conv1D, quantized.Linear)
-    return {name: m for name, m in model.named_modules() if type(m) in kinds and m is not output}
+def _is_adaptable(model: Any, name: str) -> bool:
+    import peft
 
-
-def _adaptable(model: PreTrainedModel, name: str) -> bool:
-    """Not the projections of a state-space layer that peft refuses, or whose weight is used without a call."""
-    from peft import LoraConfig
-    from peft.tuners.tuners_utils import _check_lora_target_modules_mamba
-
+    layer = model.get_submodule(name)
+    # lm_head.py multiplies by the output layer's weight itself, and would miss an adapter there.
+    if type(layer) not in (nn.Linear, Conv1D, QuantizedLinear) or layer is model.get_output_embeddings():
+        return False
     parent, _, leaf = name.rpartition(".")
     if not hasattr(model.get_submodule(parent), "A_log"):
         return True
+    # A state-space layer uses the weight of dt_proj without calling it, and peft refuses some other projections.
     try:
-        _check_lora_target_modules_mamba(LoraConfig(), model, leaf)
+        peft.tuners.tuners_utils._check_lora_target_modules_mamba(peft.LoraConfig(), model, leaf)
     except ValueError:
         return False
     return leaf != "dt_proj"
-
-
-def base_class(model: PreTrainedModel) -> dict[str, Any]:
-    """The settings from which peft's auto classes learn how to load the base."""
-    if not vision.takes_images(model.config):
-        return {"task_type": "CAUSAL_LM"}
-    return {"auto_mapping": {"base_model_class": type(model).__name__, "parent_library": type(model).__module__}}
 
 
 def note_on_experts(model: Any) -> str | None:
@@ -115,21 +133,8 @@ def note_on_experts(model: Any) -> str | None:
     return f"LoRA does not reach the fused experts. To adapt them too, set lora.targets = {json.dumps(sorted(names))}."
 
 
-def portable(name: str) -> str:
-    """A model's name that means the same in any working folder."""
-    return str(Path(name).resolve()) if Path(name).is_dir() else name
-
-
-def has_adapters(model: PreTrainedModel) -> bool:
-    return hasattr(model, "peft_config")
-
-
-def trained(model: PreTrainedModel) -> list[nn.Parameter]:
-    return [parameter for parameter in model.parameters() if parameter.requires_grad]
-
-
 @contextmanager
-def switched_off(model: PreTrainedModel) -> Iterator[None]:
+def switched_off(model: Any) -> Iterator[None]:
     model.disable_adapters()
     try:
         yield
@@ -137,120 +142,166 @@ def switched_off(model: PreTrainedModel) -> Iterator[None]:
         model.enable_adapters()
 
 
-def save(model: Any, values: dict[nn.Parameter, Tensor], folder: Path) -> None:
-    save_named(model, {name: values[x] for name, x in model.named_parameters() if x.requires_grad}, folder)
+class StoredAdapter:
+    """A folder of peft adapters, made by any method that peft can merge."""
 
+    def __init__(self, source: ModelSource) -> None:
+        path = source.find(ADAPTER_WEIGHTS)
+        if path is None:  # peft would unpickle a .bin file
+            raise UserError(f"{source.name} has no {ADAPTER_WEIGHTS}. Save the adapters as safetensors.")
+        try:
+            file = safe_open(path, "pt")
+        except (OSError, SafetensorError) as error:
+            raise UserError(f"Cannot read {path} ({brief(error)}). Save or download the adapters again.") from None
+        self.source, self.folder = source, path.parent
+        self.shapes = {key.removeprefix(PEFT_PREFIX): file.get_slice(key).get_shape() for key in file.keys()}  # noqa: SIM118
+        self.quantized_as = (file.metadata() or {}).get(QUANTIZED_AS, "")
+        if self.quantized_as not in ("", "nf4", "int8"):
+            raise UserError(
+                f"{path} was trained on a base quantised as {self.quantized_as!r}. "
+                "Open it with the version that wrote it."
+            )
 
-def save_named(model: Any, named: dict[str, Tensor], folder: Path) -> None:
-    """From values by their names in the model. It looks at no parameter, so a pass may be running."""
-    import peft
-
-    state = peft.get_peft_model_state_dict(model, named, save_embedding_layers=False)
-    model.peft_config["default"].save_pretrained(folder)
-    write(model, state, folder)
-
-
-def write(model: PreTrainedModel, state: dict[str, Tensor], folder: Path) -> None:
-    named = {PREFIX + name: value.contiguous() for name, value in state.items()}
-    save_file(named, folder / WEIGHTS_FILE, quantized.metadata(model))
-
-
-def trained_on(folder: Path) -> str:
-    """The kind of quantised base that `write` recorded, if any."""
-    try:
-        with safe_open(path := folder / WEIGHTS_FILE, "pt") as file:
-            kind = (file.metadata() or {}).get(quantized.TRAINED_ON, "")
-    except (OSError, SafetensorError) as error:
-        raise UserError(f"Cannot read {path} ({brief(error)}). Save or download the adapters again.") from None
-    if kind not in ("", "nf4", "int8"):
-        raise UserError(f"{path} was trained on a base quantised as {kind!r}. Open it with the version that wrote it.")
-    return kind
-
-
-def load(model: PreTrainedModel, folder: Path) -> None:
-    import peft
-
-    path = folder / (OWN_FILE if (folder / OWN_FILE).exists() else WEIGHTS_FILE)
-    stored = {name.removeprefix(PREFIX): value for name, value in load_file(path).items()}
-    stored = {new: stored[old] for old, new in textual.whole_names(model, stored).items()}
-    tower = vision.tower_parameters(model)
-    for name, layer in _linear(model).items():  # release 34b1397 had adapters here too, which no gradient reached
-        half = stored.get(f"{name}.lora_B.weight")
-        if half is not None and not half.any() and (layer.weight in tower or not _adaptable(model, name)):
-            del stored[f"{name}.lora_A.weight"], stored[f"{name}.lora_B.weight"]
-    found: Any = peft.set_peft_model_state_dict(model, stored)
-    if found.unexpected_keys or len(stored) != len(trained(model)):
-        raise UserError(f"{folder} holds other adapters than this sampler has. Give it the trainer's lora settings.")
-
-
-def merged(base: PreTrainedModel, folder: Path) -> PreTrainedModel:
-    """`base`, changed in place, with the adapters of a folder added to its weights, or beside quantised ones."""
-    with textual.fitting(base, stored_names(folder)) as model:
-        wrapped = opened(model, folder)
-        quantized.absorb(model, wrapped.peft_config["default"], folder)
-        merge(wrapped, folder)
-    return base
-
-
-def stored_names(folder: Path) -> list[str]:
-    if not (folder / WEIGHTS_FILE).exists():  # peft would unpickle a .bin file
-        raise UserError(f"{folder} has no {WEIGHTS_FILE}. Save the adapters as safetensors.")
-    with safe_open(folder / WEIGHTS_FILE, "pt") as file:
-        return [name.removeprefix(PREFIX) for name in file.keys()]  # noqa: SIM118 (it is no dict)
-
-
-def opened(base: PreTrainedModel, folder: Path) -> Any:
-    """peft's model of a folder, around `base`."""
-    import peft
-    from peft.utils.other import AuxiliaryTrainingWrapper
-
-    way_out = f"Check base_model_name_or_path and task_type in its {CONFIG_FILE}."
-    try:
-        with warnings.catch_warnings(action="ignore"):  # of tied layers and of keys, which we settle ourselves
-            wrapped = peft.PeftModel.from_pretrained(base, folder, torch_device="cpu")
-            found = wrapped.load_adapter(folder, "default", torch_device="cpu")  # only this tells what did not fit
-    except Exception as error:  # peft raises all kinds
-        reason = " ".join([brief(error), *map(str.strip, str(error).splitlines()[1:2])])  # the second line has shapes
-        raise UserError(f"Cannot load {folder} ({reason}). {way_out}") from None
-    # With the embeddings, peft saves a second copy of what it has wrapped there, and then has no place for that.
-    copied = tuple(f"{name}." for name, m in wrapped.named_modules() if isinstance(m, AuxiliaryTrainingWrapper))
-    missing = found.missing_keys
-    if not any(".experts." in name for name in stored_names(folder)):
-        # peft takes a shared expert's down_proj for the fused experts' too, and gives those adapters that add nothing.
-        missing = [
-            key for key in missing if not (".experts." in key and ".lora_" in key and _adds_nothing(wrapped, key))
+    def vocab_size(self, model: Any, of_base: int) -> int:
+        """The size of the vocabulary that it was trained with, which peft does not record."""
+        axes = {f"{layer}.{name}": axis for layer in embedding_names(model) for name, axis in VOCABULARY_AXIS.items()}
+        sizes = [
+            self.shapes[key][axes[name]] for key, name in remap_text_only(model, self.shapes).items() if name in axes
         ]
-    if wrong := [*missing, *(key for key in found.unexpected_keys if not key.startswith(copied))]:
-        raise UserError(f"{folder / WEIGHTS_FILE} does not fit {base.name_or_path}, at {wrong[0]}. {way_out}")
-    return wrapped
+        if sizes:
+            return max(sizes)
+        settings = json.loads((self.folder / ADAPTER_CONFIG).read_text())
+        tokens = settings.get("trainable_token_indices") or settings.get("token_indices") or [0]
+        if isinstance(tokens, dict):  # by layer
+            tokens = [token for of_layer in tokens.values() for token in of_layer]
+        if max(tokens, default=0) < of_base:
+            return of_base
+        return max(max(tokens) + 1, len(self.source.tokenizer_source().load(AutoTokenizer)))
+
+    @torch.no_grad()
+    def merge_into(self, model: Any) -> dict[str, Factors]:
+        """Change `model` so that it computes what peft's model does.
+
+        Returns, by layer, the factors of the plain LoRAs: those that only add B A to a weight.
+        """
+        old_size = model.config.get_text_config().vocab_size
+        new_size = self.vocab_size(model, old_size)
+        if new_size != old_size:
+            # New rows start as the mean. transformers adds noise to that, which would differ between processes.
+            model.resize_token_embeddings(new_size, mean_resizing=False)
+            for tensor in [*model.get_input_embeddings().parameters(), *model.get_output_embeddings().parameters()]:
+                tensor[old_size:] = _mean_row(tensor[:old_size])
+
+        was_tied, output_name = is_tied(model), embedding_names(model)[1]
+        target = self._with_our_names(model)
+        wrapped = self._open(target)
+        factors = self._plain_loras(model, wrapped.peft_config["default"])
+        # A merge into a tied matrix would change both layers. So each gets its own, and they are tied again if equal.
+        for layer in target.get_output_embeddings().modules():
+            if was_tied and type(layer) is nn.Linear:
+                layer.weight = nn.Parameter(layer.weight.clone())
+        says_tied = getattr(target.config, "tie_word_embeddings", False)
+        target.config.tie_word_embeddings = False  # or peft would warn of what is settled here
+        try:
+            wrapped.merge_and_unload()
+        except Exception as error:
+            raise UserError(
+                f"peft cannot merge {self.folder} into its base ({brief(error)}). "
+                "Start from the base or from other adapters."
+            ) from None
+        target.config.tie_word_embeddings = says_tied
+        model.set_submodule(output_name, target.get_output_embeddings())
+        vars(model.requires_grad_()).pop("peft_config", None)
+
+        embedding, output = model.get_input_embeddings(), model.get_output_embeddings()
+        if was_tied and embedding.weight.equal(output.weight):
+            output.weight = embedding.weight
+        else:
+            untie(model)
+        for weight in (embedding.weight, output.weight):
+            if new_size > old_size and weight[old_size].equal(_mean_row(weight[:old_size])):
+                log(
+                    f"{self.source.name} lacks rows for its added tokens, so they start as the mean of the others. "
+                    "To keep the trained ones, save the adapters with save_embedding_layers=True."
+                )
+                break
+        return factors
+
+    def _with_our_names(self, model: Any) -> Any:
+        """`model`, or for adapters of its language model alone, the causal class around the same layers."""
+        if all(key == name for key, name in remap_text_only(model, self.shapes).items()):
+            return model
+        with torch.device("meta"):
+            causal = AutoModelForCausalLM.from_config(copy.deepcopy(model.config), trust_remote_code=False)
+        causal.model = model.get_submodule(embedding_names(model)[0].rpartition(".")[0])
+        causal.lm_head = model.get_output_embeddings()
+        causal.name_or_path = model.name_or_path
+        return causal
+
+    def _open(self, model: Any) -> Any:
+        """peft's model around `model`. Tensors that are missing or left over are refused."""
+        import peft
+
+        way_out = f"Check base_model_name_or_path and task_type in its {ADAPTER_CONFIG}."
+        try:
+            with warnings.catch_warnings(action="ignore"):  # of tied layers and of keys, which we settle ourselves
+                wrapped = peft.PeftModel.from_pretrained(model, self.folder, torch_device="cpu")
+                report = wrapped.load_adapter(self.folder, "default", torch_device="cpu")  # only this reports the keys
+        except Exception as error:  # peft raises all kinds
+            reason = " ".join([brief(error), *map(str.strip, str(error).splitlines()[1:2])])  # line 2 has the shapes
+            raise UserError(f"Cannot load {self.folder} ({reason}). {way_out}") from None
+
+        # With the embeddings, peft saves a second copy of what it has wrapped there, and then has no place for that.
+        wrapper_class = peft.utils.other.AuxiliaryTrainingWrapper
+        copies = tuple(f"{name}." for name, module in wrapped.named_modules() if isinstance(module, wrapper_class))
+        wrong = [key for key in report.unexpected_keys if not key.startswith(copies)]
+        adapts_experts = any(".experts." in key for key in self.shapes)
+        for key in report.missing_keys:
+            # peft takes a shared expert's down_proj for the fused experts' too, and adds adapters that do nothing.
+            layer, is_lora, _ = key.partition(".lora_")
+            mistaken = is_lora and ".experts." in key and not adapts_experts
+            if not mistaken or wrapped.get_submodule(layer).lora_B["default"].weight.any():
+                wrong.append(key)
+        if wrong:
+            raise UserError(
+                f"{self.folder / ADAPTER_WEIGHTS} does not fit {model.name_or_path}, at {wrong[0]}. {way_out}"
+            )
+        return wrapped
+
+    def _plain_loras(self, model: Any, settings: Any) -> dict[str, Factors]:
+        """Their factors. Those on quantised layers cannot be merged, so they move from peft's wrapper to the layer."""
+        import peft
+
+        factors, stored = {}, remap_text_only(model, self.shapes).values()
+        for name, wrapper in list(model.named_modules()):
+            layer = getattr(wrapper, "base_layer", None)
+            if (
+                type(wrapper) is peft.tuners.lora.Linear
+                and not (wrapper.lora_variant or settings.lora_bias or f"{name}.base_layer.weight" in stored)
+                and settings.init_lora_weights in KEEPS_THE_BASE
+            ):
+                a, b = (half["default"].weight.detach().float() for half in (wrapper.lora_A, wrapper.lora_B))
+                factors[name] = a, b * wrapper.scaling["default"]
+            if type(layer) is QuantizedLinear:
+                if name not in factors:
+                    raise UserError(
+                        f"{self.folder} is no plain LoRA: it changes the weights under it, which quantised ones cannot "
+                        "follow. Merge it into its base with peft, and set model.name to the result."
+                    )
+                layer.add_lora(*factors[name])
+                model.set_submodule(name, layer)
+        return factors
 
 
-def _adds_nothing(wrapped: Any, key: str) -> bool:
-    layer = wrapped.get_submodule(key.partition(".lora_")[0])
-    return not layer.lora_B["default"].weight.any()
+def _mean_row(tensor: Tensor) -> Tensor:
+    return tensor.mean(0, dtype=torch.float32).to(tensor.dtype)
 
 
-def merge(wrapped: Any, folder: Path) -> PreTrainedModel:
-    """A plain model that computes what peft's does."""
-    base = wrapped.get_base_model()
-    # A merge into a tied matrix would change both layers. So each gets its own, and they are tied again if still equal.
-    was_tied = not {*base.get_input_embeddings().parameters()}.isdisjoint(base.get_output_embeddings().parameters())
-    for layer in base.get_output_embeddings().modules() if was_tied else ():
-        if type(layer) is nn.Linear:
-            layer.weight = nn.Parameter(layer.weight.detach().clone())
-    setting = getattr(base.config, "tie_word_embeddings", False)
-    base.config.tie_word_embeddings = False  # or peft warns of what is settled here
-    try:
-        model = wrapped.merge_and_unload().requires_grad_()
-    except Exception as error:
-        raise UserError(
-            f"peft cannot merge {folder} into its base ({brief(error)}). Start from the base or from other adapters."
-        ) from None
-    model.config.tie_word_embeddings = setting
-    vars(model).pop("peft_config", None)
-    embedding, output = model.get_input_embeddings(), model.get_output_embeddings()
-    if was_tied and torch.equal(embedding.weight, output.weight):
-        output.weight = embedding.weight
-    else:
-        embeddings.untie(model)
-    return model
+# TRANSITION
+from flatgrpo.model.state_dict import has_adapters  # noqa: E402, F401
+
+CONFIG_FILE, WEIGHTS_FILE = ADAPTER_CONFIG, ADAPTER_WEIGHTS
+
+
+def trained(model: Any) -> list[nn.Parameter]:
+    return list(trained_parameters(model).values())

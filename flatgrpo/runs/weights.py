@@ -1,155 +1,354 @@
-"""Hand weights from the trainer to the samplers: make a version of the written tensors, and load one in place."""
+"""The weights in a run folder: read a version or a checkpoint, find and export a step, and keep a copy of the base.
+
+trainer/checkpoint.py writes versions and checkpoints. Nothing here changes them.
+"""
 
 import json
+import os
+import pickle
 import shutil
 import tempfile
-from dataclasses import asdict
-from pathlib import Path
+import warnings
+import zlib
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from pathlib import Path, PurePosixPath
+from typing import Any
 
 import torch
-from torch import Tensor, nn
-from transformers import AutoConfig, PreTrainedModel
+import torch.distributed.checkpoint as dcp
 
 from flatgrpo.config import Config
-from flatgrpo.errors import UserError, log
-from flatgrpo.files import remove
-from flatgrpo.model import (
-    embeddings,
-    export as saving,
-    leftovers,
-    lineage,
-    loading as models,
-    lora,
-    processors,
-    textual,
-)
-from flatgrpo.model.export import Layout, Written
-from flatgrpo.runs import storage, versions
-from flatgrpo.runs.versions import Version
+from flatgrpo.errors import UserError, brief, log
+from flatgrpo.files import atomic, link_or_copy, numbered, read_json, refresh, retried, write_json
+from flatgrpo.model import export, loading, lora, processors, state_dict
+from flatgrpo.model.source import ADAPTER_CONFIG, ModelSource, portable
+from flatgrpo.runs import history, migrate
+from flatgrpo.runs.resume import Progress
+from flatgrpo.runs.run_dir import VERSION_FILE, RunDir, Version
 
-Values = dict[nn.Parameter, Tensor]  # keyed by parameter, so that tied weights stay tied
-MODEL_FILES = ("config.json", "generation_config.json", lineage.CONFIG_FILE, "*.safetensors", leftovers.INDEX)
+warnings.filterwarnings("ignore", message="torch.distributed is disabled")  # one process is no mistake
+
+# With another value of one of these, a run's weights would be read into another model.
+SHAPING = ("model.quantize", "lora.rank", "lora.alpha", "lora.targets", "train.vision")
+RUNS_OWN = "weights checkpoints final best best_steps base abandoned rollouts trained tokens evals evaluated eval_parts"
+# All that a checkpoint's index needs: torch's descriptions of tensors.
+INDEX_CLASSES = {
+    "torch": "Size float64 float32 bfloat16 float16 int64 int32 int8 uint8 bool",
+    "torch.serialization": "_get_layout",
+    "torch.distributed.checkpoint.filesystem": "_StorageInfo",
+    "torch.distributed.checkpoint.metadata": "Metadata MetadataIndex StorageMeta TensorProperties _MEM_FORMAT_ENCODING "
+    "TensorStorageMetadata ChunkStorageMetadata BytesStorageMetadata",
+}
 
 
-def tokenizer_files(config: Config) -> dict[Path, bytes]:
+# Versions
+
+
+def tokenizer_files(config: Config) -> dict[str, bytes]:
     """The tokenizer and the processor, serialised once so that each version can carry them cheaply."""
-    files = {
-        Path(name): data for name, data in processors.files(config.model.name, config.model.processor_kwargs).items()
-    }
+    files = processors.files(config.model.name, config.model.processor_kwargs)
     try:
-        tokenizer = models.load_chat_tokenizer(config)
+        tokenizer = loading.load_chat_tokenizer(config)
     except UserError as error:
         log(f"trainer: the saved weights will have no tokenizer. {error}")
         return files
-    for path in files.keys() & map(Path, models.TEMPLATE_FILES) if config.chat.template else ():
-        if "chat_template" in (settings := json.loads(files[path])):  # a processor would take it before the tokenizer's
-            files[path] = json.dumps(settings | {"chat_template": tokenizer.chat_template}).encode()
+    for name in files.keys() & loading.TEMPLATE_FILES:
+        settings = json.loads(files[name])
+        if config.chat.template and "chat_template" in settings:  # a processor would take it before the tokenizer's
+            files[name] = json.dumps(settings | {"chat_template": tokenizer.chat_template}).encode()
     with tempfile.TemporaryDirectory() as folder:
         tokenizer.save_pretrained(folder)
-        return files | {
-            path.relative_to(folder): path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()
-        }
+        for path in filter(Path.is_file, Path(folder).rglob("*")):
+            files[os.path.relpath(path, folder)] = path.read_bytes()
+    return files
 
 
-def write(model: PreTrainedModel, values: Values, folder: Path, version: Version, files: dict[Path, bytes]) -> None:
-    """Write an HF model folder, or a peft adapter folder, with `files` in it. For weights that one process holds."""
-    layout = saving.layout(model, next(iter(values.values())).dtype)
-    complete(layout, saving.write_files(layout, values, folder), folder, version, files)
-
-
-def complete(layout: Layout, written: Written, folder: Path, version: Version, files: dict[Path, bytes]) -> None:
-    """Add all the rest to a folder that has the layout's tensors."""
-    saving.complete(layout, written, folder)
-    _add_files(folder, version, files)
-
-
-def _add_files(folder: Path, version: Version, files: dict[Path, bytes]) -> None:
-    for name, content in (files | {Path(versions.FILE): json.dumps(asdict(version)).encode()}).items():
+def add_files(folder: Path, version: Version, files: dict[str, bytes]) -> None:
+    """Make a version of a folder of weights: add version.json, and the `tokenizer_files`."""
+    for name, content in (files | {VERSION_FILE: json.dumps(asdict(version)).encode()}).items():
         (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_bytes(content)
 
 
-def is_history(version: Version, config: Config) -> bool:
-    """Flushing to disk is slow, and a resume publishes again. So only these versions are flushed."""
-    return config.weights.keep_every > 0 and version.number % config.weights.keep_every == 0
-
-
-def announce(version: Version, config: Config) -> None:
-    """Point weights/latest at a version that has been written, and delete old ones."""
-    settings = config.weights
-    versions.point_latest(config.output_dir, version.number)
-    # After a resume, rollouts that were waiting can take the trainer past weights that may yet prove the best.
-    spare = versions.being_evaluated(config.output_dir) if config.eval.keep_best else ()
-    storage.prune(config.output_dir / "weights", version.number - settings.keep_last + 1, settings.keep_every, spare)
-
-
-def finish(
-    layout: Layout,
-    written: Written,
-    tied: Values,
-    folder: Path,
-    version: Version,
-    files: dict[Path, bytes],
-    config: Config,
-) -> None:
-    """Like `complete`, for what becomes final/. `tied` has at least the whole values of the tied weights."""
-    model = layout.model
-    if config.lora.rank and config.lora.merge:
-        model = lora.merged(models.load_weights(config.model.name, torch.float32, config.model.quantize), folder)
-        remove(folder)
-        write(model, {parameter: parameter.detach() for parameter in model.parameters()}, folder, version, files)
-    else:
-        complete(layout, written, folder, version, files)
-    if not lora.has_adapters(model):
-        leftovers.restore(model, tied, lineage.trace(config.model.name)[0], folder)
-
-
 def copy_start(config: Config, folder: Path) -> None:
-    """Version 0, which nobody publishes. No hard links: the files are the user's, who may write to them."""
-    base, adapters = lineage.trace(config.model.name)
-    settings = lineage.find(adapters[-1], lineage.CONFIG_FILE) if adapters else lineage.find(base, "config.json")
+    """Write version 0, which nobody publishes. No hard links: the files are the user's, who may write to them."""
+    source = ModelSource(config.model.name)
+    settings = source.find(ADAPTER_CONFIG) or source.find("config.json")
     if settings is None:
-        raise UserError(f"{config.model.name} is gone, and eval.keep_best needs a copy of it. Put it back.")
+        raise UserError(f"{source.name} is gone, and eval.keep_best needs a copy of it. Put it back.")
     folder.mkdir()
-    for path in (path for pattern in MODEL_FILES for path in settings.parent.glob(pattern)):
+    for path in export.model_files(settings.parent):
         shutil.copyfile(path, folder / path.name)
-    _add_files(folder, Version(), tokenizer_files(config))
+    add_files(folder, Version(), tokenizer_files(config))
+
+
+def load_version(engine: Any, run: RunDir, version: Version) -> bool:
+    """Give an engine a published version.
+
+    False if that was pruned or abandoned meanwhile. The engine may then hold anything, until a newer one is loaded.
+    """
+    if version.number == 0:  # the trainer has gone back to the start
+        engine.load_weights(None)
+        return True
+    folder = run.weights(version.number)
+    refresh(folder)  # a rank on this machine may have seen it half written
+    return _read_while_there(folder, version, retried(engine.load_weights))
+
+
+def _read_while_there(folder: Path, version: Version, read: Callable[[Path], object]) -> bool:
+    """Call `read`, and say whether the folder still holds `version`. A folder loses its name before any file."""
+    try:
+        read(folder)
+    except Exception:
+        if Version.read(folder) == version:
+            raise
+        return False
+    return Version.read(folder) == version
+
+
+# Checkpoints
+
+
+class _IndexUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if module.startswith("pathlib") and name == "PosixPath":  # where it was saved, which nothing uses
+            return PurePosixPath
+        if name not in INDEX_CLASSES.get(module, "").split():
+            raise pickle.UnpicklingError(f".metadata asks for {module}.{name}, which is no part of a checkpoint")
+        return super().find_class(module, name)
+
+
+class _SafeReader(dcp.FileSystemReader):
+    """torch's own reader would run whatever .metadata tells it to. The tensors it reads with `weights_only`."""
+
+    def read_metadata(self, *_: Any, **__: Any) -> dcp.Metadata:
+        with Path(self.path, ".metadata").open("rb") as file:
+            return _IndexUnpickler(file).load()
+
+
+@retried
+@torch.no_grad()
+def read_checkpoint(folder: Path, model: Any, way_out: str, optimizer: Any = None, group: Any = None) -> None:
+    """Copy a checkpoint into the trained parameters, one tensor at a time, and into an optimizer if one is given.
+
+    Tensors are stored by name, so any number of ranks can read them, sharded or not. `group` is those ranks'.
+    """
+    try:
+        reader = _SafeReader(folder)
+        index: Any = reader.read_metadata().state_dict_metadata
+        stored = [key.removeprefix("model.") for key in index if key.startswith("model.")]
+        names = state_dict.remap_text_only(model, stored)
+        state_dict.untie_if_both_stored(model, names.values())
+        trained = state_dict.trained_parameters(model)
+        parameters = {key: trained[name] for key, name in names.items() if name in trained}
+        tensors = {f"model.{key}": parameter.detach() for key, parameter in parameters.items()}
+        for key, entry in index.items():
+            # Make the optimizer's state from the stored shapes. Stepping it to create the state would count a step.
+            owner, _, field = key.removeprefix("optimizer.").rpartition(".")
+            if optimizer and key.startswith("optimizer.") and owner in parameters and hasattr(entry, "size"):
+                parameter = parameters[owner]
+                counter = torch.zeros((), dtype=entry.properties.dtype, device=parameter.device)
+                tensors[key] = optimizer.state[parameter][field] = (
+                    torch.zeros_like(parameter) if entry.size else counter
+                )
+        dcp.load(tensors, storage_reader=reader, process_group=group, no_dist=group is None)
+        missing = state_dict.lacking(model, names.values())
+        migrate.repair_checkpoint(folder, model, missing, optimizer.state if optimizer else {})
+        if missing:
+            raise ValueError(f"it lacks {min(missing)}")
+    except (Exception, dcp.CheckpointException) as error:
+        cause = first_failure(error)
+        if isinstance(cause, torch.OutOfMemoryError | torch.distributed.DistError):
+            raise cause from None
+        raise UserError(f"Cannot load {folder} ({brief(cause)}). {way_out}") from None
+
+
+def first_failure(error: BaseException) -> BaseException:
+    """torch wraps each rank's error in one that `except Exception` does not catch."""
+    return next(iter(error.failures.values()))[0] if isinstance(error, dcp.CheckpointException) else error
+
+
+# A step of a run, for eval.py --step and --export
+
+
+def check_fits_run(config: Config) -> Config:
+    """The settings to load the run's model by. Those of another model are refused."""
+    out = config.output_dir
+    record = history.read_record(out)
+    if record is None:
+        raise UserError(f"--step needs a run, and {out} has no config.json. Name the run with --output_dir.")
+    revision = record.stored.get("model_revision")
+    # With a revision to go by, the same weights may lie under another name by now.
+    changes = record.changes(config, SHAPING if revision else (*SHAPING, "model.name"))
+    wrong = [f"{key} is {new} and the run's is {old}" for key, (old, new) in changes.items()]
+    config = with_snapshots(config)
+    if revision and not wrong:
+        loading.load_model_config(config.model.name)  # which fetches what `revision` looks for
+        ours = loading.revision(config.model.name)
+        if ours != revision:
+            wrong = [
+                f"model.name is {config.model.name} at {ours} and the run's {record.config.model.name} at {revision}"
+            ]
+    if wrong:
+        raise UserError(f"These settings do not fit {out}: {'; '.join(wrong)}. Give the run's config and flags.")
+    return config
+
+
+def check_outside_run(output_dir: Path, path: Path, flag: str) -> None:
+    for name in RUNS_OWN.split():
+        if path.resolve().is_relative_to((output_dir / name).resolve()):
+            raise UserError(f"{flag} is {path}, and {output_dir / name} is the run's own. Name another place.")
+
+
+@dataclass(frozen=True)
+class SavedStep:
+    """The weights after some steps, wherever the run still has them. It may be in progress, and prune them."""
+
+    config: Config
+    version: Version
+    folder: Path | None = None  # None is the start
+    is_checkpoint: bool = False
+
+    @staticmethod
+    def find(config: Config, step: int) -> "SavedStep":
+        """Look in weights/, best_steps/, checkpoints/ and final/, in that order."""
+        out = config.output_dir
+        checkpoints = numbered(out / "checkpoints")
+        folders = [*numbered(out / "weights").values(), *sorted(out.glob("best_steps/step_*"))]
+        if step not in checkpoints:
+            folders.append(out / "final")
+        found = {0: SavedStep(config, Version())}
+        for folder in folders:
+            version = Version.read(folder)
+            if version and (folder / ADAPTER_CONFIG).exists() == bool(config.lora.rank):  # not if it has been merged
+                found.setdefault(version.number, SavedStep(config, version, folder))
+        if step in found:
+            return found[step]
+        if step in checkpoints:
+            return SavedStep(config, Progress.read(checkpoints[step]).version, checkpoints[step], is_checkpoint=True)
+        raise UserError(
+            f"{out} has no weights after {step} steps. It keeps: {', '.join(map(str, sorted(found | checkpoints)))}. "
+            "To keep more, set weights.keep_every or checkpoint.keep_every."
+        )
+
+    def load_into(self, engine: Any) -> None:
+        """Give an engine that holds the start these weights, just as the run's sampler held them."""
+        if not self.is_checkpoint:
+            self._read(engine.load_weights)
+        elif engine.model is not None:
+            self._read_checkpoint(engine.model)
+        else:  # vLLM takes only folders
+            with tempfile.TemporaryDirectory(prefix="flatgrpo-step-") as temporary:
+                self._write_as_published(Path(temporary, "weights"))
+                engine.load_weights(Path(temporary, "weights"))
+
+    def export(self, target: Path) -> None:
+        """Write a model folder with its tokenizer. Adapters are merged into their base unless `lora.merge` is off."""
+        check_outside_run(self.config.output_dir, target, "--export")
+        if target.exists() and (not target.is_dir() or any(target.iterdir())):
+            raise UserError(f"--export is {target}, which is already there. Name a new folder.")
+        with atomic(target.resolve()) as temporary:
+            self._write_as_published(temporary)
+            if self.config.lora.merge and (temporary / ADAPTER_CONFIG).exists():
+                export.merge_adapters(temporary)
+
+    def _write_as_published(self, target: Path) -> None:
+        """Make `target` what weights/step_N is or was."""
+        config, name = self.config, self.config.model.name
+        if self.folder is None:
+            copy_start(config, target)
+        elif self.is_checkpoint:
+            # As the trainer holds it: what is saved of adapters depends on their base, and buffers stay in float32.
+            dtype = self._published_dtype()
+            model = loading.load_weights(name, dtype if config.lora.rank else torch.float32, config.model.quantize)
+            if config.lora.rank:
+                lora.add(model, config, dtype)
+            for parameter in state_dict.trained_parameters(model).values():
+                parameter.data = parameter.data.to(dtype)
+            self._read_checkpoint(model)
+            export.export(model, target)
+            add_files(target, self.version, tokenizer_files(config))
+        else:
+            self._read(lambda folder: shutil.copytree(folder, target, ignore=shutil.ignore_patterns("best.json")))
+            if config.lora.rank:  # the adapters say where their base was, and another model may lie there now
+                is_stacked = (target / state_dict.OWN_ADAPTERS).exists()
+                base = portable(ModelSource(name).base().name if is_stacked else name)
+                write_json(
+                    target / ADAPTER_CONFIG, read_json(target / ADAPTER_CONFIG) | {"base_model_name_or_path": base}
+                )
+
+    def _read(self, read: Callable[[Path], object]) -> None:
+        if self.folder and not _read_while_there(self.folder, self.version, read):
+            raise UserError(f"The run removed {self.folder} while it was read. Choose a step that it keeps for longer.")
+
+    def _read_checkpoint(self, model: Any) -> None:
+        """Rounded as the trainer publishes it."""
+        assert self.folder
+        read_checkpoint(self.folder, model, "Choose another step.")
+        dtype = self._published_dtype()
+        for parameter in state_dict.trained_parameters(model).values():
+            parameter.data.copy_(parameter.data.to(dtype))
+
+    def _published_dtype(self) -> torch.dtype:
+        stored = read_json(self.config.output_dir / "config.json")
+        return torch.bfloat16 if stored.get("compute_dtype") == str(torch.bfloat16) else torch.float32
+
+
+# Snapshots. Another run may prune its weights/ and best/ at any time, so a run that starts from one copies it to base/.
+
+
+@retried
+def snapshot_bases(config: Config) -> None:
+    """Copy the policy's start and the teacher, if they are such models and that is still to do."""
+    for name in filter(None, [config.model.name, config.loss.teacher]):
+        source = Path(os.path.realpath(name))  # weights/latest may move on meanwhile
+        version = Version.read(source) if source.parent.name in ("weights", "best_steps") else None
+        if version is None:
+            continue
+        snapshot = _snapshot_folder(config.output_dir, name)
+        with RunDir(config).lock("base", f"waiting for {snapshot}"):
+            if not snapshot.exists():
+                with atomic(snapshot) as temporary:
+                    files = sorted(os.listdir(source))
+                    shutil.copytree(source, temporary, copy_function=link_or_copy)
+                    if sorted(os.listdir(temporary)) != files or Version.read(source) != version:
+                        raise UserError(f"{name} was pruned while it was copied. Name a version that is still there.")
+            elif Version.read(snapshot) != version:
+                log(f"{name} holds other weights now. This run goes on with those that it began with, in {snapshot}.")
+
+
+def with_snapshots(config: Config) -> Config:
+    """The settings to load models by: with the run's copies in place of the names that were given."""
+
+    def resolve(name: str) -> str:
+        snapshot = _snapshot_folder(config.output_dir, name)
+        return str(snapshot) if snapshot.is_dir() else name
+
+    resolved = migrate.as_begun(config)
+    model = config.model.model_copy(update={"name": resolve(config.model.name)})
+    loss = config.loss.model_copy(update={"teacher": resolve(config.loss.teacher)})
+    return resolved.model_copy(update={"model": model, "loss": loss})
+
+
+def _snapshot_folder(output_dir: Path, name: str) -> Path:
+    return output_dir / "base" / f"{Path(name).name}-{zlib.crc32(os.fsencode(name)):08x}"
+
+
+# TRANSITION
+
+
+class InPlace:
+    def __init__(self, model: Any, config: Config) -> None:
+        self.model, self.name = model, config.model.name
+
+    def load_weights(self, folder: Path | None) -> None:
+        loading.load_in_place(self.model, folder) if folder else loading.reset_in_place(self.model, self.name)
+
+
+def load(model: Any, version: Any, config: Config) -> bool:
+    return load_version(InPlace(model, config), RunDir(config), Version(**asdict(version)))
 
 
 def write_merged(adapters: Path, folder: Path, config: Config) -> None:
-    """A version's adapters as a whole model in float32, like final/."""
-    model = models.load_weights(str(adapters), torch.float32)
-    values: Values = {parameter: parameter.detach() for parameter in model.parameters()}
-    write(model, values, folder, versions.read(adapters) or Version(), tokenizer_files(config))
-    leftovers.restore(model, values, lineage.trace(config.model.name)[0], folder)
-
-
-def load(model: PreTrainedModel, version: Version, config: Config) -> bool:
-    """Copy a published version into `model`. False if it was pruned or abandoned meanwhile: the model may then hold
-    anything, until a newer version is loaded.
-    """
-    folder = versions.folder(config.output_dir, version.number)
-    if version.number == 0:  # the trainer has gone back to the start
-        if config.lora.rank:
-            for parameter in lora.trained(model):
-                parameter.data.zero_()
-        else:
-            model.load_state_dict(models.load_weights(config.model.name, model.dtype).state_dict())
-        return True
-    try:
-        if config.lora.rank:
-            lora.load(model, folder)
-        else:
-            # `from_pretrained` maps the file into memory, and knows how stored names map to this version's modules.
-            options = {"use_safetensors": True, "local_files_only": True, "trust_remote_code": False}
-            stored = AutoConfig.from_pretrained(folder, local_files_only=True, trust_remote_code=False)
-            source = models.auto_class(stored).from_pretrained(folder, dtype=model.dtype, **options)
-            if not embeddings.tied(source):
-                embeddings.untie(model)  # the trainer's two matrices may have been equal in our type at the start
-            with textual.fitting(model, state := source.state_dict()) as fitted:
-                fitted.load_state_dict(state)
-    except Exception:
-        if versions.read(folder) == version:
-            raise
-        return False
-    return versions.read(folder) == version
+    export.merge_adapters(shutil.copytree(adapters, folder))

@@ -1,120 +1,249 @@
-"""Save and load the trained weights and the optimizer with torch distributed checkpoint.
+"""All that the trainer saves: weights/step_N for the samplers, checkpoints for a resume, and final/.
 
-Tensors are stored by parameter name, so any number of ranks can load them, sharded or not. The index of a checkpoint,
-.metadata, is a pickle of torch's: resume only from folders that you trust.
+A thread writes while the loop goes on with the next step. It needs no copy: the weights and the optimizer's state stay
+as they are until the next update, and the loop calls `wait` just before that. Writes happen in the order in which they
+were asked for, and after one has failed there is no other.
+
+Sharded ranks work in rounds: each is sent the slices of one layer, and writes that layer's file. So no rank gathers
+more than one file's worth. The slices travel from CPU to CPU over Gloo, which leaves NCCL to the pass that is running.
+The ranks may be on machines that see each other's files late, so they learn of those only by message.
 """
 
-import warnings
-from dataclasses import asdict
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from torch import nn
-from torch.distributed.checkpoint.metadata import TensorStorageMetadata
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor, Shard
 from torch.optim import Optimizer
 
-from flatgrpo import nfs
 from flatgrpo.config import Config
-from flatgrpo.errors import UserError, brief
-from flatgrpo.files import flush, step_name, write_json, writing
-from flatgrpo.model import rwkv, textual
-from flatgrpo.runs import resume, storage
-from flatgrpo.runs.resume import Progress
-from flatgrpo.trainer import distributed as ranks, together
+from flatgrpo.errors import log
+from flatgrpo.files import Metrics, atomic, flush, refresh, shows, step_name, timed, writing
+from flatgrpo.model.export import AdapterStack, Exporter, Tensors, merge_adapters
+from flatgrpo.model.source import ModelSource
+from flatgrpo.model.state_dict import trained_parameters
+from flatgrpo.runs import migrate, weights
+from flatgrpo.runs.resume import PROGRESS_FILE, Progress
+from flatgrpo.runs.run_dir import RunDir, Version
 from flatgrpo.trainer.distributed import World
 
-Named = dict[str, nn.Parameter]
-warnings.filterwarnings("ignore", message="torch.distributed is disabled")  # one process is no mistake
+MEETING_SECONDS = 60  # that a rank with an error waits for the others
+CAST_AT_ONCE = 2**24  # entries, which bounds what a copy takes of a GPU's memory
 
 
-def save(model: nn.Module, optimizer: Optimizer, progress: Progress, config: Config, world: World) -> None:
-    """Write checkpoints/step_N, unless it is there."""
-    if ranks.from_zero(world, lambda: resume.checkpointed_step(config.output_dir)) != progress.step:
-        write(trained(model), optimizer, progress, config, world)
+class WeightWriter:
+    """Every rank makes one, and calls its methods at the same points. They write what `progress` then says."""
 
+    def __init__(
+        self, model: Any, optimizer: Optimizer, progress: Progress, dtype: torch.dtype, config: Config, world: World
+    ) -> None:
+        self.model, self.optimizer, self.progress, self.config = model, optimizer, progress, config
+        self.run = RunDir(config)
+        self.world = world.with_new_group()  # the loop goes on using its own
+        self.tokenizer_files = weights.tokenizer_files(config) if world.rank == 0 else {}
+        # The thread must not look into the model: a pass swaps its parameters, and LoRA's reference freezes them.
+        # Nor may it load one, which changes torch's defaults for all threads. So all that is done here.
+        self.exporter = Exporter(model, dtype, AdapterStack.under(model) if world.rank == 0 else None)
+        self.trained = trained_parameters(model)
+        self.stream = torch.cuda.Stream(world.device) if world.device.type == "cuda" else None
+        self.thread = ThreadPoolExecutor(1, "weight-writer")
+        self.last_write: Future[None] | None = None
+        self.times: Metrics = {}
 
-def write(parameters: Named, optimizer: Optimizer, progress: Progress, config: Config, world: World) -> None:
-    """Write checkpoints/step_N. Only then delete what it replaces."""
-    root = config.output_dir / "checkpoints"
-    folder = root / step_name(progress.step)
-
-    def describe() -> None:
-        flush(config.output_dir / "metrics.jsonl")
-        rwkv.mark(temporary, parameters)
-        write_json(temporary / resume.PROGRESS_FILE, {"format_version": resume.FORMAT_VERSION} | asdict(progress))
-
-    def prune() -> None:
-        oldest = list(storage.numbered(root))[-config.checkpoint.keep_last :][0]
-        storage.prune(root, oldest, config.checkpoint.keep_every)
-        storage.discard([*config.output_dir.glob(".abandoned.old"), *config.output_dir.glob("abandoned")])
-
-    with together.atomic(world, folder) as temporary:
-        with writing(folder):
-            # Copying ahead from a GPU would pin every copy, at its size rounded up, and torch never gives that back.
-            writer = dcp.FileSystemWriter(temporary, per_thread_copy_ahead=0)
-            _move(dcp.save, parameters, optimizer, world, storage_writer=writer)
-        together.zero(world, folder, describe)
-    together.zero(world, root, prune)
-
-
-def load(model: Any, optimizer: Optimizer, progress: Progress, config: Config, world: World) -> None:
-    folder = config.output_dir / "checkpoints" / step_name(progress.step)
-    nfs.refresh(config.output_dir, folder.parent, folder)
-    if world.rank:  # rank zero has seen it
-        nfs.shows((folder / resume.PROGRESS_FILE).exists, folder.parent, folder)
-    try:
-        # Make the optimizer's state from the stored shapes. Stepping it to create the state would count a step.
-        index = nfs.retried(dcp.FileSystemReader(folder).read_metadata)().state_dict_metadata
-        names = _stored_names(model, index)
-        parameters = {name: parameter for parameter, name in names.items()}
-        for key, stored in index.items():
-            name, _, entry = key.removeprefix("optimizer.").rpartition(".")
-            if key.startswith("optimizer.") and isinstance(stored, TensorStorageMetadata) and name in parameters:
-                parameter = parameters[name]
-                alone = torch.zeros((), dtype=stored.properties.dtype, device=parameter.device)  # a counter
-                optimizer.state[parameter][entry] = torch.zeros_like(parameter) if stored.size else alone
-        # Release 34b1397 kept the output layer tied under adapters that change it, and so did not store it.
-        output = model.get_output_embeddings().weight
-        was_tied = output if output in names and f"model.{names[output]}" not in index else None
-        wanted = {name: parameter for name, parameter in parameters.items() if parameter is not was_tied}
-        nfs.retried(_move)(dcp.load, wanted, optimizer, world, storage_reader=dcp.FileSystemReader(folder))
-        if was_tied is not None:
-            embedding = model.get_input_embeddings().weight
-            was_tied.detach().copy_(embedding.detach())
-            optimizer.state[was_tied] = {entry: value.clone() for entry, value in optimizer.state[embedding].items()}
-        for parameter, divisor in rwkv.divisors(model, folder).items():
-            parameter.detach().mul_(divisor)
-            for entry, power in {"exp_avg": 1, "exp_avg_sq": 2}.items() if optimizer.state.get(parameter) else ():
-                optimizer.state[parameter][entry].div_(divisor**power)
-    except (torch.OutOfMemoryError, torch.distributed.DistError):
-        raise
-    except Exception as error:
+    def restore(self) -> None:
+        """Load the checkpoint of `progress` into the model and the optimizer."""
+        folder = self.run.path / "checkpoints" / step_name(self.progress.step)
+        refresh(self.run.path, folder.parent, folder)
+        shows((folder / PROGRESS_FILE).exists, folder.parent, folder)  # rank 0 has seen it, maybe on another machine
         way_out = "If its files are damaged, move it away to use the one before."
-        raise UserError(f"Cannot load {folder} ({brief(error)}). {way_out}") from None
+        weights.read_checkpoint(folder, self.model, way_out, self.optimizer, self.world.group)
+
+    def publish(self, now: bool = False) -> Metrics:
+        """Write weights/step_N. Returns how long the thread has worked since the last call."""
+        self.wait()
+        times = {"time_write": self.times.pop("time_write", 0.0)}
+        if now or self.config.infer.max_staleness == 0:  # the samplers can do nothing without them
+            self._write_version(self.progress.version)
+        else:
+            self._start(partial(self._write_version, self.progress.version))
+        return times
+
+    def start_checkpoint(self) -> None:
+        self._start(partial(self._write_checkpoint, replace(self.progress)))
+
+    def checkpoint(self) -> None:
+        """Return once this step has a checkpoint, and all else is written."""
+        self.wait()
+        if self.world.on_rank_zero(self.run.checkpointed_step) != self.progress.step:
+            self._write_checkpoint(self.progress)
+
+    def write_final(self) -> None:
+        """Write final/, in float32. Adapters are merged into their base unless `lora.merge` is off."""
+        original = ModelSource(self.config.model.name).base()
+        exporter = Exporter(self.model, torch.float32, self.exporter.stack, original)
+        merge = bool(self.config.lora.rank) and self.config.lora.merge
+        self._write_model(exporter, self.run.path / "final", self.progress.version, durable=True, merge=merge)
+
+    def wait(self) -> None:
+        """Until the thread is idle. If a write has failed, on whichever rank, this raises its error."""
+        if self.last_write:
+            self.last_write.result()
+
+    def has_failed(self) -> bool:
+        return bool(self.last_write and self.last_write.done() and self.last_write.exception())
+
+    def save_after_error(self, checkpoint: bool) -> None:
+        """Finish what has been started. With `checkpoint`, the weights are as a step left them, and are saved.
+
+        That takes all ranks, so there is no checkpoint after an error that only some of them meet.
+        """
+        try:
+            self.wait()
+            if checkpoint and self.world.barrier(MEETING_SECONDS):
+                self.checkpoint()
+        except Exception as error:
+            log(f"trainer: could not save a checkpoint before stopping. {error}")
+
+    def _start(self, write: Callable[[], None]) -> None:
+        def work(before: Future[None] | None) -> None:
+            if before:
+                before.result()  # raises if that one has failed
+            if self.stream is not None:  # both settings are this thread's own
+                torch.cuda.set_device(self.stream.device)
+                torch.cuda.set_stream(self.stream)
+            with timed(self.times, "time_write"):
+                write()
+
+        if self.stream is not None:  # its copies come after the update, but do not queue behind the next passes
+            self.stream.wait_stream(torch.cuda.current_stream())
+        self.last_write = self.thread.submit(work, self.last_write)
+
+    def _write_version(self, version: Version) -> None:
+        # Flushing to disk is slow, and a resume publishes again. So only versions that are kept for good are flushed.
+        every = self.config.weights.keep_every
+        durable = every > 0 and version.number % every == 0
+        path = self.run.weights(version.number)
+        self._write_model(self.exporter, path, version, durable)
+        self.world.on_rank_zero(writing(path)(partial(self.run.announce, version.number)))
+
+    def _write_model(
+        self, exporter: Exporter, path: Path, version: Version, durable: bool, merge: bool = False
+    ) -> None:
+        @writing(path)
+        def write_own_file(file: str | None, values: Tensors) -> dict[str, dict[str, int]]:
+            if file is None:
+                return {}
+            sizes = exporter.write(folder, file, values)
+            if durable:
+                flush(folder / file)
+            return {file: sizes}
+
+        @writing(path)
+        def complete() -> None:
+            exporter.finish(folder, written)
+            if merge:
+                merge_adapters(folder)
+            weights.add_files(folder, version, self.tokenizer_files)
+
+        world, files = self.world, list(exporter.files)
+        written: dict[str, dict[str, int]] = {}
+        with self._shared_folder(path, durable) as folder:
+            for start in range(0, len(files), world.size):
+                file_of = dict(enumerate(files[start : start + world.size]))  # by rank, in this round
+                values = self._gather([exporter.files[file] for file in file_of.values()], exporter.dtype)
+                for of_rank in world.on_each_rank(partial(write_own_file, file_of.get(world.rank), values)):
+                    written |= of_rank
+                del values
+            world.on_rank_zero(complete)
+
+    @torch.no_grad()
+    def _gather(self, parts: list[Tensors], dtype: torch.dtype) -> Tensors:
+        """Rank r gets the whole values of `parts[r]`, on the CPU. Parameters are cast to `dtype`, but no buffer."""
+        world, whole = self.world, {}
+        transfers: list[Any] = []
+        for owner, part in enumerate(parts):
+            for tag, (name, tensor) in enumerate(part.items()):
+                if not isinstance(tensor, DTensor):
+                    if owner == world.rank:
+                        whole[name] = _to_cpu(tensor, dtype if isinstance(tensor, nn.Parameter) else tensor.dtype)
+                    continue
+                assert tensor.placements == (Shard(0),), "the slices must be `chunk`s of rows, as FSDP2 cuts them"
+                own = _to_cpu(tensor.to_local(), dtype)
+                if owner == world.rank:
+                    whole[name] = torch.empty(tensor.shape, dtype=dtype)
+                    for rank, rows in enumerate(whole[name].chunk(world.size)):  # the last ranks may have none
+                        if rank == owner:
+                            rows.copy_(own)
+                        elif rows.numel():
+                            transfers.append(dist.irecv(rows, rank, world.group, tag))
+                elif own.numel():
+                    transfers.append(dist.isend(own, owner, world.group, tag))
+        for transfer in transfers:
+            transfer.wait()
+        return whole
+
+    @torch.no_grad()
+    def _write_checkpoint(self, progress: Progress) -> None:
+        """Write checkpoints/step_N with torch distributed checkpoint. Only then delete what it replaces."""
+        path = self.run.path / "checkpoints" / step_name(progress.step)
+
+        @writing(path)
+        def complete() -> None:
+            flush(self.run.path / "metrics.jsonl")
+            if self.model.config.model_type == "rwkv":
+                (folder / migrate.UNDIVIDED).touch()
+            progress.write(folder)
+
+        state = self.optimizer.state
+        tensors = {
+            "model": dict(self.trained),
+            "optimizer": {name: state[parameter] for name, parameter in self.trained.items() if state.get(parameter)},
+        }
+        with self._shared_folder(path) as folder:
+            with writing(path):
+                # Copying ahead from a GPU would pin every copy, at its size rounded up, and torch never frees that.
+                writer = dcp.FileSystemWriter(folder, per_thread_copy_ahead=0)
+                try:
+                    dcp.save(tensors, storage_writer=writer, process_group=self.world.group)
+                except dcp.CheckpointException as error:
+                    raise weights.first_failure(error) from None
+            self.world.on_rank_zero(complete)
+        self.world.on_rank_zero(writing(path.parent)(self.run.prune_checkpoints))
+
+    @contextmanager
+    def _shared_folder(self, path: Path, durable: bool = True) -> Iterator[Path]:
+        """Yield a new hidden folder to all ranks, which rank 0 renames to `path` on success."""
+
+        @writing(path)
+        def make() -> None:
+            refresh(path.parent.parent, path.parent)
+            with suppress(FileExistsError):
+                folder.mkdir()
+
+        with ExitStack() as stack:
+            folder = self.world.on_rank_zero(lambda: stack.enter_context(atomic(path, durable)))
+            self.world.on_each_rank(make)
+            yield folder
+            self.world.on_rank_zero(stack.close)
 
 
-def _stored_names(model: Any, index: dict[str, Any]) -> dict[nn.Parameter, str]:
-    """Each trained parameter's name in a checkpoint.
-
-    One of release 34b1397 may have the names of the language model alone, or hold a vision tower that is now frozen.
-    """
-    stored = [key.removeprefix("model.") for key in index if key.startswith("model.")]
-    old = {new: name for name, new in textual.whole_names(model, stored).items()}
-    return {parameter: old.get(name, name) for name, parameter in trained(model).items()}
-
-
-def trained(model: nn.Module) -> Named:
-    return {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+def _to_cpu(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """No copy, if it is there already in that type."""
+    if tensor.is_cpu:
+        return tensor.detach().to(dtype).contiguous()
+    copy = torch.empty(tensor.shape, dtype=dtype)
+    for target, source in zip(copy.view(-1).split(CAST_AT_ONCE), tensor.reshape(-1).split(CAST_AT_ONCE), strict=True):
+        target.copy_(source.to(dtype))
+    return copy
 
 
-@torch.no_grad()
-def _move(save_or_load: Any, parameters: Named, optimizer: Optimizer, world: World, **files: Any) -> None:
-    tensors = {
-        "model": dict(parameters),
-        "optimizer": {name: state for name, p in parameters.items() if (state := optimizer.state.get(p))},
-    }
-    try:
-        save_or_load(tensors, **files, process_group=world.control)
-    except dcp.CheckpointException as error:  # it wraps each rank's error, and `except Exception` does not catch it
-        raise next(iter(error.failures.values()))[0] from None
+def load(model: Any, optimizer: Optimizer, progress: Progress, config: Config, world: World) -> None:  # TRANSITION
+    WeightWriter(model, optimizer, progress, torch.float32, config, world).restore()

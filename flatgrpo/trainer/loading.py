@@ -5,54 +5,64 @@ from transformers import PreTrainedModel
 
 from flatgrpo.config import Config
 from flatgrpo.errors import UserError, log
-from flatgrpo.model import attention, loading as models, lora, stacking, vision
-from flatgrpo.trainer import balance, sharding
+from flatgrpo.model import attention, loading, lora, vision
+from flatgrpo.model.source import ModelSource
+from flatgrpo.trainer import balance
 from flatgrpo.trainer.distributed import World
 from flatgrpo.trainer.forward_backward import Policy
+from flatgrpo.trainer.sharding import MetaModel
 
 
 def load_policies(config: Config, dtype: torch.dtype, world: World) -> tuple[Policy, Policy | None, Policy | None]:
-    """The policy, the reference and the teacher. What is trained is float32, and a frozen model the compute type."""
+    """The policy, the reference and the teacher. What is trained is float32, and what is frozen the compute `dtype`."""
     shard = config.train.shard and world.size > 1
     if shard and config.model.quantize:  # torchrun may have started more ranks than train.ranks says
         raise UserError("Quantised weights cannot be sharded. Set train.shard to false, or remove model.quantize.")
 
-    def load(name: str, learns: bool, quantize: str = config.model.quantize) -> Policy:
-        master = learns and (shard or not config.lora.rank)  # FSDP2 wants one type in a layer
-        held = torch.float32 if master else dtype
+    def load(name: str, learns: bool = False, quantize: str = config.model.quantize) -> Policy:
+        in_float32 = learns and (shard or not config.lora.rank)  # FSDP2 wants one type in a layer, adapters included
+        held = torch.float32 if in_float32 else dtype
         if shard:
-            model, absent = sharding.open_model(name, held, config.model.processor_kwargs, world)
+            meta = MetaModel(name, held, config.model.processor_kwargs, world)
+            model = meta.model
         else:
-            model = models.load_model(name, held, world.device, quantize)
+            model = loading.load_model(name, held, world.device, quantize)
             vision.use_processor(model, name, config.model.processor_kwargs)
         policy = Policy(model, dtype).requires_grad_(learns)
         if learns:
-            choose_trained(policy.model, config, world)
-        if learns and config.loss.balance_coef:
-            balance.top_k(policy.model)  # refuses a model with no routers
+            choose_trained(model, config, world)
         if config.compaction.window_size:
-            attention.require_fast_path(policy.model, "compaction.window_size is set")
+            attention.require_fast_path(model, "compaction.window_size is set")
         if shard:
-            sharding.shard(policy, world, absent)
+            meta.shard(policy)
         return policy
 
-    policy, reference = load(config.model.name, learns=True), None
+    policy, reference, teacher = load(config.model.name, learns=True), None, None
+    if config.loss.balance_coef:
+        balance.top_k(policy.model)  # refuses a model with no routers
     if config.loss.kl_coef and config.lora.rank and not shard:  # a sharded layer can have only one root
         reference = Policy(policy.model, dtype, adapters_off=True)
     elif config.loss.kl_coef:
-        reference = load(config.model.name, learns=False)
-    return policy, reference, load(config.loss.teacher, learns=False, quantize="") if config.loss.teacher else None
+        reference = load(config.model.name)
+    if config.loss.teacher:
+        teacher = load(config.loss.teacher, quantize="")
+    return policy, reference, teacher
 
 
 def choose_trained(model: PreTrainedModel, config: Config, world: World) -> None:
     """Freeze the vision tower unless it is to be trained. With LoRA, freeze all and add the adapters."""
-    tower = vision.tower_parameters(model)
+    name, tower = config.model.name, vision.tower_parameters(model)
     if config.train.vision and not tower:
-        raise UserError(f'train.vision is set, but "{config.model.name}" has no vision tower. Set it to false.')
+        raise UserError(f'train.vision is set, but "{name}" has no vision tower. Set it to false.')
     for parameter in tower:
         parameter.requires_grad_(config.train.vision)
-    if config.lora.rank:
-        lora.add(model, config, torch.float32)
-        stacking.check(model)
-        if world.rank == 0 and (note := lora.note_on_experts(model)):
-            log(f"trainer: {note}")
+    if not config.lora.rank:
+        return
+    lora.add(model, config, torch.float32)
+    if model.peft_config["default"].target_parameters and len(ModelSource(name).chain()) > 1:  # type: ignore
+        raise UserError(
+            f"{name} holds adapters, and new ones on fused experts cannot be stacked on those. "
+            "Set model.name to a merged model, or take the experts out of lora.targets."
+        )
+    if world.rank == 0 and (note := lora.note_on_experts(model)):
+        log(f"trainer: {note}")

@@ -1,70 +1,167 @@
-"""FSDP2: each rank keeps a slice of every weight, gradient and optimizer state, and gathers one layer at a time."""
+"""FSDP2: each rank keeps a slice of every weight, gradient and optimizer state, and gathers one layer at a time.
+
+No rank ever builds the whole model. transformers loads it on the meta device, which checks names and shapes and reads
+no weight. Each parameter then becomes a placeholder: the right shape, type and device over a single NaN. peft can add
+adapters to that as to any model. Once the model is sharded, each rank reads its own rows from the files.
+"""
 
 import ctypes
 import math
 import platform
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
 from flatgrpo.errors import log
-from flatgrpo.model import attention, loading as models, meta_init as stored, probe, vision
-from flatgrpo.model.meta_init import Absent
-from flatgrpo.trainer import distributed as ranks
+from flatgrpo.model import attention, loading, probe, vision
+from flatgrpo.model.source import ModelSource
+from flatgrpo.model.state_dict import ALL_ROWS, WeightFiles, is_tied, take_rows, untie
 from flatgrpo.trainer.distributed import World
 from flatgrpo.trainer.forward_backward import Policy
 
 M_MMAP_THRESHOLD = -3  # of glibc's malloc.h
+Readers = dict[Tensor, Callable[[slice, torch.device], Tensor]]  # for each tensor, how to get some rows onto a device
 
 
-def open_model(
-    name: str, dtype: torch.dtype, processor_kwargs: dict[str, Any], world: World
-) -> tuple[PreTrainedModel, Absent]:
-    """`models.load_model` with placeholders for weights, which `shard` fills. Rank zero runs the probe for all."""
-    if world.device.type == "cpu" and platform.libc_ver()[0] == "glibc":
-        # Or glibc would keep most of the layers that a pass has gathered and freed, and sharding would save little.
-        ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 2**20)
-    model, absent, obstacle = stored.open_model(name, dtype, world.device)
-    if obstacle and world.rank == 0:
-        log(f"trainer: every rank has loaded all of {name} into CPU memory before it takes its slice: {obstacle}.")
-    models.prepare(model)
-    probe.take_over(model)
-    vision.use_processor(model, name, processor_kwargs)
+class MetaModel:
+    """What `loading.load_model` gives, with placeholders for weights until `shard` fills them."""
 
-    def run_probe() -> probe.Verdict:
-        with stored.layer_by_layer(model, absent, _layers(model), [mixer.module for mixer in probe.run_alone(model)]):
-            return probe.verdict(model, name)
+    def __init__(self, name: str, dtype: torch.dtype, processor_kwargs: dict[str, Any], world: World) -> None:
+        if world.device.type == "cpu" and platform.libc_ver()[0] == "glibc":
+            # Or glibc would keep most of the layers that a pass has gathered and freed, and sharding would save little.
+            ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 2**20)
+        nan = torch.tensor(torch.nan, device=world.device)
+        self.world, self.device = world, nan.device  # `to("cpu:0")` would copy what is on "cpu"
+        try:
+            model, readers = self._open_files(name, dtype)
+        except NotImplementedError as obstacle:
+            if world.rank == 0:
+                log(f"trainer: every rank loads all of {name} into CPU memory before it takes its slice: {obstacle}.")
+            model = loading.load_weights(name, dtype)
+            readers = {parameter: partial(take_rows, parameter.detach()) for parameter in model.parameters()}
+        placeholders = {old: nn.Parameter(nan.to(old.dtype).expand(old.shape), False) for old in model.parameters()}
+        _replace(model.modules(), placeholders)
+        self.readers: Readers = {new: readers[old] for old, new in placeholders.items()}
+        self.model = model.to(self.device)  # type: ignore[arg-type]  # which moves the buffers
 
-    probe.adopt(model, ranks.from_zero(world, run_probe))
-    return model, absent
+        language = attention.language_model(model)
+        layer_classes = {*(model._no_split_modules or ()), *(language._no_split_modules or ())}
+        self.layers = [module for module in language.modules() if type(module).__name__ in layer_classes]
+        loading.prepare(model)
+        probe.take_over(model)
+        vision.use_processor(model, name, processor_kwargs)
+        probe.adopt(model, world.on_rank_zero(partial(self._probe, name)))
+
+    def _open_files(self, name: str, dtype: torch.dtype) -> tuple[PreTrainedModel, Readers]:
+        """A model with real buffers and with parameters on the meta device, and how to read each of those."""
+        source, *adapters = ModelSource(name).chain()
+        if adapters:
+            raise NotImplementedError("it holds adapters, which have to be merged")
+        config = loading.load_model_config(name)
+        for key in ("quantization_config", "transformers_weights"):
+            if getattr(config, key, None) or getattr(config.get_text_config(), key, None):
+                raise NotImplementedError(f"its config has {key}")
+        model = loading.load_base(source, dtype, device_map="meta", use_kernels=False)  # the hub has none for meta
+        files, state = WeightFiles(source, model), model.state_dict(keep_vars=True)
+        readers: Readers = {state[key]: partial(files.read, key) for key in files.names}  # of tied names, one is stored
+        for key, parameter in model.named_parameters():
+            if parameter not in readers:
+                raise NotImplementedError(f"its files lack {key}")
+
+        for key, other in list(model.all_tied_weights_keys.items()):
+            if state[key] is not state[other]:  # both are stored, so their values decide
+                blocks = (slice(start, start + 1024) for start in range(0, len(state[key]), 1024))
+                if all(files.read(key, rows).equal(files.read(other, rows)) for rows in blocks):
+                    _replace(model.modules(), {state[key]: state[other]})
+                else:
+                    del model.all_tied_weights_keys[key]
+        if not is_tied(model):
+            untie(model)
+
+        empty = loading.empty_model(config, dtype)  # for the buffers that no file has
+        for key, buffer in list(model.named_buffers(remove_duplicate=False)):
+            path, _, leaf = key.rpartition(".")
+            value = readers[buffer](ALL_ROWS, self.device).clone() if buffer in readers else empty.get_buffer(key)
+            setattr(model.get_submodule(path), leaf, value)
+        return model, readers
+
+    def _probe(self, name: str) -> probe.Verdict:
+        """Run the probe with no more weights than a sharded pass holds: each layer reads its own for each call."""
+
+        def run(layer: nn.Module, *arguments: Any, **kwargs: Any) -> Any:
+            with self._loaded(list(layer.modules())):
+                return forwards[layer](*arguments, **kwargs)
+
+        def forward(layer: nn.Module, *arguments: Any, **kwargs: Any) -> Any:
+            return checkpoint(partial(run, layer, **kwargs), *arguments, use_reentrant=False)  # and again in backward
+
+        forwards = {layer: layer.forward for layer in self.layers}
+        # What lies outside the layers is there throughout, and so are the recurrent layers that the probe calls itself.
+        throughout = set(self.model.modules()) - {module for layer in self.layers for module in layer.modules()}
+        for mixer in probe.run_alone(self.model):
+            throughout.update(mixer.module.modules())
+        for layer in self.layers:
+            layer.forward = partial(forward, layer)
+        with self._loaded(list(throughout)):
+            verdict = probe.verdict(self.model, name)
+        for layer in self.layers:
+            layer.forward = forwards[layer]
+        return verdict
+
+    @contextmanager
+    def _loaded(self, modules: list[nn.Module]) -> Iterator[None]:
+        """Inside, these modules have their own weights in place of the placeholders."""
+        needed = {
+            parameter for module in modules for parameter in module.parameters(recurse=False)
+        } & self.readers.keys()
+        whole = {
+            placeholder: nn.Parameter(self.readers[placeholder](ALL_ROWS, self.device), False) for placeholder in needed
+        }
+        _replace(modules, whole)
+        try:
+            yield
+        finally:
+            _replace(modules, {parameter: placeholder for placeholder, parameter in whole.items()})
+
+    def shard(self, policy: Policy) -> None:
+        """Shard the policy around this model, a layer at a time, and read this rank's rows."""
+        world = self.world
+        mesh = init_device_mesh(world.device.type, (world.size,))
+        precision = MixedPrecisionPolicy(policy.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+        # FSDP2 replaces the parameters, so from here on they go by name. New adapters have their values already.
+        by_name = {
+            name: self.readers[parameter] for name, parameter in policy.named_parameters() if parameter in self.readers
+        }
+        # The root keeps the embeddings and the output layer, which may be one tensor, and a vision tower, which each
+        # rank runs as often as it has images.
+        for module in [*reversed(self.layers), policy]:
+            for parameter in module.parameters():
+                if self.readers.pop(
+                    parameter, None
+                ):  # FSDP2 wants a contiguous tensor. It copies a slice and drops it.
+                    parameter.data = parameter.new_empty(parameter.shape)
+            fully_shard(module, mesh=mesh, mp_policy=precision)
+        if hasattr(policy, "set_reduce_scatter_unused_params"):  # older versions lack it
+            policy.set_reduce_scatter_unused_params(True)  # type: ignore[operator]  # rows may use different weights
+        while by_name:
+            name, read = by_name.popitem()  # which frees a tensor that was loaded whole
+            sharded: Any = policy.get_parameter(name).detach()
+            own = sharded.to_local()
+            start = world.rank * math.ceil(len(sharded) / world.size)  # as `torch.chunk` cuts
+            own.copy_(read(slice(start, start + len(own)), own.device))
+        policy.sharded_over = world
 
 
-def _layers(model: PreTrainedModel) -> list[nn.Module]:
-    language = attention.language_model(model)
-    names = {*(model._no_split_modules or ()), *(language._no_split_modules or ())}
-    return [module for module in language.modules() if type(module).__name__ in names]
-
-
-def shard(policy: Policy, world: World, absent: Absent | None = None) -> None:
-    """Shard a policy, a layer at a time. Of the weights that are `absent`, a rank then reads only its own rows."""
-    mesh, absent = init_device_mesh(world.device.type, (world.size,)), absent or {}
-    precision = MixedPrecisionPolicy(policy.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
-    reads = {name: absent[parameter] for name, parameter in policy.named_parameters() if parameter in absent}
-    # The root keeps the embeddings and the output layer, which may be one tensor, and a vision tower, which each rank
-    # runs as often as it has images.
-    for module in [*reversed(_layers(policy.model)), policy]:
-        for parameter in module.parameters():
-            if absent.pop(parameter, None):  # FSDP2 wants a contiguous tensor. It copies out a slice and drops it.
-                parameter.data = parameter.new_empty(parameter.shape)
-        fully_shard(module, mesh=mesh, mp_policy=precision)
-    if hasattr(policy, "set_reduce_scatter_unused_params"):  # older versions lack it
-        policy.set_reduce_scatter_unused_params(True)  # type: ignore[operator]  # rows may use different weights
-    for name in list(reads):
-        whole: Any = policy.get_parameter(name).detach()
-        own, start = whole.to_local(), world.rank * math.ceil(len(whole) / world.size)  # as `torch.chunk` cuts
-        own.copy_(reads.pop(name)(slice(start, start + len(own)), own.device))
-    policy.sharded_over = world
+def _replace(modules: Iterable[nn.Module], new: dict[Any, Any]) -> None:
+    for module in list(modules):
+        for name, parameter in list(module.named_parameters(recurse=False, remove_duplicate=False)):
+            if parameter in new:
+                setattr(module, name, new[parameter])

@@ -11,11 +11,14 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from flatgrpo.config import Config
 from flatgrpo.errors import UserError
-from flatgrpo.model import attention, embeddings, loading as models, lora, meta_init as stored, probe, vision
-from flatgrpo.trainer import loading, sharding
+from flatgrpo.model import attention, export, loading, lora, probe, vision
+from flatgrpo.model.state_dict import WeightFiles, is_tied
 from flatgrpo.trainer.distributed import World
+from flatgrpo.trainer.loading import load_policies
+from flatgrpo.trainer.sharding import MetaModel
 
 import pictured
+import saved
 import tiny
 
 SEEING = [f"{family}+images" for family in pictured.FAMILIES]
@@ -27,9 +30,10 @@ def same(found, expected):
 
 def check_opened(folder, dtype):
     """Returns the model and its unsharded twin."""
-    (model, absent), whole = sharding.open_model(folder, dtype, {}, World()), models.load_model(folder, dtype, tiny.CPU)
+    meta = MetaModel(folder, dtype, {}, World())
+    model, whole = meta.model, loading.load_model(folder, dtype, tiny.CPU)
     assert all(parameter.untyped_storage().nbytes() <= 4 for parameter in model.parameters())
-    found = {name: absent[parameter](stored.ALL, tiny.CPU) for name, parameter in model.named_parameters()}
+    found = {name: meta.readers[parameter](slice(None), tiny.CPU) for name, parameter in model.named_parameters()}
     found, expected = found | dict(model.named_buffers()), dict(whole.named_parameters()) | dict(whole.named_buffers())
     assert found.keys() == expected.keys() and not [name for name in found if not same(found[name], expected[name])]
     assert model.config.to_dict() == whole.config.to_dict() and model.generation_config == whole.generation_config
@@ -74,7 +78,7 @@ def test_two_stored_matrices_are_tied_only_if_they_are_equal(model_folder, tmp_p
         head[-1] += offset
         return tensors | {"lm_head.weight": head}
 
-    assert embeddings.tied(check_opened(changed(model_folder("qwen3"), tmp_path / "m", add_head), dtype)[0]) == tied
+    assert is_tied(check_opened(changed(model_folder("qwen3"), tmp_path / "m", add_head), dtype)[0]) == tied
 
 
 @pytest.mark.parametrize(
@@ -103,11 +107,11 @@ def test_rwkv_is_read_from_its_files_although_its_config_asks_to_rescale_them(tm
 def test_missing_weights_are_refused(model_folder, tmp_path):
     folder = changed(model_folder(), tmp_path / "m", lambda tensors: dict(sorted(tensors.items())[1:]))
     with pytest.raises(UserError, match=r"lacks weights \(lm_head.weight\)"):
-        sharding.open_model(folder, torch.float32, {}, World())
+        MetaModel(folder, torch.float32, {}, World())
 
 
 def test_the_probe_holds_the_embeddings_and_one_layer_at_a_time(tmp_path, monkeypatch):
-    folder, read, alive, sizes = save(tmp_path, "llama", num_hidden_layers=4), stored._held, [], []
+    folder, read, alive, sizes = save(tmp_path, "llama", num_hidden_layers=4), WeightFiles.read, [], []
 
     def watched(*arguments):
         tensor = read(*arguments).clone()
@@ -116,8 +120,8 @@ def test_the_probe_holds_the_embeddings_and_one_layer_at_a_time(tmp_path, monkey
         sizes.append(sum(size for _, size in alive))
         return tensor
 
-    monkeypatch.setattr(stored, "_held", watched)
-    model, _ = sharding.open_model(folder, torch.bfloat16, {}, World())
+    monkeypatch.setattr(WeightFiles, "read", watched)
+    model = MetaModel(folder, torch.bfloat16, {}, World()).model
     others = sum(parameter.numel() for parameter in model.model.layers[1:].parameters())
     assert attention.on_fast_path(model) and max(sizes) == model.num_parameters() - others
 
@@ -126,15 +130,17 @@ RANKS = """
 import json, sys, torch
 from flatgrpo.config import Config
 from flatgrpo.model import attention
-from flatgrpo.trainer import loading; from flatgrpo.trainer import distributed as ranks
+from flatgrpo.trainer.distributed import World
+from flatgrpo.trainer.loading import load_policies
 
-world, found = ranks.join(), []
+world, found = World.join(), []
 for settings in json.loads(sys.argv[2]):
-    for policy in filter(None, loading.load_policies(Config(**settings), torch.bfloat16, world)):
+    for policy in filter(None, load_policies(Config(**settings), torch.bfloat16, world)):
         slices = {name: (p.detach().to_local(), p.requires_grad) for name, p in policy.named_parameters()}
         found.append((attention.on_fast_path(policy.model), slices))
 torch.save(found, f"{sys.argv[1]}/{world.rank}.pt")
-ranks.leave(world)
+world.barrier()
+torch.distributed.destroy_process_group()
 """
 
 
@@ -142,9 +148,11 @@ def test_two_ranks_hold_the_halves_of_an_unsharded_start(model_folder, tmp_path)
     # Over ten experts, whose names sort otherwise than their numbers. The shared one's gate has a single row.
     experts = save(tmp_path / "experts", "qwen2_moe", "20KB", **tiny.EXPERTS | dict(num_experts=11))
     assert len(list((tmp_path / "experts").glob("*.safetensors"))) > 2
-    adapted = models.load_weights(plain := model_folder("dynamic_rope"), torch.float32)
+    adapted = loading.load_weights(plain := model_folder("dynamic_rope"), torch.float32)
     lora.add(adapted, Config(model={"name": plain}, lora={"rank": 2}), torch.float32)
-    lora.save(adapted, {p: torch.randn_like(p) for p in lora.trained(adapted)}, adapters := tmp_path / "adapters")
+    for parameter in saved.trained(adapted):
+        parameter.data.normal_()
+    export.export(adapted, adapters := tmp_path / "adapters")
 
     common = dict(model={"name": experts}, train={"shard": True})
     full = common | dict(loss={"teacher": str(adapters)})
@@ -153,8 +161,8 @@ def test_two_ranks_hold_the_halves_of_an_unsharded_start(model_folder, tmp_path)
     output = tiny.script(tmp_path / "start.py", tmp_path, json.dumps([full, low_rank]), ranks=2).stdout
     assert output.count("into CPU memory") == output.count(f"all of {adapters} into CPU memory") == 1
 
-    expected = [*loading.load_policies(Config(**full), torch.bfloat16, World())]
-    expected.append(loading.load_policies(Config(**low_rank), torch.float32, World())[0])  # as a sharded base is held
+    expected = [*load_policies(Config(**full), torch.bfloat16, World())]
+    expected.append(load_policies(Config(**low_rank), torch.float32, World())[0])  # as a sharded base is held
     for policy, *by_rank in zip(expected, *(torch.load(tmp_path / f"{rank}.pt") for rank in (0, 1)), strict=True):
         assert [fast for fast, _ in by_rank] == [attention.on_fast_path(policy.model)] * 2
         for name, parameter in policy.named_parameters():

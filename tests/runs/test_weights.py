@@ -1,20 +1,19 @@
 import json
 import os
 import shutil
-from pathlib import Path
 
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from flatgrpo import files
 from flatgrpo.config import Config
 from flatgrpo.errors import UserError
-from flatgrpo.model import loading as models
-from flatgrpo.runs import storage, versions, weights
-from flatgrpo.runs.versions import Version
+from flatgrpo.model import loading
+from flatgrpo.runs.run_dir import RunDir, Version
 
 import forks
-import stepping
+import saved
 import textbook
 import tiny
 
@@ -27,13 +26,13 @@ def settings(model, output_dir, **more):
 @pytest.mark.parametrize("architecture", ["gpt2", "llama", "qwen3", "qwen3_moe"])
 def test_a_version_opens_with_from_pretrained_and_loads_in_place(model_folder, tmp_path, architecture, dtype):
     folder = model_folder(architecture)
-    trainer, sampler = models.load_model(folder, torch.float32, tiny.CPU), models.load_model(folder, dtype, tiny.CPU)
+    trainer, sampler = loading.load_model(folder, torch.float32, tiny.CPU), loading.load_model(folder, dtype, tiny.CPU)
     trainer.load_state_dict(textbook.nudged(folder).state_dict())
     addresses = [parameter.data_ptr() for parameter in sampler.parameters()]
     config = settings(folder, tmp_path)
-    stepping.publish(trainer, Version().next(), dtype, weights.tokenizer_files(config), config)
+    saved.publish(trainer, Version().next(), config, dtype)
 
-    assert weights.load(sampler, versions.newest(tmp_path), config)
+    assert saved.load(sampler, RunDir(config).latest(), config)
     assert addresses == [parameter.data_ptr() for parameter in sampler.parameters()]
     opened = AutoModelForCausalLM.from_pretrained(tmp_path / "weights" / "latest")
     assert (opened.dtype, trainer.dtype, opened.config._attn_implementation) == (dtype, torch.float32, "sdpa")
@@ -47,18 +46,20 @@ def test_a_version_opens_with_from_pretrained_and_loads_in_place(model_folder, t
 def test_generation_defaults_that_hf_refuses_to_save_are_kept(model_folder, tmp_path):
     shutil.copytree(model_folder(), tmp_path / "in")
     (tmp_path / "in" / "generation_config.json").write_text('{"top_k": 1, "temperature": 0.1, "eos_token_id": [2, 9]}')
-    model = models.load_model(str(tmp_path / "in"), torch.float32, tiny.CPU)
-    stepping.finish(model, Version(), {}, settings("m", tmp_path))
-    saved = json.loads((tmp_path / "final" / "generation_config.json").read_text())
-    assert (saved["top_k"], saved["eos_token_id"]) == (1, [2, 9])
+    model = loading.load_model(str(tmp_path / "in"), torch.float32, tiny.CPU)
+    saved.finish(model, Version(), settings(str(tmp_path / "in"), tmp_path))
+    stored = json.loads((tmp_path / "final" / "generation_config.json").read_text())
+    assert (stored["top_k"], stored["eos_token_id"]) == (1, [2, 9])
 
 
 def test_a_failed_write_leaves_what_was_there(model_folder, tmp_path):
-    model, config = models.load_model(model_folder(), torch.float32, tiny.CPU), settings("m", tmp_path)
-    stepping.finish(model, first := Version().next(), {}, config)
+    model, config = loading.load_model(model_folder(), torch.float32, tiny.CPU), settings(model_folder(), tmp_path)
+    saved.finish(model, first := Version().next(), config)
+    writer = saved.writer(model, first.next(), config)
+    writer.tokenizer_files["config.json/under-a-file"] = b""
     with pytest.raises(UserError, match=r"Cannot write .*final \(FileExistsError.*\)\.$"):
-        stepping.finish(model, first.next(), {Path("config.json/under-a-file"): b""}, config)
-    assert os.listdir(tmp_path) == ["final"] and versions.read(tmp_path / "final") == first
+        writer.write_final()
+    assert os.listdir(tmp_path) == ["final"] and Version.read(tmp_path / "final") == first
 
 
 def test_pruning_spares_the_last_and_every_kth_and_finishes_what_was_cut_short(tmp_path):
@@ -67,33 +68,36 @@ def test_pruning_spares_the_last_and_every_kth_and_finishes_what_was_cut_short(t
     (tmp_path / "step_000001").touch()
     (tmp_path / ".step_000001.old" / "in-the-way").mkdir(parents=True)
     (tmp_path / "notes.txt").touch()
-    storage.prune(tmp_path, before=999_999, keep_every=2)
+    files.prune(tmp_path, before=999_999, keep_every=2)
     assert set(os.listdir(tmp_path)) == {"step_000002", "step_000004", "step_999999", "step_1000000", "notes.txt"}
 
 
 def test_a_sampler_sees_only_whole_versions_while_they_come_and_go(model_folder, tmp_path):
     config = settings(model_folder(), tmp_path, weights={"keep_last": 1})
     (tmp_path / "publish.py").write_text(
-        "import sys, torch, stepping\nfrom flatgrpo import config\nfrom flatgrpo.model import loading as models\nfrom flatgrpo.runs import versions\n"
-        "settings, version = config.Config.model_validate_json(sys.argv[1]), versions.Version()\n"
-        "model = models.load_weights(settings.model.name, torch.float32)\n"
+        "import sys, torch, saved\nfrom flatgrpo import config\nfrom flatgrpo.model import loading\n"
+        "from flatgrpo.runs.run_dir import Version\n"
+        "settings = config.Config.model_validate_json(sys.argv[1])\n"
+        "model = loading.load_weights(settings.model.name, torch.float32)\n"
+        "writer = saved.writer(model, Version(), settings)\n"
         "for number in range(1, 101):\n"
         "    for parameter in model.parameters(): parameter.data.fill_(number)\n"
-        "    stepping.publish(model, version := version.next(), torch.float32, {}, settings)\n"
+        "    writer.progress.version = writer.progress.version.next()\n"
+        "    writer.publish(now=True)\n"
     )
     publisher = forks.start(tmp_path / "publish.py", config.model_dump_json())
-    sampler = models.load_model(model_folder(), torch.float32, tiny.CPU)
+    sampler = loading.load_model(model_folder(), torch.float32, tiny.CPU)
     while publisher.is_alive():
-        if (version := versions.newest(tmp_path)) and version.number and weights.load(sampler, version, config):
+        if (version := RunDir(config).latest()) and version.number and saved.load(sampler, version, config):
             assert all((parameter == version.number).all() for parameter in sampler.parameters())
     forks.finish([publisher])
-    last = versions.newest(tmp_path)
-    assert last.number == 100 and weights.load(sampler, last, config)
-    assert not weights.load(sampler, Version(99, "pruned"), config)
-    assert not weights.load(sampler, Version(100, "abandoned"), config)
+    last = RunDir(config).latest()
+    assert last.number == 100 and saved.load(sampler, last, config)
+    assert not saved.load(sampler, Version(99, "pruned"), config)
+    assert not saved.load(sampler, Version(100, "abandoned"), config)
 
 
 def test_a_model_with_missing_weights_is_refused(model_folder, tmp_path):
     textbook.load(model_folder()).model.save_pretrained(tmp_path)  # no output layer
     with pytest.raises(UserError, match=r"lacks weights \(lm_head.weight\)"):
-        models.load_model(str(tmp_path), torch.float32, tiny.CPU)
+        loading.load_model(str(tmp_path), torch.float32, tiny.CPU)

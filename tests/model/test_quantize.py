@@ -16,12 +16,15 @@ from flatgrpo import rollouts
 from flatgrpo.config import Config, InferConfig
 from flatgrpo.engine import sampling
 from flatgrpo.errors import UserError
-from flatgrpo.model import attention, loading as models, lora, quantize as quantized, vision
-from flatgrpo.runs import versions, weights
-from flatgrpo.trainer import loading
+from flatgrpo.model import attention, export, loading, lora, quantize, vision
+from flatgrpo.model.source import ADAPTER_CONFIG
+from flatgrpo.model.state_dict import PEFT_PREFIX
+from flatgrpo.runs.run_dir import Version
 from flatgrpo.trainer.distributed import World
+from flatgrpo.trainer.loading import load_policies
 
 import pictured
+import saved
 import stepping
 import textbook
 import tiny
@@ -56,8 +59,8 @@ def scores(model):
 
 def learnt(config):
     """The trainer's policy and reference, with adapters that are far from their start."""
-    policy, reference, _ = loading.load_policies(config, torch.float32, World())
-    for parameter in lora.trained(policy.model):
+    policy, reference, _ = load_policies(config, torch.float32, World())
+    for parameter in saved.trained(policy.model):
         parameter.data.normal_(std=0.05)
     return policy, reference
 
@@ -68,8 +71,7 @@ def settings(name, kind, out, **changes):
 
 
 def published(model, config):
-    stepping.publish(model, versions.Version().next(), torch.float32, {}, config)
-    return versions.folder(config.output_dir, 1)
+    return saved.publish(model, Version().next(), config)
 
 
 @pytest.mark.parametrize(
@@ -81,7 +83,7 @@ def test_the_gradient_and_the_samples_are_those_of_the_rounded_model(model_folde
     policy, reference = learnt(config)
     assert attention.on_fast_path(policy.model) == (architecture != "mamba")
     path = published(policy.model, config)
-    assert json.loads((path / lora.CONFIG_FILE).read_text())["fan_in_fan_out"] == (architecture == "gpt2")
+    assert json.loads((path / ADAPTER_CONFIG).read_text())["fan_in_fan_out"] == (architecture == "gpt2")
     plain = peft.PeftModel.from_pretrained(twin(folder, kind), path, is_trainable=True).eval()
 
     records = textbook.make_records(plain, [(7, [1, 22, 3]), (3, [4, 2])])
@@ -89,13 +91,13 @@ def test_the_gradient_and_the_samples_are_those_of_the_rounded_model(model_folde
     batch = stepping.read_batch(tiny.write_rollouts(tmp_path, records), limits, config, 0, 1, tiny.CPU)[0]
     stepping.backward.score_frozen(reference, None, batch, config)
     stepping.add_gradient(policy, batch, config)
-    found = {lora.PREFIX + name: p.grad for name, p in policy.model.named_parameters() if p.requires_grad}
+    found = {PEFT_PREFIX + name: p.grad for name, p in policy.model.named_parameters() if p.requires_grad}
     expected = textbook.gradient(plain, twin(folder, kind), records, kl_coef=0.5)
     assert textbook.relative_error(found, {name: expected[name] for name in found}) < 1e-4
 
-    sampler = models.load_for_sampling(config.model.model_copy(update={"dtype": "float32"}))
+    sampler = loading.load_for_sampling(config.model.model_copy(update={"dtype": "float32"}))
     lora.add(sampler, config, torch.float32)
-    lora.load(sampler, path)
+    loading.load_in_place(sampler, path)
     infer = InferConfig(group_size=2, max_new_tokens=5, compile=False)
     for row in sampling.sample(sampler, tiny.make_tokenizer(), [IDS], [(0,)], infer):
         assert row.logprobs == approx(textbook.logprobs(plain, IDS + row.ids)[len(IDS) :].tolist(), abs=1e-4)
@@ -104,8 +106,9 @@ def test_the_gradient_and_the_samples_are_those_of_the_rounded_model(model_folde
 def test_nf4_weights_are_those_that_transformers_quantises_to(model_folder):
     bits = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
     theirs = AutoModelForCausalLM.from_pretrained(model_folder(), quantization_config=bits, device_map="cpu")
-    ours = models.load_weights(model_folder(), torch.float32, "nf4").state_dict()
-    assert textbook.relative_error(ours, theirs.dequantize(torch.float32).state_dict()) < 1e-6
+    ours = loading.load_weights(model_folder(), torch.float32, "nf4")
+    quantize.dequantize(ours)
+    assert textbook.relative_error(ours.state_dict(), theirs.dequantize(torch.float32).state_dict()) < 1e-6
 
 
 @pytest.mark.parametrize(("stored", "kind"), [(torch.float32, "nf4"), (torch.bfloat16, "int8")])
@@ -113,7 +116,7 @@ def test_the_codes_ignore_the_compute_type_and_the_rest_is_as_loaded_in_it(model
     textbook.load(model_folder("gemma2")).to(stored).save_pretrained(tmp_path)  # its embedding has a scale, in a buffer
     codes = []
     for dtype in (torch.float32, torch.bfloat16):
-        model, plain = (models.load_model(str(tmp_path), dtype, tiny.CPU, x) for x in (kind, ""))
+        model, plain = (loading.load_model(str(tmp_path), dtype, tiny.CPU, x) for x in (kind, ""))
         ours, theirs = (dict([*x.named_parameters(), *x.named_buffers()]) for x in (model, plain))
         assert all(ours[n].dtype == x.dtype and ours[n].equal(x) for n, x in theirs.items() if "_proj" not in n)
         assert model.dtype == model.config.dtype == dtype and attention.on_fast_path(model)
@@ -130,11 +133,11 @@ def test_a_layer_of_odd_size_with_a_zero_row_keeps_nothing_for_backward_and_comp
     model.extra = layer = nn.Linear(67, 3)
     layer.weight.data[1] = 0
     expected = rounded(layer.weight.data, kind).nan_to_num()
-    quantized.quantize(model, kind, torch.float32)
-    x, saved = torch.randn(2, 5, 67, requires_grad=True), []
-    with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):
+    quantize.quantize(model, kind, torch.float32)
+    x, kept = torch.randn(2, 5, 67, requires_grad=True), []
+    with torch.autograd.graph.saved_tensors_hooks(kept.append, lambda _: None):
         y = layer(x)
-    assert not saved and not any(map(torch.is_tensor, vars(y.grad_fn).values()))
+    assert not kept and not any(map(torch.is_tensor, vars(y.grad_fn).values()))
     assert torch.allclose(y, x @ expected.T + layer.bias, atol=1e-6)
     assert torch.allclose(torch.autograd.grad(y.sum(), x)[0], expected.sum(0), atol=1e-6)
     with torch.inference_mode():
@@ -143,10 +146,10 @@ def test_a_layer_of_odd_size_with_a_zero_row_keeps_nothing_for_backward_and_comp
 
 def test_a_tower_and_fused_experts_stay_as_they_are(model_folder, tmp_path, capfd):
     pictured.save("qwen3_vl", tmp_path)
-    model, plain = (models.load_model(str(tmp_path), torch.float32, tiny.CPU, kind) for kind in ("nf4", ""))
+    model, plain = (loading.load_model(str(tmp_path), torch.float32, tiny.CPU, kind) for kind in ("nf4", ""))
     assert len(vision.tower_parameters(model)) == len(vision.tower_parameters(plain))
     assert scores(model) == approx(scores(twin(tmp_path, "nf4")), abs=1e-4)
-    models.load_weights(model_folder("qwen3_moe"), torch.float32, "nf4")
+    loading.load_weights(model_folder("qwen3_moe"), torch.float32, "nf4")
     assert "does not reach fused experts" in "".join(capfd.readouterr())
 
 
@@ -161,29 +164,29 @@ def test_what_is_saved_is_the_trained_policy_also_on_earlier_adapters(model_fold
         with lora.switched_off(reference.model):
             assert scores(model) == approx(trained, abs=1e-4)
         trained = scores(model)
-        stepping.finish(model, versions.Version(), {}, config)
-        weights.write_merged(name, out / "best", config)
+        saved.finish(model, Version(), config)
+        export.merge_adapters(shutil.copytree(name, out / "best"))
         same = [textbook.load(out / "final"), textbook.load(out / "best")]
-        same += [models.load_model(str(name), torch.float32, tiny.CPU, x) for x in ("nf4", "")]
+        same += [loading.load_model(str(name), torch.float32, tiny.CPU, x) for x in ("nf4", "")]
         same += [peft.PeftModel.from_pretrained(twin(folder, "nf4"), name).eval()]
         assert all(scores(other) == approx(trained, abs=1e-4) for other in same)
     with pytest.raises(UserError, match=r"Quantising it again would round away"):
-        models.load_model(str(out / "final"), torch.float32, tiny.CPU, "nf4")
+        loading.load_model(str(out / "final"), torch.float32, tiny.CPU, "nf4")
     with pytest.raises(UserError, match=r'trained on nf4 weights.*Set model.quantize to "nf4"'):
-        models.load_model(str(name), torch.float32, tiny.CPU, "int8")
+        loading.load_model(str(name), torch.float32, tiny.CPU, "int8")
 
 
 def test_peft_adapters_go_beside_the_quantised_weights_unless_they_change_those(model_folder, tmp_path):
-    def saved(config):
+    def stored(config):
         peft.get_peft_model(textbook.load(model_folder()), config).save_pretrained(tmp_path)
         return str(tmp_path)
 
-    name = saved(peft.LoraConfig(target_modules=["q_proj", "embed_tokens"], init_lora_weights=False, use_rslora=True))
+    name = stored(peft.LoraConfig(target_modules=["q_proj", "embed_tokens"], init_lora_weights=False, use_rslora=True))
     expected = scores(peft.PeftModel.from_pretrained(twin(model_folder(), "int8"), name).eval())
-    assert scores(models.load_model(name, torch.float32, tiny.CPU, "int8")) == approx(expected, abs=1e-4)
+    assert scores(loading.load_model(name, torch.float32, tiny.CPU, "int8")) == approx(expected, abs=1e-4)
     for config in (peft.LoraConfig(use_dora=True), peft.LoraConfig(init_lora_weights="pissa"), peft.IA3Config()):
         with pytest.raises(UserError, match="no plain LoRA"):
-            models.load_model(saved(config), torch.float32, tiny.CPU, "int8")
+            loading.load_model(stored(config), torch.float32, tiny.CPU, "int8")
 
 
 def test_a_stored_quantisation_sharding_and_a_missing_extra_are_refused(model_folder, tmp_path, monkeypatch):
@@ -192,14 +195,14 @@ def test_a_stored_quantisation_sharding_and_a_missing_extra_are_refused(model_fo
     path.write_text(json.dumps(json.loads(path.read_text()) | stored))
     for kind in ("", "nf4"):
         with pytest.raises(UserError, match="stored quantised, by bitsandbytes"):
-            models.load_model(str(path.parent), torch.float32, tiny.CPU, kind)
+            loading.load_model(str(path.parent), torch.float32, tiny.CPU, kind)
     config = settings(model_folder(), "nf4", tmp_path)
     config.train.shard = True
     with pytest.raises(UserError, match="cannot be sharded"):
-        loading.load_policies(config, torch.float32, World(0, 2))
+        load_policies(config, torch.float32, World(0, 2))
     monkeypatch.setitem(sys.modules, "bitsandbytes", None)
     with pytest.raises(UserError, match=r"\[quantize\]"):
-        models.load_model(model_folder(), torch.float32, tiny.CPU, "nf4")
+        loading.load_model(model_folder(), torch.float32, tiny.CPU, "nf4")
 
 
 def test_a_run_stays_on_policy_and_eval_finds_its_result(model_folder, tmp_path):

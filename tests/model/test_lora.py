@@ -10,10 +10,10 @@ from pytest import approx
 
 from flatgrpo.config import Config
 from flatgrpo.errors import UserError
-from flatgrpo.model import loading as models, lora
-from flatgrpo.runs import versions, weights
+from flatgrpo.model import export, loading, lora
+from flatgrpo.runs.run_dir import Version
 
-import stepping
+import saved
 import textbook
 import tiny
 
@@ -44,7 +44,7 @@ def test_the_adapters_update_is_the_textbooks_with_the_base_as_reference(
     assert not list((out / "weights" / "latest").glob("model*"))
 
     ids = records[0]["input_ids"]
-    for merged in (textbook.load(out / "final"), models.load_weights(str(out / "weights" / "latest"), torch.float32)):
+    for merged in (textbook.load(out / "final"), loading.load_weights(str(out / "weights" / "latest"), torch.float32)):
         assert not any("lora" in name for name in merged.state_dict())
         assert textbook.logprobs(merged, ids).tolist() == approx(textbook.logprobs(after, ids).tolist(), abs=1e-4)
 
@@ -77,28 +77,34 @@ def test_a_lora_run_learns_on_policy_and_its_adapters_can_be_evaluated(model_fol
 @pytest.mark.parametrize("architecture", ["llama", "qwen3_moe"])
 def test_hand_overs_leave_the_samplers_base_unchanged(model_folder, tmp_path, architecture):
     config = Config(model={"name": model_folder(architecture)}, output_dir=tmp_path, lora={"rank": 2})
-    trainer, sampler = (models.load_model(config.model.name, torch.bfloat16, tiny.CPU) for _ in range(2))
+    trainer, sampler = (loading.load_model(config.model.name, torch.bfloat16, tiny.CPU) for _ in range(2))
     base = {parameter: parameter.clone() for parameter in sampler.parameters()}
     lora.add(trainer, config, torch.float32)
     lora.add(sampler, config, torch.bfloat16)
-    version = versions.Version()
+    writer = saved.writer(trainer, Version(), config, torch.bfloat16)
     for _ in range(100):
-        for parameter in lora.trained(trainer):
+        for parameter in saved.trained(trainer):
             parameter.data.normal_()
-        stepping.publish(trainer, version := version.next(), torch.bfloat16, {}, config)
-        assert weights.load(sampler, version, config)
+        writer.progress.version = writer.progress.version.next()
+        writer.publish(now=True)
+        assert saved.load(sampler, writer.progress.version, config)
     assert all(torch.equal(parameter, old) for parameter, old in base.items())
     assert all(torch.equal(p, trainer.get_parameter(name).bfloat16()) for name, p in sampler.named_parameters())
 
 
-@pytest.mark.parametrize("targets", [["q_proj"], ["k_proj", "v_proj"], []])
-def test_a_sampler_with_other_adapters_refuses_the_trainers(model_folder, tmp_path, targets):
+@pytest.mark.parametrize(
+    "other", [{"targets": ["q_proj"]}, {"targets": ["k_proj", "v_proj"]}, {"targets": []}, {"rank": 2}]
+)
+def test_a_sampler_with_other_adapters_refuses_the_trainers(model_folder, tmp_path, other):
     trainer, sampler = textbook.load(model_folder()), textbook.load(model_folder())
-    for model, chosen in ((trainer, ["q_proj", "v_proj"]), (sampler, targets)):
-        lora.add(model, Config(model={"name": "x"}, lora={"rank": 2, "targets": chosen}), torch.float32)
-    lora.save(trainer, {parameter: parameter.detach() for parameter in lora.trained(trainer)}, tmp_path)
+    settings = {"rank": 1, "targets": ["q_proj", "v_proj"]}
+    for model, chosen in ((trainer, settings), (sampler, settings | other)):
+        lora.add(model, Config(model={"name": "x"}, lora=chosen), torch.float32)
+    for parameter in saved.trained(trainer):
+        parameter.data.normal_()
+    export.export(trainer, tmp_path)
     with pytest.raises(UserError, match="holds other adapters"):
-        lora.load(sampler, tmp_path)
+        loading.load_in_place(sampler, tmp_path)
 
 
 def test_a_target_that_is_no_inner_linear_layer_is_refused(model_folder):

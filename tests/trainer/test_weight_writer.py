@@ -11,24 +11,23 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForImageTextToText
 
 from flatgrpo.config import Config
-from flatgrpo.model import export as saving, loading as models, lora
-from flatgrpo.runs import versions, weights
-from flatgrpo.runs.versions import Version
-from flatgrpo.trainer import publishing
-from flatgrpo.trainer.distributed import World
+from flatgrpo.model import export, loading, lora
+from flatgrpo.model.source import ADAPTER_WEIGHTS
+from flatgrpo.runs.run_dir import Version
 
 import forks
 import pictured
+import saved
 import tiny
 
 # Each write stands still until the loop has come to wait for it, and then gives a hasty update the time to land.
 SLOW = """
 import threading, time
-from flatgrpo.trainer import checkpoint; from flatgrpo.trainer import weight_sync as handover; from flatgrpo.trainer import publishing
-waiting, wait = threading.Event(), handover.Handover.wait
+from flatgrpo.trainer.checkpoint import WeightWriter as Writer
+waiting, wait = threading.Event(), Writer.wait
 
 def waits(self):
-    if self.last and not self.last.done():
+    if self.last_write and not self.last_write.done():
         waiting.set()
     wait(self)
     waiting.clear()
@@ -36,7 +35,8 @@ def waits(self):
 def slow(write):
     return lambda *arguments: (waiting.wait(), time.sleep(0.1), write(*arguments))
 
-handover.Handover.wait, publishing.publish, checkpoint.write = waits, slow(publishing.publish), slow(checkpoint.write)
+Writer.wait = waits
+Writer._write_version, Writer._write_checkpoint = slow(Writer._write_version), slow(Writer._write_checkpoint)
 """
 
 
@@ -72,7 +72,9 @@ def save_transposed_experts(folder):
 
 @pytest.mark.parametrize("by_layers", [False, True])
 @pytest.mark.parametrize("kind", ["gpt2", "qwen3_moe", "qwen3_next", "gpt_oss", "mamba", "llava", "qwen3_vl_moe"])
-def test_a_version_is_what_save_pretrained_writes_even_in_the_midst_of_a_pass(model_folder, tmp_path, kind, by_layers):
+def test_a_version_is_what_save_pretrained_writes_even_in_the_midst_of_a_pass(
+    model_folder, tmp_path, monkeypatch, kind, by_layers
+):
     folder = tmp_path / "base"
     if kind == "llava":
         pictured.save(kind, folder)
@@ -80,9 +82,11 @@ def test_a_version_is_what_save_pretrained_writes_even_in_the_midst_of_a_pass(mo
         save_transposed_experts(folder)
     else:
         folder = model_folder(kind)
-    model, config = models.load_weights(str(folder), torch.float32), Config(model={"name": "m"}, output_dir=tmp_path)
-    layout = saving.layout(model, torch.float32, by_layers)
-    model.forward = lambda: publishing.publish(layout, Version().next(), {}, config, World())
+    model, config = loading.load_weights(str(folder), torch.float32), Config(model={"name": "m"}, output_dir=tmp_path)
+    if by_layers:
+        monkeypatch.setattr(export, "LARGE", 0)
+    writer = saved.writer(model, Version().next(), config)
+    model.forward = lambda: writer.publish(now=True)
     torch.func.functional_call(model, {name: x.bfloat16() for name, x in model.named_parameters()})
 
     model.save_pretrained(expected := tmp_path / "expected")
@@ -93,12 +97,12 @@ def test_a_version_is_what_save_pretrained_writes_even_in_the_midst_of_a_pass(mo
 
 def test_adapters_are_all_written_while_the_reference_has_them_switched_off(model_folder, tmp_path):
     config = Config(model={"name": model_folder()}, lora={"rank": 2}, output_dir=tmp_path)
-    lora.add(model := models.load_weights(model_folder(), torch.float32), config, torch.float32)
-    layout = publishing.layout(model, torch.float32)
+    lora.add(model := loading.load_weights(model_folder(), torch.float32), config, torch.float32)
+    writer = saved.writer(model, Version().next(), config)
     with lora.switched_off(model):
-        publishing.publish(layout, Version().next(), {}, config, World())
+        writer.publish(now=True)
     model.save_pretrained(tmp_path / "expected")
-    assert_equal(*(load_file(tmp_path / name / lora.WEIGHTS_FILE) for name in ("weights/latest", "expected")))
+    assert_equal(*(load_file(tmp_path / name / ADAPTER_WEIGHTS) for name in ("weights/latest", "expected")))
 
 
 def test_sharded_ranks_each_write_some_layers_and_together_all_that_came_in(model_folder, tmp_path):
@@ -108,12 +112,12 @@ def test_sharded_ranks_each_write_some_layers_and_together_all_that_came_in(mode
     save_file(before | extra, base / "model.safetensors", {"format": "pt"})
     noting = f"""
 import os
-from flatgrpo.model import export as saving
-def write_file(layout, file, whole, folder, write=saving.write_file):
+from flatgrpo.model.export import Exporter
+def noted(self, folder, file, values, write=Exporter.write):
     with open(r"{tmp_path}/rank" + os.environ["RANK"], "a") as notes:
         print(file, file=notes)
-    return write(layout, file, whole, folder)
-saving.write_file = write_file
+    return write(self, folder, file, values)
+Exporter.write = noted
 """
     flags = [tiny.write_config(tmp_path, base), "--data.fake", "--steps=1", "--train.shard", "--model.dtype=bfloat16"]
     tiny.script(trainer_with(tmp_path, noting), *flags, ranks=3)
@@ -127,8 +131,8 @@ saving.write_file = write_file
     index = json.loads((out / "final/model.safetensors.index.json").read_text())
     assert index["metadata"]["total_size"] == sum(x.nbytes for x in tiny.stored(out / "final").values())
 
-    sampler = models.load_weights(str(base), torch.bfloat16)
-    assert weights.load(sampler, versions.newest(out), Config(model={"name": str(base)}, output_dir=out))
+    sampler = loading.load_weights(str(base), torch.bfloat16)
+    assert saved.load(sampler, Version.read(out / "weights/latest"), Config(model={"name": str(base)}, output_dir=out))
     assert_equal(dict(sampler.named_parameters()), tiny.stored(out / "weights/latest"))
 
 
@@ -144,7 +148,7 @@ def test_a_slow_writer_lets_the_next_step_run_and_still_writes_its_own_steps_val
     assert_equal(*(checkpointed(out / "checkpoints/step_000001") for out in (found, expected)))
     first, second = tiny.read_metrics(found)
     assert first["time_write"] == 0 and min(second["time_write"], second["time_publish"]) >= 0.2
-    assert versions.newest(found).number == 2 and len(os.listdir(found / "checkpoints")) == 2
+    assert Version.read(found / "weights/latest").number == 2 and len(os.listdir(found / "checkpoints")) == 2
 
 
 def test_a_write_that_fails_on_one_rank_stops_all_while_they_wait_for_rollouts(model_folder, tmp_path):

@@ -16,11 +16,11 @@ from transformers import AutoTokenizer, GenerationConfig
 
 from flatgrpo.config import Config
 from flatgrpo.errors import UserError
-from flatgrpo.model import attention, lm_head as head, loading as models, lora
-from flatgrpo.runs import weights
-from flatgrpo.runs.versions import Version
+from flatgrpo.model import attention, export, lm_head, loading, lora
+from flatgrpo.model.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from flatgrpo.runs.run_dir import Version
 
-import stepping
+import saved
 import textbook
 import tiny
 
@@ -60,7 +60,7 @@ STILL_TIED = ("plain", "added_tied", "added_tokens_tied", "shrunk", "saved_as_on
 
 
 def shake(model):
-    for parameter in lora.trained(model):
+    for parameter in saved.trained(model):
         parameter.data += 0.1 * torch.randn_like(parameter)
 
 
@@ -87,7 +87,7 @@ def logits(model):
     """Of a sequence with every token in it, by the path that the model is on."""
     tokens = torch.arange(model.config.vocab_size)[None]
     if attention.on_fast_path(model):
-        return head.logits(model, attention.hidden_states(model, tokens, tokens, attention.attention)[0])
+        return lm_head.logits(model, attention.hidden_states(model, tokens, tokens, attention.attention)[0])
     return model(tokens).logits[0]
 
 
@@ -99,15 +99,14 @@ def assert_same(expected, *others):
 def train(name, out, **lora_settings):
     """Change what a run would train, and hand it to a sampler and to final/. Returns the trainer's model."""
     config = Config(model={"name": str(name), "dtype": "float32"}, output_dir=out, lora=lora_settings)
-    trainer, sampler = models.load_model(str(name), torch.float32, tiny.CPU), models.load_for_sampling(config.model)
-    for model in (trainer, sampler) if config.lora.rank else ():
-        lora.add(model, config, torch.float32)
+    trainer, sampler = loading.load_model(str(name), torch.float32, tiny.CPU), saved.sampler(config)
+    if config.lora.rank:
+        lora.add(trainer, config, torch.float32)
     shake(trainer)
-    stepping.publish(
-        trainer, version := Version().next(), torch.float32, files := weights.tokenizer_files(config), config
-    )
-    stepping.finish(trainer, version, files, config)
-    assert weights.load(sampler, version, config)
+    writer = saved.writer(trainer, Version().next(), config)
+    writer.publish(now=True)
+    writer.write_final()
+    assert saved.load(sampler, Version().next(), config)
     assert_same(trainer, sampler)
     return trainer
 
@@ -120,15 +119,15 @@ def edit(path, **changes):
 def test_an_adapter_loads_as_pefts_model_and_peft_opens_what_is_trained_on_it(model_folder, tmp_path, kind):
     architecture, adapter, rows = ADAPTERS[kind]
     expected = warm_up(base := model_folder(architecture), adapter, rows, warm := str(tmp_path / "warm"))
-    assert models.load_model_config(warm).vocab_size == (rows or tiny.VOCAB)
-    assert len(models.load_tokenizer(warm)) == min(MORE, max(rows or 0, tiny.VOCAB))
-    assert_same(expected, model := models.load_model(warm, torch.float32, tiny.CPU))
+    assert loading.load_model_config(warm).vocab_size == (rows or tiny.VOCAB)
+    assert len(loading.load_tokenizer(warm)) == min(MORE, max(rows or 0, tiny.VOCAB))
+    assert_same(expected, model := loading.load_model(warm, torch.float32, tiny.CPU))
     assert model.config.tie_word_embeddings == (model.lm_head.weight is model.get_input_embeddings().weight)
     assert model.config.tie_word_embeddings or kind not in STILL_TIED
 
     lora.add(model, Config(model={"name": warm}, lora={"rank": 3, "alpha": 2}), torch.float32)
     shake(model)
-    weights.write(model, {x: x.detach() for x in lora.trained(model)}, tmp_path / "step", Version(), {})
+    export.export(model, tmp_path / "step")
     assert_same(model, peft.PeftModel.from_pretrained(with_rows(base, rows), tmp_path / "step"))
 
 
@@ -137,15 +136,15 @@ def test_sampler_trainer_and_saved_models_agree_after_an_adapter(model_folder, t
     architecture, adapter, rows = ADAPTERS[kind]
     warm_up(model_folder(architecture), adapter, rows, tmp_path / "warm")
     trainer, step = train(tmp_path / "warm", tmp_path, rank=rank), str(tmp_path / "weights" / "latest")
-    assert_same(trainer, textbook.load(tmp_path / "final"), models.load_weights(step, torch.float32))
+    assert_same(trainer, textbook.load(tmp_path / "final"), loading.load_weights(step, torch.float32))
 
 
 def test_trained_tokens_are_enough_to_grow_the_base_alike_in_every_process(model_folder, tmp_path, capfd):
     expected = warm_up(model_folder("qwen3"), *ADAPTERS["added_tokens_tied"][1:], tmp_path, save_embedding_layers=False)
-    assert_same(expected, models.load_weights(str(tmp_path), torch.float32))
+    assert_same(expected, loading.load_weights(str(tmp_path), torch.float32))
     assert "lacks rows" not in "".join(capfd.readouterr())
     warm_up(model_folder(), *ADAPTERS["added_tokens"][1:], tmp_path, save_embedding_layers=False)
-    added = models.load_weights(str(tmp_path), torch.float32).lm_head.weight[tiny.VOCAB :]  # saved nowhere
+    added = loading.load_weights(str(tmp_path), torch.float32).lm_head.weight[tiny.VOCAB :]  # saved nowhere
     torch.testing.assert_close(added, textbook.load(model_folder()).lm_head.weight.mean(0).expand(2, -1))
     assert "lacks rows for its added tokens" in "".join(capfd.readouterr())
 
@@ -173,15 +172,15 @@ def test_adapters_on_adapters_with_relative_names_open_from_any_folder(model_fol
     for trainer, name in zip(trainers, names[1:], strict=True):
         assert_same(trainer, peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / name))
         assert_same(trainer, peft.PeftModel.from_pretrained(textbook.load(model_folder()), tmp_path / name))
-    assert all("lora_" in key for key in load_file(tmp_path / names[-1] / lora.WEIGHTS_FILE))
+    assert all("lora_" in key for key in load_file(tmp_path / names[-1] / ADAPTER_WEIGHTS))
 
 
 def test_a_stored_adapter_whose_base_is_an_adapter_still_opens(model_folder, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     warm_up(model_folder(), settings(), None, "warm").merge_and_unload().save_pretrained("merged")
     expected = warm_up("merged", settings(), None, "stored")
-    edit(Path("stored", lora.CONFIG_FILE), base_model_name_or_path="warm")
-    assert_same(expected, models.load_weights("stored", torch.float32))
+    edit(Path("stored", ADAPTER_CONFIG), base_model_name_or_path="warm")
+    assert_same(expected, loading.load_weights("stored", torch.float32))
     trainer = train("stored", Path("out"), rank=2, merge=False)
     assert_same(trainer, peft.AutoPeftModelForCausalLM.from_pretrained("out/final"))
 
@@ -194,10 +193,10 @@ def test_an_adapter_on_the_hub_finds_the_revision_of_its_base(model_folder, tmp_
         (repository / "refs" / branch).write_text(commit)
     shutil.copytree(model_folder(), base / "snapshots" / ("a" * 40))
     expected = warm_up(model_folder(), settings(), None, folder := warm / "snapshots" / ("b" * 40))
-    edit(folder / lora.CONFIG_FILE, base_model_name_or_path="someone/base", revision="old")
+    edit(folder / ADAPTER_CONFIG, base_model_name_or_path="someone/base", revision="old")
 
-    assert_same(expected, models.load_weights("someone/warm", torch.float32))
-    assert models.revision("someone/warm") == f"{'a' * 40}+{'b' * 40}"
+    assert_same(expected, loading.load_weights("someone/warm", torch.float32))
+    assert loading.revision("someone/warm") == f"{'a' * 40}+{'b' * 40}"
     trainer = train("someone/warm", tmp_path / "out", rank=2, merge=False)
     assert peft.PeftConfig.from_pretrained(tmp_path / "out" / "final").base_model_name_or_path == "someone/base"
     assert_same(trainer, peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "out" / "final"))
@@ -218,21 +217,21 @@ def test_an_adapter_on_the_hub_finds_the_revision_of_its_base(model_folder, tmp_
 def test_an_adapter_that_does_not_fit_is_refused(model_folder, tmp_path, monkeypatch, changes, message):
     monkeypatch.chdir(tmp_path)
     warm_up(model_folder(), settings(), None, "warm")
-    edit(Path("warm", lora.CONFIG_FILE), **changes)
+    edit(Path("warm", ADAPTER_CONFIG), **changes)
     with pytest.raises(UserError, match=message):
-        models.load_weights("warm", torch.float32)
+        loading.load_weights("warm", torch.float32)
 
 
 def test_an_adapter_that_is_a_prompt_or_is_damaged_or_a_pickle_is_refused(model_folder, tmp_path):
     warm_up(model_folder(), peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2), None, tmp_path)
     with pytest.raises(UserError, match="peft cannot merge"):
-        models.load_weights(str(tmp_path), torch.float32)
-    (tmp_path / lora.WEIGHTS_FILE).write_text("cut short")
+        loading.load_weights(str(tmp_path), torch.float32)
+    (tmp_path / ADAPTER_WEIGHTS).write_text("cut short")
     with pytest.raises(UserError, match=r"Cannot read .*adapter_model.safetensors"):
-        models.load_model_config(str(tmp_path))
-    (tmp_path / lora.WEIGHTS_FILE).rename(tmp_path / "adapter_model.bin")
+        loading.load_model_config(str(tmp_path))
+    (tmp_path / ADAPTER_WEIGHTS).rename(tmp_path / "adapter_model.bin")
     with pytest.raises(UserError, match="Save the adapters as safetensors"):
-        models.load_weights(str(tmp_path), torch.float32)
+        loading.load_weights(str(tmp_path), torch.float32)
 
 
 @pytest.mark.parametrize("gap", [0.1, 1e-7])  # the small one is lost in bfloat16
@@ -240,13 +239,13 @@ def test_two_matrices_under_a_tied_config_stay_two(model_folder, tmp_path, gap):
     path = shutil.copytree(model_folder("qwen3"), folder := tmp_path / "in") / "model.safetensors"
     matrix = (tensors := load_file(path))["model.embed_tokens.weight"].bfloat16().float()
     save_file(tensors | {"model.embed_tokens.weight": matrix, "lm_head.weight": matrix * (1 + gap)}, path)
-    assert_same(textbook.load(folder), models.load_model(str(folder), torch.float32, tiny.CPU))
+    assert_same(textbook.load(folder), loading.load_model(str(folder), torch.float32, tiny.CPU))
     for rank in (2, 0):
         trainer = train(folder, tmp_path, rank=rank)
         assert_same(trainer, final := textbook.load(tmp_path / "final"))
         assert not final.config.tie_word_embeddings
-    sampler = models.load_model(str(folder), torch.bfloat16, tiny.CPU)
-    assert weights.load(sampler, Version().next(), Config(model={"name": str(folder)}, output_dir=tmp_path))
+    sampler = loading.load_model(str(folder), torch.bfloat16, tiny.CPU)
+    assert saved.load(sampler, Version().next(), Config(model={"name": str(folder)}, output_dir=tmp_path))
     assert all(torch.equal(x, trainer.get_parameter(name).bfloat16()) for name, x in sampler.state_dict().items())
 
 
@@ -257,8 +256,8 @@ def test_generation_defaults_that_hf_refuses_to_save_reach_the_final_model(model
     if file == "config.json":
         (folder / "generation_config.json").unlink()
     assert_same(train(folder, tmp_path, rank=rank), final := textbook.load(tmp_path / "final"))
-    for saved in (final.generation_config, GenerationConfig.from_pretrained(tmp_path / "final")):
-        assert (saved.temperature, saved.top_p, saved.max_length) == (0.1, 0.5, 77)
+    for stored in (final.generation_config, GenerationConfig.from_pretrained(tmp_path / "final")):
+        assert (stored.temperature, stored.top_p, stored.max_length) == (0.1, 0.5, 77)
 
 
 @pytest.mark.parametrize(("rows", "rank"), [(64, 0), (tiny.VOCAB - 2, 2)])

@@ -13,11 +13,12 @@ from safetensors.torch import load_file
 from transformers import AutoTokenizer
 
 from flatgrpo.config import load_config
-from flatgrpo.engine import earlier
 from flatgrpo.errors import UserError
-from flatgrpo.model import embeddings
-from flatgrpo.runs import checkpoints, evaluated, kept
+from flatgrpo.model.state_dict import untie
+from flatgrpo.runs import evaluated
+from flatgrpo.runs.weights import SavedStep, check_fits_run
 
+import saved
 import textbook
 import tiny
 
@@ -32,6 +33,13 @@ def released(tmp_path, monkeypatch):
 
 def printed(*arguments, **options):
     return json.loads(tiny.script("eval.py", *arguments, **options).stdout)
+
+
+def loaded(config, step):
+    """The model that eval.py --step samples from."""
+    engine = saved.Holder(saved.sampler(config))
+    SavedStep.find(config, step).load_into(engine)
+    return engine.model
 
 
 def files(folder):
@@ -53,8 +61,8 @@ def test_a_released_checkpoint_scores_and_exports_as_the_weights_that_it_publish
     assert files(tmp_path / "copy").keys() == files(published).keys()
     assert evaluated.about(tmp_path / "two.parquet")["result"] | {"records": "two.parquet", "export": "copy"} == result
     for step, folder in {0: "model", 1: "out/weights/step_000001", 2: "published"}.items():
-        loaded, expected = earlier.load(released, step)[0].state_dict(), textbook.load(folder).state_dict()
-        assert all(loaded[name].equal(value) for name, value in expected.items())
+        found, expected = loaded(released, step).state_dict(), textbook.load(folder).state_dict()
+        assert all(found[name].equal(value) for name, value in expected.items())
     with pytest.raises(UserError, match=r"no records.*--step"):
         evaluated.find(tmp_path / "out/evals/step_000002.json")
 
@@ -67,7 +75,7 @@ def test_a_lora_checkpoint_in_bfloat16_answers_as_the_runs_sampler_did(model_fol
     flags += ["--model.name", str(base.rename(tmp_path / "moved"))]
     shutil.copytree(model_folder("llama"), base)  # which the run's adapters now name as their base
     out, config = tmp_path / "out", load_config(flags)
-    kept.export(config, kept.find(config, 1), tmp_path / "from weights")
+    SavedStep.find(config, 1).export(tmp_path / "from weights")
     published = (out / "weights/step_000001").rename(tmp_path / "published")
 
     result = printed(*flags, *held_out, "--step", 1, "--export", tmp_path / "adapters", "--lora.merge", "false")
@@ -75,7 +83,7 @@ def test_a_lora_checkpoint_in_bfloat16_answers_as_the_runs_sampler_did(model_fol
     (again,), start, end = (out / "extra_evals").iterdir(), evaluated.path(out, 0), evaluated.path(out, 1)
     assert pq.read_table(again).to_pylist() == pq.read_table(end).to_pylist() != pq.read_table(start).to_pylist()
     assert same_tensors(tmp_path / "adapters", published)
-    kept.export(config, kept.find(config, 1), merged := tmp_path / "merged")
+    SavedStep.find(config, 1).export(merged := tmp_path / "merged")
     assert same_tensors(merged, tmp_path / "from weights") and not list(tmp_path.glob(".*"))
     torch.testing.assert_close(tiny.flat(merged), tiny.flat(out / "final"), atol=0.01, rtol=0)  # bfloat16's rounding
     assert AutoTokenizer.from_pretrained(merged).chat_template == tiny.TEMPLATE
@@ -91,9 +99,9 @@ def test_tied_weights_in_bfloat16_are_exported_as_published_with_no_held_out_pro
     assert (tmp_path / "copy/config.json").read_text() == (published / "config.json").read_text()
 
     config, expected = load_config(flags[:1]), textbook.load(published).state_dict()  # now in float32
-    assert all(value.equal(expected[name]) for name, value in earlier.load(config, 1)[0].state_dict().items())
-    embeddings.untie(model := textbook.load(config.model.name))  # as adapters under it do, and the release did not
-    checkpoints.read(kept.find(config, 1).folder, model, config, torch.bfloat16)
+    assert all(value.equal(expected[name]) for name, value in loaded(config, 1).state_dict().items())
+    untie(model := textbook.load(config.model.name))  # as adapters under it do, and the release did not
+    SavedStep.find(config, 1).load_into(saved.Holder(model))
     assert model.lm_head.weight.equal(expected["model.embed_tokens.weight"])
 
 
@@ -105,31 +113,31 @@ def test_a_checkpoints_index_is_never_executed(released):
     shutil.rmtree("out/weights")
     Path("out/checkpoints/step_000002/.metadata").write_bytes(pickle.dumps(MakesAFolder()))
     with pytest.raises(UserError, match=r"step_000002.*mkdir, which is no part of a checkpoint"):
-        earlier.load(released, 2)
+        loaded(released, 2)
     assert not Path("ran").exists()
 
 
 def test_what_cannot_be_loaded_or_written_is_refused_with_its_cause(released, model_folder):
     with pytest.raises(UserError, match=r"after 7 steps. It keeps: 0, 1, 2\."):
-        kept.find(released, 7)
+        SavedStep.find(released, 7)
     for flags, message in {
         ("--lora.rank", "2"): "lora.rank is 2 and the run's is 0",
         ("--model.name", model_folder("gpt2")): "the run's model at 3eac1e4eded7454b",
         ("--output_dir", "nowhere"): "nowhere has no config.json",
     }.items():
         with pytest.raises(UserError, match=message):
-            kept.fitted(load_config(["run.toml", *flags]))
-    assert kept.fitted(load_config(["run.toml", "--model.name", str(shutil.copytree("model", "moved"))]))
+            check_fits_run(load_config(["run.toml", *flags]))
+    assert check_fits_run(load_config(["run.toml", "--model.name", str(shutil.copytree("model", "moved"))]))
     for target, message in {"model": "already there", "out/weights/step_000003": "the run's own"}.items():
         with pytest.raises(UserError, match=message):
-            kept.export(released, kept.find(released, 1), Path(target))
-    found = kept.find(released, 1)
+            SavedStep.find(released, 1).export(Path(target))
+    found = SavedStep.find(released, 1)
     shutil.rmtree("out/weights")
     with pytest.raises(UserError, match="while it was read"):
-        kept.export(released, found, Path("copy"))
+        found.export(Path("copy"))
     assert not Path("copy").exists()
     os.truncate("out/checkpoints/step_000002/__1_0.distcp", 100)
-    with pytest.raises(UserError, match="Cannot read out/checkpoints/step_000002"):
-        earlier.load(released, 2)
+    with pytest.raises(UserError, match="Cannot load out/checkpoints/step_000002"):
+        loaded(released, 2)
     shutil.rmtree("out/checkpoints")
-    assert kept.find(released, 2).folder == Path("out/final")
+    assert SavedStep.find(released, 2).folder == Path("out/final")

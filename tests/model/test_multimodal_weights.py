@@ -9,21 +9,20 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
-import train
+import utils
 from flatgrpo.config import Config
-from flatgrpo.engine import engines
 from flatgrpo.errors import UserError
-from flatgrpo.model import leftovers, loading as models, lora
-from flatgrpo.model.lineage import Source
-from flatgrpo.runs import versions, weights
+from flatgrpo.model import export, loading, lora
+from flatgrpo.model.source import ModelSource
+from flatgrpo.runs import weights
 from flatgrpo.runs.resume import Progress
-from flatgrpo.runs.versions import Version
-from flatgrpo.trainer import checkpoint, loading, optimize
+from flatgrpo.runs.run_dir import Version
 from flatgrpo.trainer.distributed import World
 from flatgrpo.trainer.forward_backward import Policy
+from flatgrpo.trainer.loading import choose_trained, load_policies
 
 import pictured
-import stepping
+import saved
 import tiny
 
 FIRST = Version().next()
@@ -71,21 +70,22 @@ def whole(folder):
 
 def step(policy, config):
     """One update, on made-up gradients. Returns the optimizer."""
-    optimizer = optimize.make_optimizer(policy, config.train.model_copy(update={"lr": 0.05}))
-    for parameter in lora.trained(policy.model):
-        parameter.grad.normal_()
+    optimizer = utils.make_optimizer(policy, config.train.model_copy(update={"lr": 0.05}))
+    for parameter in saved.trained(policy.model):
+        parameter.grad = torch.randn_like(parameter)
     optimizer.step()
     return optimizer
 
 
 def run(config):
     """Update, publish and finish. Returns the trainer's model, after checking a sampler against it."""
-    policy, files = train.load_policies(config, torch.float32, World())[0], weights.tokenizer_files(config)
+    policy = load_policies(config, torch.float32, World())[0]
     step(policy, config)
-    stepping.publish(policy.model, FIRST, torch.float32, files, config)
-    stepping.finish(policy.model, FIRST, files, config)
-    sampler = engines.load(config, in_run=True)
-    assert engines.load_weights(sampler, FIRST, config)
+    writer = saved.writer(policy.model, FIRST, config)
+    writer.publish(now=True)
+    writer.write_final()
+    sampler = saved.sampler(config)
+    assert saved.load(sampler, FIRST, config)
     assert all(torch.equal(p, policy.model.get_parameter(name)) for name, p in sampler.named_parameters())
     return policy.model
 
@@ -130,7 +130,7 @@ def test_train_vision_trains_the_tower(base, tmp_path, rank):
 
 def test_asking_for_a_tower_that_is_missing_or_frozen_is_refused(base, model_folder, tmp_path):
     with pytest.raises(UserError, match="has no vision tower"):
-        train.load_policies(settings(model_folder(), tmp_path, train={"vision": True}), torch.float32, World())
+        load_policies(settings(model_folder(), tmp_path, train={"vision": True}), torch.float32, World())
     with pytest.raises(UserError, match=r'"fc1".*need train.vision'):
         lora.add(whole(base("llava")), settings("x", tmp_path, lora={"rank": 2, "targets": ["fc1"]}), torch.float32)
 
@@ -149,11 +149,11 @@ def test_tensors_that_were_loaded_under_other_names_do_not_come_back_untrained(m
     assert len(tensors(tmp_path / "final")) == len(stored)
 
 
-def test_dropped_tensors_get_into_the_index_of_a_model_in_several_files(base, tmp_path):
+def test_dropped_tensors_get_into_the_index_of_a_model_in_several_files(base, tmp_path, monkeypatch):
+    monkeypatch.setattr(export, "LARGE", 0)
     original = base("qwen3_5")
     for folder in (tmp_path / "first", tmp_path / "second"):
-        (model := whole(original)).save_pretrained(folder, max_shard_size="30KB")
-        leftovers.restore(model, {}, Source(str(original)), folder)
+        export.export(whole(original), folder, ModelSource(str(original)))
         original = folder
     index = json.loads((original / "model.safetensors.index.json").read_text())["weight_map"]
     assert index.keys() == tensors(base("qwen3_5")).keys()
@@ -168,17 +168,15 @@ def test_the_processors_template_serves_where_the_tokenizers_cannot(base, tmp_pa
     (folder / "chat_template.json").write_text(json.dumps({"chat_template": template}))
     stored = json.loads((path := folder / "tokenizer_config.json").read_text())
     path.write_text(json.dumps(stored | {"chat_template": own}))
-    assert models.load_chat_tokenizer(settings(folder, tmp_path)).chat_template == template
+    assert loading.load_chat_tokenizer(settings(folder, tmp_path)).chat_template == template
 
     (tmp_path / "mine.jinja").write_text("mine")
     files = weights.tokenizer_files(settings(folder, tmp_path, chat={"template": str(tmp_path / "mine.jinja")}))
-    assert [json.loads(data) for path, data in files.items() if path.name == "chat_template.json"] == [
-        {"chat_template": "mine"}
-    ]
+    assert json.loads(files["chat_template.json"]) == {"chat_template": "mine"}
 
 
 def test_a_vision_config_without_a_class_for_images_loads_as_a_causal_model():
-    assert models.auto_class(AutoConfig.for_model("phi4_multimodal")) is AutoModelForCausalLM
+    assert loading.auto_class(AutoConfig.for_model("phi4_multimodal")) is AutoModelForCausalLM
 
 
 @pytest.mark.parametrize("rank", [0, 2])
@@ -189,24 +187,23 @@ def test_a_run_that_the_release_began_through_the_causal_class_goes_on(base, tmp
     if rank:
         linear = [name for name, m in old.named_modules() if type(m) is torch.nn.Linear and name != "lm_head"]
         old.add_adapter(peft.LoraConfig(task_type="CAUSAL_LM", r=rank, lora_alpha=32, target_modules=linear))
-    optimizer = torch.optim.AdamW(lora.trained(old), lr=0.01, weight_decay=0)
+    optimizer = torch.optim.AdamW(saved.trained(old), lr=0.01, weight_decay=0)
     for name, parameter in old.named_parameters():
         parameter.grad = torch.randn_like(parameter) * (not in_tower(name))
     optimizer.step()
-    (tmp_path / "metrics.jsonl").touch()
-    checkpoint.save(old, optimizer, Progress(FIRST), config, World())
-    stepping.publish(old, FIRST, torch.float32, {}, config)
+    saved.checkpoint(old, optimizer, Progress(FIRST), config)
+    published = saved.publish(old, FIRST, config)
 
-    policy = train.load_policies(config, torch.float32, World())[0]
-    resumed = optimize.make_optimizer(policy, config.train)
-    checkpoint.load(policy.model, resumed, Progress(FIRST), config, World())
+    policy = load_policies(config, torch.float32, World())[0]
+    resumed = utils.make_optimizer(policy, config.train)
+    saved.restore(policy.model, resumed, Progress(FIRST), config)
     kept = [
         optimizer.state[p]["exp_avg"] for name, p in old.named_parameters() if p.requires_grad and not in_tower(name)
     ]
-    torch.testing.assert_close([resumed.state[p]["exp_avg"] for p in lora.trained(policy.model)], kept)
-    sampler = engines.load(config, in_run=True)
-    assert engines.load_weights(sampler, FIRST, config)
-    started = models.load_weights(str(versions.folder(tmp_path, 1)), torch.float32)
+    torch.testing.assert_close([resumed.state[p]["exp_avg"] for p in saved.trained(policy.model)], kept)
+    sampler = saved.sampler(config)
+    assert saved.load(sampler, FIRST, config)
+    started = loading.load_weights(str(published), torch.float32)
     assert_same(old.eval(), policy.model, sampler, started)
 
 
@@ -214,10 +211,9 @@ def test_a_checkpoint_of_a_partly_frozen_model_holds_what_is_trained(base, tmp_p
     config = settings(base("idefics3"), tmp_path, loss={"kl_coef": 0})
     first, second = (Policy(whole(base("idefics3")), torch.float32) for _ in range(2))
     for policy in (first, second):
-        loading.choose_trained(policy.model, config, World())
-    (tmp_path / "metrics.jsonl").touch()
-    checkpoint.save(first.model, step(first, config), Progress(FIRST), config, World())
-    checkpoint.load(second.model, optimize.make_optimizer(second, config.train), Progress(FIRST), config, World())
+        choose_trained(policy.model, config, World())
+    saved.checkpoint(first.model, step(first, config), Progress(FIRST), config)
+    saved.restore(second.model, utils.make_optimizer(second, config.train), Progress(FIRST), config)
     torch.testing.assert_close(second.state_dict(), first.state_dict(), atol=0, rtol=0)
 
 
@@ -229,11 +225,11 @@ def test_training_starts_from_adapters_of_either_class_and_peft_opens_the_result
     (model := auto.from_pretrained(base(family))).resize_token_embeddings(64, mean_resizing=False)
     adapter = peft.LoraConfig(r=2, target_modules=["q_proj"], modules_to_save=["lm_head", "embed_tokens"])
     warm = peft.get_peft_model(model, adapter).eval()
-    for parameter in lora.trained(warm):
+    for parameter in saved.trained(warm):
         parameter.data += 0.1 * torch.randn_like(parameter)
     warm.save_pretrained(folder := str(tmp_path / "warm"))
-    assert models.load_model_config(folder).text_config.vocab_size == 64
-    assert_same(warm, models.load_weights(folder, torch.float32))
+    assert loading.load_model_config(folder).text_config.vocab_size == 64
+    assert_same(warm, loading.load_weights(folder, torch.float32))
 
     trainer = run(settings(folder, tmp_path, lora={"rank": 3}, loss={"kl_coef": 0}))
     (underneath := whole(base(family))).resize_token_embeddings(64, mean_resizing=False)

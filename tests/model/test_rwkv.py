@@ -5,15 +5,16 @@ import torch
 from pytest import approx
 from transformers import AutoConfig, AutoModelForCausalLM
 
+import utils
 from flatgrpo.config import Config
-from flatgrpo.model import rwkv
+from flatgrpo.model.state_dict import trained_parameters
 from flatgrpo.runs.resume import Progress
-from flatgrpo.runs.versions import Version
-from flatgrpo.trainer import checkpoint, loading, optimize
+from flatgrpo.runs.run_dir import Version
 from flatgrpo.trainer.distributed import World
 from flatgrpo.trainer.forward_backward import Policy
+from flatgrpo.trainer.loading import choose_trained, load_policies
 
-import stepping
+import saved
 import textbook
 import tiny
 
@@ -36,26 +37,25 @@ def test_an_old_checkpoint_a_new_one_and_the_final_model_all_give_the_trained_po
     config = Config(model={"name": save(tmp_path)}, lora={"rank": rank}, train={"lr": 0.01}, output_dir=tmp_path)
     old = Policy(textbook.load(config.model.name), torch.float32)
     scores(old.model)
-    loading.choose_trained(old.model, config, World())
-    optimizer = optimize.make_optimizer(old, config.train)
+    choose_trained(old.model, config, World())
+    optimizer = utils.make_optimizer(old, config.train)
     textbook.logprobs(old.model, IDS).sum().backward()
     optimizer.step()
-    (tmp_path / "metrics.jsonl").touch()
-    checkpoint.save(old.model, optimizer, progress := Progress(Version().next()), config, World())
-    (tmp_path / "checkpoints" / "step_000001" / rwkv.UNDIVIDED).unlink()
+    saved.checkpoint(old.model, optimizer, progress := Progress(Version().next()), config)
+    (tmp_path / "checkpoints" / "step_000001" / "undivided").unlink()
 
-    start = loading.load_policies(config, torch.float32, World())[0].model
+    start = load_policies(config, torch.float32, World())[0].model
     textbook.logprobs(start, IDS).sum().backward()
     for _ in ("old", "new"):
-        policy = loading.load_policies(config, torch.float32, World())[0]
-        optimizer = optimize.make_optimizer(policy, config.train)
-        checkpoint.load(policy.model, optimizer, progress, config, World())
+        policy = load_policies(config, torch.float32, World())[0]
+        optimizer = utils.make_optimizer(policy, config.train)
+        saved.restore(policy.model, optimizer, progress, config)
         assert scores(policy.model) == approx(scores(old.model), abs=1e-3)
-        found = {name: 10 * optimizer.state[p]["exp_avg"] for name, p in checkpoint.trained(policy.model).items()}
+        found = {name: 10 * optimizer.state[p]["exp_avg"] for name, p in trained_parameters(policy.model).items()}
         assert textbook.relative_error(found, {name: start.get_parameter(name).grad for name in found}) < 1e-3
         progress.version = progress.version.next()
-        checkpoint.save(policy.model, optimizer, progress, config, World())
-    stepping.finish(policy.model, progress.version, {}, config)
+        saved.checkpoint(policy.model, optimizer, progress, config)
+    saved.finish(policy.model, progress.version, config)
     final = textbook.load(tmp_path / "final")
     assert final.config.rescale_every == 1 and scores(final) == approx(scores(old.model), abs=1e-3)
 
