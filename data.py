@@ -1,238 +1,205 @@
-"""From a step's files to one rank's batch: read every row, give it its advantage, and keep this rank's part.
+"""From a step's rollout files to one rank's batch. train.py calls these in turn:
 
-Every rank streams the files twice. The first pass checks each row and keeps its mask and a few numbers, from which
-all ranks work out the same advantages, weights, denominators and split. The second pass keeps the rank's rows whole.
+    read            parse and check every row
+    add_advantages  compare the rewards within each group
+    shard           choose the tokens that train, and keep this rank's part
+    step_metrics    what the step's log says about the samples
+
+Every rank reads the whole step, so that all work out the same advantages, denominators and split.
 """
 
 import math
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from statistics import fmean
+from types import ModuleType
 
 import numpy as np
 import torch
 
-import loss
 from flatgrpo import images, rollouts
-from flatgrpo.config import Config
+from flatgrpo.config import Config, LossConfig
 from flatgrpo.errors import UserError
 from flatgrpo.model import processors
-from flatgrpo.rollouts import Limits, Row
-from flatgrpo.runs.metrics import Metrics
-from flatgrpo.summaries import EpisodeKey, Sample, Summary, all_records, is_of_episode, summarise
-from flatgrpo.trainer import loss_terms as terms
-from flatgrpo.trainer.batch import Batch, make_batch
-from flatgrpo.trainer.distributed import World, from_zero
-from flatgrpo.trainer.loss_terms import Choice
+from flatgrpo.repeats import has_repetition
+from flatgrpo.rollouts import Limits, Sample
+from flatgrpo.trainer import loss_terms, prefix_tree
+from flatgrpo.trainer.batch import Batch
+from flatgrpo.trainer.distributed import World
 
 
-def read_step(files: Sequence[Path], limits: Limits, config: Config, rank: int) -> list[Summary]:
-    """A summary of each row of the step. Only rank 0 measures `repetition_frac`."""
-    whole = terms.reads_samples(config.loss)
-    summaries = []
-    for record, where in all_records(files, whole):
-        summaries.append(summary := summarise(record, limits, config, where, rank, whole))
-        if isinstance(record.get("image_files"), tuple):
-            summary.sample.first_scorable = _after_images(record, summary, config)
-    return summaries
+def read(files: Sequence[Path], limits: Limits, config: Config, rank: int) -> list[Sample]:
+    """The step's samples. Only rank 0 keeps text: it measures repetition, and calls the user's masks and weights."""
+    all_columns = rank == 0 and loss_terms.reads_samples(config.loss)
+    samples = []
+    for path in files:
+        for sample in rollouts.read(path, limits, all_columns):
+            if sample.image_files:
+                _locate_images(sample, config)
+            if rank > 0:
+                sample.extra.pop("completion", None)
+            samples.append(sample)
+    return samples
 
 
-def _after_images(record: dict[str, Any], summary: Summary, config: Config) -> int:
-    """Check a row's images, and find the first token after them and the one that closes them."""
-    where, (prompt, rest) = summary.sample.where, np.split(record["input_ids"], [summary.prompt_len])
-    try:
-        for file in record["image_files"]:
-            images.pixels(file, config.data.max_image_pixels)
-        processor = processors.load(config.model.name, config.model.processor_kwargs)
-        places = np.flatnonzero(prompt == processor.placeholder)
-        if processor.placeholder in rest or not len(places):  # rare. Only the processor can tell whose those are.
-            processors.inputs(processor, prompt.tolist(), record["image_files"])
-    except images.BadImage as error:
-        raise UserError(f"{where} {error}. Fix the program that wrote it.") from None
-    except UserError as error:
-        raise UserError(f"{where} has images, which must all lie before its first masked-in token. {error}") from None
-    return min(int(places[-1]) + 2, len(prompt))
+def add_advantages(samples: list[Sample], loss: ModuleType, settings: LossConfig, max_new_tokens: int) -> None:
+    """Give an advantage to each sample that has a reward and none. `loss` is loss.py.
 
-
-def add_advantages(summaries: list[Summary], config: Config) -> None:
-    """Give an advantage to each row that has a reward and none. The rows of an episode count once in the baseline."""
-    rewards, settings = _episodes(summaries), config.loss
-    penalties = _overlong_penalties(summaries, config)
+    An episode counts once in its group's baseline, however many samples it has.
+    """
+    episodes = _scored_episodes(samples)
     numbers: dict[Hashable, int] = {}
-    group_ids = [numbers.setdefault(group, len(numbers)) for group, _ in rewards]
-    totals = [reward - penalties[episode] for episode, reward in rewards.items()]
-    found = loss.group_advantages(totals, group_ids, baseline=settings.baseline, scale=settings.scale)
-    by_episode = dict(zip(rewards, found.tolist(), strict=True))
-    valid = [s for s in summaries if not math.isnan(s.reward)]
-    if any(map(_has_scores, valid)):
-        _add_process_advantages(valid, group_ids, penalties, config)
-    for s in valid:
-        s.sample.columns.setdefault("advantages", by_episode[s.sample.episode])
+    group_ids = [numbers.setdefault(episode[0].episode[0], len(numbers)) for episode in episodes]
+    penalties = [0.0] * len(episodes)
+    if settings.overlong_buffer:  # max_new_tokens limits a turn, so an episode's longest turn decides
+        for index, episode in enumerate(episodes):
+            longest = max((turn.stop - turn.start for sample in episode for turn in sample.turns()), default=0)
+            fraction = loss.overlong_penalty(longest, max_new_tokens, settings.overlong_buffer)
+            penalties[index] = settings.overlong_penalty * fraction
+    rule = {"baseline": settings.baseline, "scale": settings.scale}
+
+    # In a group with process rewards, each token has its own advantage.
+    by_token = {s.episode[0] for episode in episodes for s in episode if s.scores_by_token is not None}
+    if by_token:
+        scores = list(map(_scores_by_turn, episodes, penalties))
+        for episode, turns in zip(episodes, loss.process_advantages(scores, group_ids, **rule), strict=True):
+            for sample in episode:
+                per_token = np.zeros(len(sample.input_ids), np.float32)
+                for turn in sample.turns():
+                    per_token[turn] = turns.pop(0).numpy()
+                if sample.episode[0] in by_token and sample.advantages is None:
+                    sample.advantages = per_token
+
+    rewards = [episode[0].reward - penalty for episode, penalty in zip(episodes, penalties, strict=True)]
+    for episode, advantage in zip(episodes, loss.group_advantages(rewards, group_ids, **rule).tolist(), strict=True):
+        for sample in episode:
+            if sample.advantages is None:
+                sample.advantages = advantage
 
 
-def _overlong_penalties(summaries: list[Summary], config: Config) -> dict[EpisodeKey, float]:
-    """What to take off each episode's reward. The limit is on a turn, so the longest decides."""
-    settings, limit = config.loss, config.infer.max_new_tokens
-    penalties: dict[EpisodeKey, float] = defaultdict(float)
-    for s in summaries if settings.overlong_buffer else ():
-        for turn in rollouts.turns(s.sample.columns["loss_mask"]):
-            fraction = loss.overlong_penalty(turn.stop - turn.start, limit, settings.overlong_buffer)
-            penalties[s.sample.episode] = max(penalties[s.sample.episode], settings.overlong_penalty * fraction)
-    return penalties
+def shard(samples: list[Sample], world: World, settings: LossConfig, max_new_tokens: int) -> Batch:
+    """This rank's part of the samples that train. To keep a sample out of the loss, leave it out of `trained`."""
+    valid = trained = [sample for sample in samples if sample.advantages is not None]
+    if settings.mask_truncated:
+        truncated = {sample.episode for sample in samples if sample.finish_reason == "length"}
+        trained = [sample for sample in valid if sample.episode not in truncated]
+    loss_terms.select_tokens(trained, valid, world, settings, max_new_tokens)
+    needed = [sample for sample in trained if any(sample.denominators.values())]  # the others have no gradient
+    own = prefix_tree.partition(needed, world.size)[world.rank]
+    return Batch(own, world, [term.label() for term in settings.terms().values()])
 
 
-def _has_scores(row: Summary) -> bool:
-    return rollouts.scores_by_token(row.sample.columns) is not None
+def step_metrics(samples: list[Sample], config: Config) -> dict[str, float | None]:
+    """The metrics of the whole step that need no forward pass. docs/formats.md says what each means."""
+    episodes = {sample.episode: sample for sample in samples}.values()  # the last sample stands for its episode
+    scored = [episode[-1] for episode in _scored_episodes(samples)]
+    has_signal: dict[Hashable, bool] = defaultdict(bool)  # by group
+    for sample in samples:
+        advantages = sample.advantages[sample.loss_mask] if np.ndim(sample.advantages) else sample.advantages
+        has_signal[sample.episode[0]] |= bool(np.any(advantages))
+    texts = [text for sample in samples if isinstance(text := sample.extra.get("completion"), str)]
+
+    logged = defaultdict(list)
+    for sample in episodes:
+        for name, value in sample.episode_metrics().items():
+            if math.isfinite(value):
+                logged[name].append(value)
+    metrics = {name: _mean(values) for name, values in logged.items()} | {
+        "samples": len(samples),
+        "reward": _mean(sample.reward for sample in scored),
+        "reward_error_frac": _mean("scoring_error" in sample.extra for sample in episodes),
+        "completion_len": _mean(sample.loss_mask.sum() for sample in samples),
+        "truncated_frac": _mean(sample.finish_reason == "length" for sample in samples),
+        "evictions": _mean(len(sample.evictions or ()) for sample in samples),
+        "repetition_frac": _mean(has_repetition(text, **config.repetition.model_dump()) for text in texts),
+        "policy_lag": _mean(sample.lag for sample in samples if sample.policy_version is not None),
+        "no_signal_frac": _mean(not signal for signal in has_signal.values()),
+        "invalid_frac": _mean(sample.advantages is None for sample in samples),
+    }
+    for source in config.data.mix:
+        metrics[f"reward/{source.name}"] = _mean(s.reward for s in scored if s.extra.get("source") == source.name)
+        metrics[f"share/{source.name}"] = _mean(s.extra.get("source") == source.name for s in episodes)
+    for term in config.loss.terms().values():
+        name = term.label()
+        taken = [sample.terms[name] for sample in samples if sample.terms]
+        tokens = metrics[f"{name}/tokens"] = sum(count for count, _ in taken)
+        total_weight = sum(count * (weight or 0) for count, weight in taken)
+        metrics[f"{name}/weight"] = total_weight / tokens if tokens else None
+    return metrics | {"tokens": metrics[f"{config.loss.primary.label()}/tokens"]}
 
 
-def _add_process_advantages(
-    valid: list[Summary], group_ids: list[int], penalties: dict[EpisodeKey, float], config: Config
-) -> None:
-    """Give one for each token to the rows of each group that has `scores_by_token`. `group_ids` is by episode."""
-    episodes: dict[EpisodeKey, list[Summary]] = defaultdict(list)
-    for s in valid:
-        episodes[s.sample.episode].append(s)
-    scores = [_scores_by_turn(rows, penalties[episode]) for episode, rows in episodes.items()]
-    found = loss.process_advantages(scores, group_ids, baseline=config.loss.baseline, scale=config.loss.scale)
-    groups = {s.sample.episode[0] for s in valid if _has_scores(s)}
-    for (episode, rows), by_turn in zip(episodes.items(), map(iter, found), strict=True):
-        for s in rows if episode[0] in groups else ():
-            advantages = np.zeros(s.length, np.float32)
-            for turn in rollouts.turns(s.sample.columns["loss_mask"]):
-                advantages[turn] = next(by_turn).numpy()
-            advantages.flags.writeable = False  # the user's functions get it
-            s.sample.columns.setdefault("advantages", advantages)
+def _mean(values: Iterable) -> float | None:
+    values = list(values)
+    return fmean(values) if values else None
 
 
-def _scores_by_turn(rows: list[Summary], penalty: float) -> list[torch.Tensor]:
-    """Of one episode. The penalty lies on its last token, and so does a reward that has no `scores_by_token`."""
+def _scored_episodes(samples: list[Sample]) -> list[list[Sample]]:
+    """The samples of each episode that has a reward."""
+    episodes: dict[Hashable, list[Sample]] = defaultdict(list)
+    for sample in samples:
+        if sample.has_reward:
+            episode = episodes[sample.episode]
+            episode.append(sample)
+            if sample.reward != episode[0].reward:
+                raise UserError(
+                    f"{sample.where}: reward is {sample.reward}, but an earlier row of episode {sample.episode_id} "
+                    f"has {episode[0].reward}. Give all rows of an episode its one reward."
+                )
+    return list(episodes.values())
+
+
+def _scores_by_turn(episode: list[Sample], penalty: float) -> list[torch.Tensor]:
+    """The scores of each turn's tokens. The penalty lies on the last token, as does a reward with no such scores."""
     turns = []
-    for s in rows:
-        given = s.sample.columns["scores_by_token"] if _has_scores(s) else np.zeros(s.length)
-        scores = torch.tensor(given, dtype=torch.float64)
-        turns += [scores[turn] for turn in rollouts.turns(s.sample.columns["loss_mask"])]
+    for sample in episode:
+        given = np.zeros(len(sample.input_ids)) if sample.scores_by_token is None else sample.scores_by_token
+        turns += [torch.tensor(given[turn], dtype=torch.float64) for turn in sample.turns()]
     turns = turns or [torch.zeros(1, dtype=torch.float64)]  # an episode with no token is still in the baseline
-    reward, every = rows[0].reward, torch.cat(turns)
-    if not any(map(_has_scores, rows)):
+    reward, scores = episode[0].reward, torch.cat(turns)
+    if all(sample.scores_by_token is None for sample in episode):
         turns[-1][-1] = reward
-    elif abs((total := float(every.sum())) - reward) > 1e-6 + 1e-4 * every.abs().sum():
+    elif abs(scores.sum() - reward) > 1e-6 + 1e-4 * scores.abs().sum():
         raise UserError(
-            f"{rows[0].sample.where}: reward is {reward}, but the episode's scores_by_token add up to {total}. "
-            "Add what is missing to its last masked-in token."
+            f"{episode[0].where}: reward is {reward}, but the episode's scores_by_token add up to "
+            f"{scores.sum().item()}. Add what is missing to its last masked-in token."
         )
     turns[-1][-1] -= penalty
     return turns
 
 
-def rank_batch(
-    summaries: list[Summary], files: Sequence[Path], limits: Limits, config: Config, world: World
-) -> tuple[Batch, Metrics]:
-    """This rank's part of the rows that train, and the metrics of the whole step."""
-    valid = {i: s.sample for i, s in enumerate(summaries) if "advantages" in s.sample.columns}
-    cut = {s.sample.episode for s in summaries if s.metrics["truncated_frac"] and config.loss.mask_truncated}
-    # The user's masks and weights may be random, and the ranks must agree on the rows and the denominators.
-    deciding = world if terms.reads_samples(config.loss) else World()
-    choices, term_metrics = from_zero(deciding, lambda: terms.choose(valid, cut, config))
-
-    for i, row_choices in choices.items():
-        valid[i].terms = terms.describe(row_choices, config.loss)
-
-    needed = [i for i, row_choices in choices.items() if any(choice.share for choice in row_choices)]
-    shapes = [(summaries[i].prompt, summaries[i].prompt_len, summaries[i].length) for i in needed]
-    mine = {needed[place] for place in partition(shapes, world.size)[world.rank]}
-    records = enumerate(all_records(files))
-    rows = [_row(record, limits, valid[i], choices[i]) for i, (record, _) in records if i in mine]
-
-    step_tokens = sum(int(row_choices[0].mask.sum()) for row_choices in choices.values())
-    groups = {s.sample.episode[0] for s in summaries}
-    signal = {sample.episode[0] for sample in valid.values() if _has_signal(sample)}
-    metrics = _means(summaries) | _by_source(summaries, config)
-    metrics |= {
-        "no_signal_frac": 1 - len(signal) / len(groups) if groups else None,
-        "invalid_frac": 1 - len(valid) / len(summaries) if summaries else None,
-        "samples": len(summaries),
-        "tokens": step_tokens,
-    }
-    return make_batch(rows, step_tokens, world.device, 1 + len(config.loss.overlays)), metrics | term_metrics
+def _locate_images(sample: Sample, config: Config) -> None:
+    """Check a sample's images, and note which of its tokens they take up."""
+    prompt = sample.prompt_ids
+    try:
+        for file in sample.image_files:
+            images.pixels(file, config.data.max_image_pixels)
+        processor = processors.load(config.model.name, config.model.processor_kwargs)
+        places = np.flatnonzero(sample.input_ids == processor.placeholder)
+        if not len(places) or places[-1] >= len(prompt):
+            # The model may have sampled a placeholder. Only the processor can tell that from a misplaced image.
+            processors.inputs(processor, prompt.tolist(), sample.image_files)
+    except images.BadImage as error:
+        raise UserError(f"{sample.where} {error}. Fix the program that wrote it.") from None
+    except UserError as error:
+        raise UserError(
+            f"{sample.where} has images, which must all lie before its first masked-in token. {error}"
+        ) from None
+    last = places[places < len(prompt)][-1]
+    sample.images_start, sample.images_end = int(places[0]), min(int(last) + 2, len(prompt))
 
 
-def partition(rows: Sequence[tuple[Hashable, int, int]], ranks: int) -> list[list[int]]:
-    """Split rows, given as (prompt, prompt length, length), into one list of indices a rank, of about equal cost.
-
-    Rows with one prompt stay together, so that it runs once, unless they come to more than a rank's part.
-    """
-    by_prompt = defaultdict(list)
-    for index, (prompt, _, _) in enumerate(rows):
-        by_prompt[prompt].append(index)
-
-    def cost(bundle: list[int]) -> int:
-        return rows[bundle[0]][1] + sum(rows[i][2] - rows[i][1] for i in bundle)
-
-    fair = sum(map(cost, by_prompt.values())) / ranks
-    bundles = []
-    for members in by_prompt.values():
-        parts = min(len(members), math.ceil(cost(members) / fair))
-        members.sort(key=lambda i: rows[i][2])
-        bundles += [members[part::parts] for part in range(parts)]
-
-    by_rank: list[list[int]] = [[] for _ in range(ranks)]
-    loads = [0] * ranks
-    for bundle in sorted(bundles, key=cost, reverse=True):
-        lightest = loads.index(min(loads))
-        by_rank[lightest] += bundle
-        loads[lightest] += cost(bundle)
-    return by_rank
+# TRANSITION
+read_step, _add_advantages = read, add_advantages
 
 
-def _row(record: dict[str, Any], limits: Limits, sample: Sample, choices: list[Choice]) -> Row:
-    """The row with the tokens that any term needs, which may be more or fewer than its `loss_mask`."""
-    row, loss_mask = rollouts.parse(record, limits, sample.where), sample.columns["loss_mask"]
-    masks = np.array([choice.mask & bool(choice.share) for choice in choices])  # [K, length]
-    row.scored = np.flatnonzero(masks.any(0))
-    row.logprobs = np.where(loss_mask, record.get("logprobs", np.nan), np.nan)[row.scored].astype(np.float32)
-    if row.kept is not None:
-        row.kept = np.where(loss_mask, record["kept_counts"], 0)[row.scored].astype(np.int64)
-    row.advantages = np.broadcast_to(sample.columns["advantages"], len(loss_mask))[row.scored].astype(np.float32)
-    row.weights = np.where(masks, [choice.weight for choice in choices], 0)[:, row.scored].astype(np.float32)
-    row.shares = np.where(masks, [[choice.share] for choice in choices], 0)[:, row.scored].astype(np.float32)
-    return row
+def add_advantages(samples, *arguments):  # type: ignore  # noqa
+    if len(arguments) == 1:
+        import loss
+
+        arguments = loss, arguments[0].loss, arguments[0].infer.max_new_tokens
+    _add_advantages(samples, *arguments)
 
 
-def _episodes(summaries: list[Summary]) -> dict[EpisodeKey, float]:
-    """The reward of each valid episode."""
-    rewards: dict[EpisodeKey, float] = {}
-    for s in summaries:
-        if not math.isnan(s.reward) and rewards.setdefault(s.sample.episode, s.reward) != s.reward:
-            raise UserError(
-                f"{s.sample.where}: reward is {s.reward}, but an earlier row of episode {s.sample.episode[1]} has "
-                f"{rewards[s.sample.episode]}. Give all rows of an episode its one reward."
-            )
-    return rewards
-
-
-def _has_signal(sample: Sample) -> bool:
-    advantages = sample.columns["advantages"]
-    return bool(advantages[sample.columns["loss_mask"]].any() if np.ndim(advantages) else advantages)
-
-
-def _means(summaries: list[Summary]) -> Metrics:
-    values: dict[str, list[float]] = {"reward": list(_episodes(summaries).values())}
-    values |= {name: [] for name in ("completion_len", "truncated_frac", "evictions", "repetition_frac", "policy_lag")}
-    last = {summary.sample.episode: summary for summary in summaries}  # an episode's rewards count once
-    for summary in summaries:
-        for name, value in summary.metrics.items():
-            if math.isfinite(value) and (summary is last[summary.sample.episode] or not is_of_episode(name)):
-                values.setdefault(name, []).append(value)
-    return {name: sum(found) / len(found) if found else None for name, found in values.items()}
-
-
-def _by_source(summaries: list[Summary], config: Config) -> Metrics:
-    """For each name in data.mix, the mean reward of its valid episodes, and its share of all episodes."""
-    sources, rewards = {s.sample.episode: s.source for s in summaries}, _episodes(summaries)
-    metrics: Metrics = {}
-    for name in (source.name for source in config.data.mix):
-        own = [reward for episode, reward in rewards.items() if sources[episode] == name]
-        metrics[f"reward/{name}"] = sum(own) / len(own) if own else None
-        metrics[f"share/{name}"] = [*sources.values()].count(name) / len(sources) if sources else None
-    return metrics
+def rank_batch(samples, files, limits, config, world):  # type: ignore
+    return shard(samples, world, config.loss, config.infer.max_new_tokens), step_metrics(samples, config)

@@ -1,4 +1,4 @@
-"""A step's rows, checked and reduced to what advantages, loss terms and the report need of each."""
+"""TRANSITION. A step's rows, checked and reduced to what advantages, loss terms and the report need of each."""
 
 import hashlib
 import math
@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from flatgrpo import rollouts
+from flatgrpo import old_rollouts as rollouts
 from flatgrpo.config import Config
 from flatgrpo.repeats import has_repetition
-from flatgrpo.rollouts import Limits, Row
+from flatgrpo.old_rollouts import Limits, Row
 
 EpisodeKey = tuple[Hashable, Hashable]  # its group, and its name in the group
 

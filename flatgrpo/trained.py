@@ -1,4 +1,4 @@
-"""What each row of a step was trained with, for the report and for whoever asks later. See docs/formats.md."""
+"""TRANSITION. What each row of a step was trained with, for the report and for whoever asks later. See docs/formats.md."""
 
 from pathlib import Path
 from typing import Any
@@ -16,17 +16,7 @@ def path(output_dir: Path, step: int) -> Path:
     return output_dir / "trained" / step_name(step) / "rows.parquet"
 
 
-def table(rows: list[Summary], terms: list[str]) -> pa.Table:
-    """One row for each of the step's, in the order of its parts."""
-    samples = [row.sample for row in rows]
-    advantages = [
-        np.ravel(s.columns["advantages"]).astype(float) if "advantages" in s.columns else None for s in samples
-    ]
-    columns = {"advantages": pa.array(advantages, pa.list_(pa.float64()))}
-    for term in terms:
-        columns[f"tokens_{term}"] = pa.array([s.terms.get(term, (0, None))[0] for s in samples], pa.int64())
-        columns[f"weight_{term}"] = pa.array([s.terms.get(term, (0, None))[1] for s in samples], pa.float64())
-    return pa.table(columns)
+from flatgrpo.rollouts import trained_table as table  # noqa
 
 
 def write(output_dir: Path, step: int, used: pa.Table) -> None:

@@ -3,13 +3,12 @@ import math
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from hypothesis import given, strategies as st
 from pytest import approx
 
-import data
 from flatgrpo import rollouts
 from flatgrpo.config import Config
 from flatgrpo.errors import UserError
+from flatgrpo.rollouts import Sample
 
 import stepping
 import tiny
@@ -26,7 +25,7 @@ def read(files, rank=0, ranks=1):
 
 def test_absent_columns_take_their_defaults(tmp_path):
     batch, metrics = read(tiny.write_rollouts(tmp_path, [{"input_ids": [4, 5, 6], "advantages": 2}]))
-    assert (batch.targets.tolist(), batch.advantages.tolist(), batch.step_tokens) == ([5, 6], [2, 2], 2)
+    assert (batch.targets.tolist(), batch.advantages.tolist(), metrics["tokens"]) == ([5, 6], [2, 2], 2)
     assert batch.temperature.tolist() == [0.5, 0.5] and batch.old_logprobs.isnan().all()
     assert (metrics["reward"], metrics["policy_lag"], metrics["truncated_frac"]) == (None, None, 0)
 
@@ -54,7 +53,7 @@ def test_baselines_follow_group_id_across_files_and_ranks(tmp_path):
     for rank in range(3):
         batch, metrics = read(files, rank, 3)
         found += zip(batch.targets.tolist(), batch.advantages.tolist(), strict=True)
-        assert (batch.step_tokens, len(batch.rows)) == (6, 2)
+        assert (metrics["tokens"], len(batch.samples)) == (6, 2)
         assert [metrics[name] for name in ("reward", "no_signal_frac", "invalid_frac")] == approx(
             [14 / 6, 1 / 3, 1 / 7]
         )
@@ -112,7 +111,7 @@ def test_a_bad_file_is_named_with_its_cause(tmp_path):
         read(tiny.write_rollouts(tmp_path, [{"input_ids": [1, 2], "reward": 1}]))
     with pytest.raises(UserError, match='"reward" holds string'):
         read(tiny.write_rollouts(tmp_path, [GOOD | {"reward": "1"}]))
-    rollouts.write(path := tmp_path / "new.parquet", [GOOD], {"format_version": 5})
+    path = stepping.write_records(tmp_path / "new.parquet", [GOOD], {"format_version": 5})
     with pytest.raises(UserError, match="format 5"):
         read([path])
     path.write_bytes(path.read_bytes()[:-20])
@@ -120,15 +119,32 @@ def test_a_bad_file_is_named_with_its_cause(tmp_path):
         read([path])
 
 
-@given(st.lists(st.tuples(st.integers(1, 4), st.integers(1, 500)), max_size=30), st.integers(1, 5))
-def test_partition_drops_and_repeats_nothing(samples, ranks):
-    shares = data.partition([(prompt, prompt, prompt + length) for prompt, length in samples], ranks)
-    assert len(shares) == ranks and sorted(i for share in shares for i in share) == list(range(len(samples)))
+@pytest.mark.parametrize(
+    ("columns", "version"),
+    [
+        ({}, 1),
+        ({"image_files": (b"a", b"b", b"a")}, 2),
+        ({"scores_by_token": [0.0, 0.0, 1.0]}, 3),
+        ({"kept_counts": [0, 3, 2], "image_files": (b"a",)}, 4),
+    ],
+)
+def test_a_sample_is_read_as_it_was_written_in_the_lowest_format_that_holds_it(tmp_path, columns, version):
+    sample = Sample([1, 2, 3], prompt_len=2, reward=1.0, group_id=0, extra={"answer": "4", "reward_f": 2}, **columns)
+    rollouts.write(path := tmp_path / "part.parquet", [Sample([4, 5], group_id=0), sample, sample])
+    invalid, *found = rollouts.read(path, LIMITS, all_columns=True)
+    assert rollouts.metadata(path, "format_version") == version and not invalid.has_reward
+    expected = GOOD | {"prompt_len": 2, "loss_mask": [False, False, True], "temperature": 0.5, "answer": "4"}
+    for sample in found:
+        lists = {name: x.tolist() if hasattr(x, "tolist") else x for name, x in sample.columns().items()}
+        assert lists == expected | {"reward_f": 2} | columns
+    assert rollouts.read(path)[1].extra == {"reward_f": 2}
 
 
-def test_partition_keeps_groups_whole_unless_a_rank_would_idle():
-    assert sorted(map(sorted, data.partition([("a", 9, 12), ("b", 9, 12)] * 2, 2))) == [[0, 2], [1, 3]]
-    assert list(map(len, data.partition([("a", 9, 12)] * 8, 2))) == [4, 4]
+@pytest.mark.parametrize("samples", [[], [Sample([4, 5], group_id=0)]], ids=["empty", "all invalid"])
+def test_a_part_without_a_reward_can_be_trained_on(tmp_path, samples):
+    rollouts.write(path := tmp_path / "part.parquet", samples)
+    batch, metrics = read([path])
+    assert (batch.samples, metrics["samples"], metrics["tokens"], metrics["reward"]) == ([], len(samples), 0, None)
 
 
 def read_with(tmp_path, records, **loss):
@@ -141,23 +157,23 @@ def test_the_overlong_penalty_grows_over_the_buffer_with_the_longest_turn(tmp_pa
     records = [GOOD | {"input_ids": [1] * (1 + length), "loss_mask": None} for length in (1, 2, 3, 5)]
     records.append(GOOD | {"input_ids": [1] * 6, "loss_mask": [False, True, True, False, True, True]})
     batch, metrics = read_with(tmp_path, records, overlong_buffer=3, overlong_penalty=3)
-    assert [row.advantages[0] for row in batch.rows] == approx([0.8, 0.8, -0.2, -2.2, 0.8])  # of 0, 0, -1, -3, 0
+    assert [sample.advantages for sample in batch.samples] == approx([0.8, 0.8, -0.2, -2.2, 0.8])  # of 0, 0, -1, -3, 0
     assert metrics["reward"] == 1
 
 
 def test_a_truncated_episode_stays_in_the_baseline_and_leaves_the_loss(tmp_path):
     cut = GOOD | {"episode_id": 1, "reward": 0.0}
     batch, metrics = read_with(tmp_path, [GOOD, cut, cut | {"finish_reason": "length"}], mask_truncated=True)
-    assert (batch.weights.tolist(), batch.shares.tolist(), metrics["tokens"]) == ([[0.5, 0.5]], [[0.5, 0.5]], 2)
+    assert (batch.weights.tolist(), batch.denominators.tolist(), metrics["tokens"]) == ([[0.5, 0.5]], [[2, 2]], 2)
 
 
 @pytest.mark.parametrize(
-    ("normalize", "shares"),
-    [("token", [1 / 6] * 6), ("sequence", [1 / 4] * 2 + [1 / 8] * 4), ("constant", [1 / 10] * 6)],
+    ("normalize", "denominators"),
+    [("token", [6] * 6), ("sequence", [4] * 2 + [8] * 4), ("constant", [10] * 6)],
 )
-def test_the_rows_of_an_episode_are_one_sequence(tmp_path, normalize, shares):
+def test_the_rows_of_an_episode_are_one_sequence(tmp_path, normalize, denominators):
     records = [GOOD | {"reward": 0.0}, *[GOOD | {"episode_id": 0}] * 2, GOOD | {"reward": None}]
-    assert read_with(tmp_path, records, normalize=normalize)[0].shares[0].tolist() == approx(shares)
+    assert read_with(tmp_path, records, normalize=normalize)[0].denominators[0].tolist() == denominators
 
 
 def test_only_rank_zero_scans_for_repetition(tmp_path):

@@ -12,14 +12,13 @@ import torch
 from pytest import approx
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-import data
 import loss
 import report
 from flatgrpo import rollouts
 from flatgrpo.config import Config
 from flatgrpo.errors import UserError
-from flatgrpo.model import loading as models
-from flatgrpo.trainer.forward_backward import Policy
+from flatgrpo.model import loading
+from flatgrpo.trainer.policy import Policy
 
 import chatty
 import stepping
@@ -114,7 +113,7 @@ def slow_advantages(records, penalty=lambda longest_turn: 0):
 
 
 def read(tmp_path, records, **settings):
-    rollouts.write(path := tmp_path / "part.parquet", records)
+    path = stepping.write_records(tmp_path / "part.parquet", records)
     config = Config(model={"name": "x"}, infer={"max_new_tokens": 6}, **settings)
     return *stepping.read_batch([path], LIMITS, config, 0, 1, tiny.CPU), config
 
@@ -136,7 +135,7 @@ def test_the_gradient_is_the_textbooks_with_several_rows_plain_rewards_and_the_o
 
     settings = {"kl_coef": 0, "ratio": ratio, "overlong_buffer": 5, "overlong_penalty": 2}
     batch, _, config = read(tmp_path, records, loss=settings, train={"segment_len": 6})
-    policy = Policy(models.load_model(model_folder(), torch.float32, tiny.CPU), torch.float32)
+    policy = Policy(loading.load_model(model_folder(), torch.float32, tiny.CPU), torch.float32)
     stepping.add_gradient(policy, batch, config)
 
     terms = []
@@ -177,23 +176,25 @@ def test_scores_that_do_not_fit_their_row_are_refused(tmp_path, scores, cause):
 
 def test_only_a_file_with_scores_by_token_is_format_3_and_it_may_have_images(tmp_path):
     for scores, version in ((None, 2), ([0, 1, 0, 0], 3)):
-        rollouts.write(path := tmp_path / "x.parquet", [row(scores, image_files=[b"x"])] * 2)
+        path = stepping.write_records(tmp_path / "x.parquet", [row(scores, image_files=[b"x"])] * 2)
         assert rollouts.metadata(path, "format_version") == version
-        assert [record["image_files"] for record in rollouts.stream(path)] == [(b"x",)] * 2
+        assert [sample.image_files for sample in rollouts.read(path)] == [(b"x",)] * 2
     with pytest.raises(UserError, match='Set "format_version" to 3'):
-        data.read_step(tiny.write_rollouts(tmp_path, [row([0, 1, 0, 0])]), LIMITS, Config(model={"name": "x"}), 0)
+        rollouts.read(*tiny.write_rollouts(tmp_path, [row([0, 1, 0, 0])]))
 
 
 @pytest.mark.parametrize("mask", ["completion", "own.py:mask"])
 def test_in_format_1_a_column_of_that_name_is_the_users_own(tmp_path, monkeypatch, mask):
     monkeypatch.chdir(tmp_path)
-    (tmp_path / "own.py").write_text("def mask(row):\n    return [False, row['scores_by_token'][0] > 0, False, True]")
+    (tmp_path / "own.py").write_text(
+        "def mask(row, group):\n    return [False, row['scores_by_token'][0] > 0, False, True]"
+    )
     table = pa.Table.from_pylist([row([7.0], reward=reward) for reward in (0.0, 1.0)])
     pq.write_table(table.replace_schema_metadata({"format_version": "1"}), path := tmp_path / "x.parquet")
     config = Config(model={"name": "x"}, loss={"primary": {"mask": mask}, "scale": "none"})
-    data.add_advantages(rows := data.read_step([path], LIMITS, config, 0), config)
-    assert [s.sample.columns["advantages"] for s in rows] == [-0.5, 0.5]
-    assert [list(record["scores_by_token"]) for record in rollouts.stream(path, all_columns=True)] == [[7.0]] * 2
+    batch, _ = stepping.read_batch([path], LIMITS, config, 0, 1, tiny.CPU)
+    assert [sample.advantages for sample in batch.samples] == [-0.5, 0.5]
+    assert [list(sample.extra["scores_by_token"]) for sample in rollouts.read(path, all_columns=True)] == [[7.0]] * 2
 
 
 def test_figures_and_sources_count_an_episode_once(tmp_path):

@@ -1,56 +1,104 @@
-"""One rank's rows of a step as tensors.
+"""One rank's samples of a step, as tensors over the tokens that the loss takes.
 
-Axes: N the scored tokens of the rows, row after row; K the terms of the loss, the primary first.
+Axes: N the scored tokens, sample after sample; K the terms of the loss, the primary first. A slot is an index into N.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
 import torch
 from torch import Tensor
 
-from flatgrpo.rollouts import Row
+from flatgrpo.rollouts import Sample
+from flatgrpo.trainer.distributed import World
 
 
-@dataclass
+class Scores(NamedTuple):
+    """What a model makes of some scored tokens."""
+
+    logprobs: Tensor  # with top-k or top-p, normalised over the tokens that were kept, like the sampler's
+    entropy: Tensor
+    full_logprobs: Tensor  # normalised over the whole vocabulary
+
+
 class Batch:
-    rows: list[Row]
-    targets: Tensor  # [N] token ids
-    temperature: Tensor  # [N]
-    advantages: Tensor  # [N]
-    old_logprobs: Tensor  # [N] the sampler's; NaN where the file has none
-    no_lag: Tensor  # [N] whether the token is known to come from the current weights
-    row_index: Tensor  # [N] into `rows`
-    weights: Tensor  # [K, N] 0 outside a term's mask
-    shares: Tensor  # [K, N] a token's factor in a term's average over the whole step; 0 outside the term's mask
-    step_tokens: int  # the primary term's tokens on all ranks, those of skipped rows too
-    ref_logprobs: Tensor | None = None  # [N] set by backward.score_frozen
-    teacher_logprobs: Tensor | None = None  # [N] likewise
-    start_logprobs: Tensor | None = None  # [N] the policy's before the first update, which sets them
-    start_entropy: Tensor | None = None  # [N] likewise
-    # With top-k or top-p, the sampler's and the policy's log-probabilities are normalised over the tokens kept.
-    kept: Tensor | None = None  # [N] their number, or 0 for all; None if no row has any
-    full_start_logprobs: Tensor | None = None  # [N] `start_logprobs` over all tokens; None without `kept`
+    """With no `term_names`, it scores the tokens of `loss_mask`, and is good only for log-probabilities."""
 
+    def __init__(self, samples: Sequence[Sample], world: World = World(), term_names: Sequence[str] = ()) -> None:  # noqa: B008
+        self.samples, self.world, self.term_names = samples, world, term_names
+        # For each sample, the indices of the tokens that any term needs. They may be more or fewer than `loss_mask`.
+        self.scored = []
+        for sample in samples:
+            masks = [sample.masks[name] for name in term_names if sample.denominators[name]]
+            self.scored.append(np.flatnonzero(np.any(masks or [sample.loss_mask], axis=0)))
 
-def make_batch(rows: list[Row], step_tokens: int, device: torch.device, term_count: int = 1) -> Batch:
-    def per_token(values: Sequence[Any], dtype: type = np.float32, lead: tuple[int, ...] = ()) -> Tensor:
-        arrays = [np.broadcast_to(value, (*lead, len(row.scored))) for row, value in zip(rows, values, strict=True)]
-        return torch.from_numpy(np.concatenate([np.empty((*lead, 0), dtype), *arrays], -1, dtype=dtype)).to(device)
+        self.targets = self._per_token((sample.input_ids for sample in samples), np.int64)
+        self.sample_index = self._per_token(range(len(samples)), np.int64)
+        self.temperature = self._per_token(sample.temperature for sample in samples)
+        self.advantages = self._per_token(sample.advantages for sample in samples)
+        self.no_lag = self._per_token((sample.lag == 0 for sample in samples), bool)  # known to be on-policy
+        was_sampled = self._per_token((sample.loss_mask for sample in samples), bool)
+        # The sampler's, or NaN where it gave none.
+        self.old_logprobs = self._per_token(sample.logprobs for sample in samples).where(was_sampled, torch.nan)
+        # With top-k or top-p, the size of the support that each token was sampled from. 0 is the whole vocabulary.
+        self.kept: Tensor | None = None
+        if any(sample.kept_counts is not None for sample in samples):
+            self.kept = self._per_token((s.kept_counts for s in samples), float).where(was_sampled, 0)
+            self.kept = self.kept.nan_to_num().long()
 
-    kept = per_token([0 if row.kept is None else row.kept for row in rows], np.int64)
-    return Batch(
-        rows,
-        targets=per_token([row.input_ids[row.scored] for row in rows], np.int64),
-        temperature=per_token([row.temperature for row in rows]),
-        advantages=per_token([row.advantages for row in rows]),
-        old_logprobs=per_token([np.nan if row.logprobs is None else row.logprobs for row in rows]),
-        no_lag=per_token([row.lag == 0 for row in rows], bool),
-        row_index=per_token(range(len(rows)), np.int64),
-        weights=per_token([row.advantages if row.weights is None else row.weights for row in rows], lead=(term_count,)),
-        shares=per_token([1 / step_tokens if row.shares is None else row.shares for row in rows], lead=(term_count,)),
-        step_tokens=step_tokens,
-        kept=kept if any(row.kept is not None for row in rows) else None,
-    )
+        # [K, N], both 0 at the tokens that a term does not take.
+        self.weights = self.advantages.new_zeros(len(term_names), len(self.targets))
+        self.denominators = self.weights.long()
+        for k, name in enumerate(term_names):
+            self.denominators[k] = self._per_token((s.masks[name] * s.denominators[name] for s in samples), np.int64)
+            self.weights[k] = self._per_token(s.weights[name] for s in samples).where(self.denominators[k] > 0, 0)
+
+        self.ref_logprobs: Tensor | None = None
+        self.teacher_logprobs: Tensor | None = None
+        self.start: Scores | None = None  # the policy's before the first update, which sets them
+
+    def _per_token(self, values: Iterable[Any], dtype: type = np.float32) -> Tensor:
+        """For each sample one value, or one for each of its `input_ids` -> [N]. None becomes NaN."""
+        parts = [
+            np.broadcast_to(np.asarray(value, dtype), len(sample.input_ids))[scored]
+            for value, sample, scored in zip(values, self.samples, self.scored, strict=True)
+        ]
+        return torch.from_numpy(np.concatenate([np.empty(0, dtype), *parts])).to(self.world.device)
+
+    def token_table(self, truncated: bool) -> pa.Table:
+        """For `train.export_tokens`, after the updates. docs/loss.md describes the columns.
+
+        `truncated` says that the run has top-k or top-p, so that a rank with no samples has the same columns.
+        """
+        assert self.start is not None
+        offsets = np.cumsum([0, *(len(sample.input_ids) for sample in self.samples)])
+        places = self._per_token(map(np.arange, offsets[:-1], offsets[1:]), np.int64).cpu()
+
+        def lists(values: Tensor, fill: float) -> pa.Array:  # [N], and what stands at the tokens that were not scored
+            flat = torch.full([offsets[-1]], fill, dtype=values.dtype)
+            flat[places] = values.cpu()
+            return pa.LargeListArray.from_arrays(offsets, pa.array(flat.numpy(), from_pandas=True))  # NaN is null
+
+        measured = {
+            "logprobs": self.start.logprobs,
+            "sampler_logprobs": self.old_logprobs,
+            "ref_logprobs": self.ref_logprobs,
+            "teacher_logprobs": self.teacher_logprobs,
+            "entropy": self.start.entropy,
+            "advantage": self.advantages,
+            "full_logprobs": self.start.full_logprobs if truncated or self.kept is not None else None,
+        }
+        masks = self.denominators > 0
+        taken = {"overlay_mask": masks[1:].any(0), "overlay_weight": self.weights[1:].sum(0)}
+        for name, mask, weight in zip(self.term_names, masks, self.weights, strict=True):
+            taken |= {f"mask_{name}": mask, f"weight_{name}": weight}
+        return pa.table(
+            {
+                "source": pa.array([sample.where for sample in self.samples], pa.string()),
+                "input_ids": pa.array([sample.input_ids for sample in self.samples], pa.large_list(pa.int64())),
+                **{name: lists(values, np.nan) for name, values in measured.items() if values is not None},
+                **{name: lists(values, 0) for name, values in taken.items()},
+            }
+        )

@@ -1,139 +1,244 @@
-"""The step's loss on some of a batch's tokens: the sum of its terms, each averaged over the whole step.
+"""The step's loss on a few tokens at a time: the sum of its terms, each averaged over the whole step.
 
-The `rl` and `opd` terms are `loss.grpo_loss`, which also adds the primary term's penalties. `sft` and the user's
-terms do not pass through it.
+The `rl` and `opd` terms are loss.py's `grpo_loss`, which also adds the primary term's penalties. `sft` and the user's
+terms do not pass through it. The routers' balance loss is at the end of this file.
 
-With top-k or top-p, `logprobs` are normalised over the tokens that were kept, like the sampler's. `full` are not, like
-the reference's and the teacher's.
-
-Axes: n some scored tokens of the batch, B rows among them, T tokens of a row.
+Axes: n some scored tokens of the batch, B samples among them, T tokens of a sample.
 """
 
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from flatgrpo.config import LossConfig, TermConfig
 from flatgrpo.errors import UserError
-from flatgrpo.trainer import loss_terms as terms
-from flatgrpo.trainer.batch import Batch
-from flatgrpo.trainer.distributed import Tally
-from loss import penalties
+from flatgrpo.model import experts
+from flatgrpo.trainer import loss_terms
+from flatgrpo.trainer.batch import Batch, Scores
+from flatgrpo.trainer.distributed import MetricSums, World
 
 POLICY_KEYS = {"ratio", "trust_region", "clip_low", "clip_high", "max_probability_shift", "importance_cap"}
 PENALTY_KEYS = {"kl_coef", "kl_clamp", "kl_cap", "log_ratio_coef", "entropy_coef"}
-TAKEN = ("loss", "tokens", "weight")  # metrics that every term has
+RESERVED_METRICS = ("loss", "tokens", "weight")  # every term has these
 
-GrpoLoss = Callable[..., tuple[Tensor, dict[str, Tensor]]]
-Inputs = dict[str, Any]  # by the names in terms.INPUTS: [n], or None
+TokenLoss = Callable[[Scores, Tensor], Tensor]  # the scores of n tokens, and their slots [n] -> scalar
+Inputs = dict[str, Any]  # by the names in loss_terms.INPUTS: [n], or None
 
 
-def token_loss(
-    batch: Batch,
-    settings: LossConfig,
-    grpo: GrpoLoss,
-    tally: Tally,
-    logprobs: Tensor,
-    entropy: Tensor,
-    slots: Tensor,
-    full: Tensor | None = None,
-) -> Tensor:
-    """What the tokens at `slots` [n] add to the step's loss. Call it once for each token of an update."""
-    slots, order = slots.sort()  # row after row
-    logprobs, entropy, rows = logprobs[order], entropy[order], batch.row_index[slots]
-    start = logprobs.detach() if batch.start_logprobs is None else batch.start_logprobs[slots]
-    truncated: Inputs = {}  # passed on only where they differ, so that a `loss.py` without the argument still serves
-    if full is None:
-        full, full_start = logprobs, start
-    else:
-        full = truncated["full_logprobs"] = full[order]
-        full_start = full.detach() if batch.full_start_logprobs is None else batch.full_start_logprobs[slots]
-    old = torch.where(batch.old_logprobs[slots].isnan(), start, batch.old_logprobs[slots])
-    ref, teacher = (None if x is None else x[slots] for x in (batch.ref_logprobs, batch.teacher_logprobs))
-    weights, shares = batch.weights[:, slots], batch.shares[:, slots]
+class Objective:
+    """The `TokenLoss` of one update. Call it once for each token, in any order. It adds up the metrics as it goes."""
 
-    penalty, kl = penalties(logprobs, old, ref, entropy, **truncated, **settings.model_dump(include=PENALTY_KEYS))
-    penalty = (penalty * shares[0]).sum()
-    tally["entropy"].append(masked(entropy, shares[0] > 0))
-    tally["kl"].append(masked(kl, (shares[0] > 0) & (ref is not None)))
-    if batch.kept is not None:
-        tally["kept_tokens"].append(masked(batch.kept[slots], batch.kept[slots] > 0))
+    def __init__(self, batch: Batch, settings: LossConfig, grpo_loss: Callable, penalties: Callable) -> None:
+        self.batch, self.settings, self.grpo_loss, self.penalties = batch, settings, grpo_loss, penalties
+        self.sums: MetricSums = defaultdict(list, scored_tokens=[(len(batch.targets),)])
 
-    total = logprobs[:0].sum()  # 0, which can be differentiated even if no term takes these tokens
-    for term, weight, share in zip(settings.terms().values(), weights, shares, strict=True):
-        name, primary, mask = term.label(), term is settings.primary, share > 0
-        if term.function == "opd":
-            assert teacher is not None
-            weight = weight * (teacher - full_start)
-            tally[f"{name}/teacher_kl"].append(masked(full_start - teacher, mask))
-        given = [logprobs, entropy, weight, batch.advantages[slots], batch.targets[slots], old, start, ref, teacher]
-        inputs = dict(zip(terms.INPUTS.split(), [*given, full, full_start], strict=True))
-        if term.function in ("rl", "opd"):
-            options = {"kl_coef": 0.0} | settings.model_dump(include=POLICY_KEYS | (PENALTY_KEYS if primary else set()))
-            value = _grpo_term(grpo, options, inputs, rows, share, name, tally)
-        else:
+    def __call__(self, scores: Scores, slots: Tensor) -> Tensor:
+        batch, settings = self.batch, self.settings
+        slots, order = slots.sort()  # sample after sample
+        logprobs, entropy, full = (x[order] for x in scores)
+        start, full_start = logprobs.detach(), full.detach()
+        if batch.start:
+            start, _, full_start = (x[slots] for x in batch.start)
+        old = batch.old_logprobs[slots]
+        old = torch.where(old.isnan(), start, old)
+        ref, teacher = (None if x is None else x[slots] for x in (batch.ref_logprobs, batch.teacher_logprobs))
+        inputs: Inputs = {
+            "logprobs": logprobs,
+            "entropy": entropy,
+            "advantages": batch.advantages[slots],
+            "token_ids": batch.targets[slots],
+            "old_logprobs": old,
+            "start_logprobs": start,
+            "ref_logprobs": ref,
+            "teacher_logprobs": teacher,
+            "full_logprobs": full,
+            "full_start_logprobs": full_start,
+        }
+        samples, denominators = batch.sample_index[slots], batch.denominators[:, slots]
+        masks = denominators > 0
+
+        def average(values: Tensor, term: int) -> Tensor:  # these tokens' part of a term's mean over the step
+            return (values * masks[term] / denominators[term].clamp(min=1)).sum()
+
+        penalty_settings = settings.model_dump(include=PENALTY_KEYS)
+        penalties, kl = self.penalties(logprobs, old, ref, entropy, full_logprobs=full, **penalty_settings)
+        self._add_mean("entropy", entropy, masks[0])
+        self._add_mean("kl", kl, masks[0] & (ref is not None))
+        if batch.kept is not None:
+            self._add_mean("kept_tokens", batch.kept[slots], batch.kept[slots] > 0)
+
+        total = logprobs[:0].sum()  # 0, which can be differentiated even if no term takes these tokens
+        for k, term in enumerate(settings.terms().values()):
+            name, primary = term.label(), k == 0
+            penalty = average(penalties, 0) if primary else 0
+            inputs["weight"] = batch.weights[k, slots]
+            if term.function == "opd":
+                inputs["weight"] *= teacher - full_start
+                self._add_mean(f"{name}/teacher_kl", full_start - teacher, masks[k])
             if term.function == "sft":
-                tally[f"{name}/nll"].append(masked(-full, mask))
-            losses = _user_term(term, inputs, rows, mask, batch, tally) if term.from_user() else -weight * full
-            value = (losses * share).sum() + (penalty if primary else 0)
-        total = total + value
-        tally[f"{name}/loss"].append(((value - penalty if primary else value).detach(),))
-    tally["loss"].append((total.detach(),))
-    return total
+                self._add_mean(f"{name}/nll", -full, masks[k])
+                value = average(-inputs["weight"] * full, k) + penalty
+            elif term.from_user():
+                value = average(self._user_term(term, inputs, samples, masks[k]), k) + penalty
+            else:
+                options = settings.model_dump(include=POLICY_KEYS) | (penalty_settings if primary else {"kl_coef": 0.0})
+                value = self._grpo_term(name, options, inputs, samples, denominators[k])
+            total = total + value
+            self.sums[f"{name}/loss"].append(((value - penalty).detach(),))
+        self.sums["loss"].append((total.detach(),))
+        return total
 
+    def _add_mean(self, metric: str, values: Tensor, mask: Tensor) -> None:
+        self.sums[metric].append((torch.where(mask, values.detach(), 0).sum(), mask.sum()))
 
-def masked(values: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
-    return torch.where(mask, values.detach(), 0).sum(), mask.sum()
+    def _grpo_term(
+        self, name: str, options: dict[str, Any], inputs: Inputs, samples: Tensor, denominators: Tensor
+    ) -> Tensor:
+        """Lay the term's tokens out as [B, T], and call `grpo_loss` once for each denominator among them."""
+        total = inputs["weight"].new_zeros(())
+        self.sums[f"{name}/clip_frac"].append((0, 0))
+        for normalizer in denominators[denominators > 0].unique().tolist():
+            chosen = (denominators == normalizer).nonzero()[:, 0]
+            lengths = samples[chosen].unique_consecutive(return_counts=True)[1]
+            mask = torch.arange(int(lengths.max()), device=samples.device) < lengths[:, None]
+            keywords = ("start_logprobs", "entropy", "full_logprobs")
+            padded = {}
+            for key in ("logprobs", "old_logprobs", "weight", "ref_logprobs", *keywords):
+                x = inputs[key]
+                padded[key] = None if x is None else x.new_zeros(mask.shape).masked_scatter(mask, x[chosen])
+            logprobs, old, advantages, ref, *_ = padded.values()
+            options |= {key: padded[key] for key in keywords}
+            value, metrics = self.grpo_loss(logprobs, old, advantages, mask, ref, normalizer=normalizer, **options)
+            total = total + value
+            for metric in metrics.keys() - {"kl", "mismatch_kl", *RESERVED_METRICS}:  # the first two are the step's
+                summed = torch.as_tensor(metrics[metric]).detach() * normalizer
+                self.sums[f"{name}/{metric}"].append((summed, len(chosen)))
+        return total
 
-
-def _grpo_term(
-    grpo: GrpoLoss, options: dict[str, Any], inputs: Inputs, rows: Tensor, share: Tensor, name: str, tally: Tally
-) -> Tensor:
-    """Lay the term's tokens out as [B, T], and call `grpo` once for each normaliser among them."""
-    total = share.new_zeros(())
-    named = ["start_logprobs", "entropy"] + ["full_logprobs"] * (inputs["full_logprobs"] is not inputs["logprobs"])
-    tally[f"{name}/clip_frac"].append((0, 0))
-    for factor in share[share > 0].unique().tolist():
-        chosen, normalizer = (share == factor).nonzero()[:, 0], float(f"{1 / factor:.7g}")  # a count, in float32
-        lengths = rows[chosen].unique_consecutive(return_counts=True)[1]
-        mask = torch.arange(int(lengths.max()), device=rows.device) < lengths[:, None]
-        logprobs, old, advantages, ref, *rest = (
-            None if (x := inputs[key]) is None else x.new_zeros(mask.shape).masked_scatter(mask, x[chosen])
-            for key in ("logprobs", "old_logprobs", "weight", "ref_logprobs", *named)
-        )
-        options = options | {"normalizer": normalizer} | dict(zip(named, rest, strict=True))
-        value, measured = grpo(logprobs, old, advantages, mask, ref, **options)
-        total = total + value
-        for metric in measured.keys() - {"kl", "mismatch_kl", *TAKEN}:  # the first two have the step's names
-            tally[f"{name}/{metric}"].append((torch.as_tensor(measured[metric]).detach() * normalizer, len(chosen)))
-    return total
-
-
-def _user_term(term: TermConfig, inputs: Inputs, rows: Tensor, mask: Tensor, batch: Batch, tally: Tally) -> Tensor:
-    """Call the user's function on each row's tokens in `mask` [n]. Returns the losses [n]."""
-    indices, lengths = (x.tolist() for x in rows[mask].unique_consecutive(return_counts=True))
-    by_row = {name: x[mask].split(lengths) for name, x in inputs.items() if x is not None and lengths}
-    parts = [batch.advantages.new_zeros(0)]
-    for place, (index, length) in enumerate(zip(indices, lengths, strict=True)):
-        given, where = dict.fromkeys(inputs) | {name: x[place] for name, x in by_row.items()}, batch.rows[index].where
-        result = terms.call(term, "function", where, **given)
-        values, measured = result if isinstance(result, tuple) and len(result) == 2 else (result, {})
-        if not isinstance(values, Tensor) or values.shape not in ((), (length,)) or not isinstance(measured, dict):
-            raise UserError(
-                f"{term.function} returned {type(values).__name__} {list(getattr(values, 'shape', ()))} on {where}."
-                f" Return a tensor with a loss for each of the {length} tokens or one for all, or that and a dict."
-            )
-        if not values.requires_grad and values.any():
-            raise UserError(f"{term.function} returned a loss with no gradient on {where}. Build it on logprobs.")
-        parts.append(values.float().expand(length))
-        for name, value in measured.items():
-            if name in TAKEN or not isinstance(value, Tensor | int | float):
+    def _user_term(self, term: TermConfig, inputs: Inputs, samples: Tensor, mask: Tensor) -> Tensor:
+        """Call the user's function on each sample's tokens in `mask` [n]. Returns the losses [n]."""
+        indices, lengths = (x.tolist() for x in samples[mask].unique_consecutive(return_counts=True))
+        by_sample = {name: x[mask].split(lengths) for name, x in inputs.items() if x is not None and lengths}
+        losses = [inputs["weight"][:0]]
+        for place, (index, length) in enumerate(zip(indices, lengths, strict=True)):
+            given = dict.fromkeys(inputs) | {name: parts[place] for name, parts in by_sample.items()}
+            where = self.batch.samples[index].where
+            result = loss_terms.call(term, "function", where, **given)
+            values, metrics = result if isinstance(result, tuple) and len(result) == 2 else (result, {})
+            if not isinstance(values, Tensor) or values.shape not in ((), (length,)) or not isinstance(metrics, dict):
                 raise UserError(
-                    f'{term.function} returned the metric "{name}". Make it a number or a tensor, '
-                    "and name it other than loss, tokens and weight."
+                    f"{term.function} returned {type(values).__name__} {list(getattr(values, 'shape', ()))} on {where}."
+                    f" Return a tensor with a loss for each of the {length} tokens or one for all, or that and a dict."
                 )
-            value = torch.as_tensor(value, device=mask.device).detach()
-            tally[f"{term.label()}/{name}"].append((value.sum(), value.numel()))
-    return torch.zeros_like(inputs["weight"]).masked_scatter(mask, torch.cat(parts))
+            if not values.requires_grad and values.any():
+                raise UserError(f"{term.function} returned a loss with no gradient on {where}. Build it on logprobs.")
+            losses.append(values.float().expand(length))
+            for name, value in metrics.items():
+                if name in RESERVED_METRICS or not isinstance(value, Tensor | int | float):
+                    raise UserError(
+                        f'{term.function} returned the metric "{name}". Make it a number or a tensor, '
+                        "and name it other than loss, tokens and weight."
+                    )
+                value = torch.as_tensor(value, device=mask.device).detach()
+                self.sums[f"{term.label()}/{name}"].append((value.sum(), value.numel()))
+        return torch.zeros_like(inputs["weight"]).masked_scatter(mask, torch.cat(losses))
+
+    def needs_whole_samples(self) -> bool:
+        """Whether a token's loss may depend on the other tokens of its sample."""
+        settings = self.settings
+        whole = settings.whole_rows or settings.ratio == "sequence"
+        return any(term.from_user() or (whole and term.function != "sft") for term in settings.terms().values())
+
+    def linearized(self, scores: Scores) -> TokenLoss:
+        """Differentiate the loss of all tokens at once. Returns a loss for any few that has the same gradient."""
+        leaves = Scores(*(x.clone().requires_grad_() for x in scores))
+        self(leaves, torch.arange(len(scores.logprobs), device=scores.logprobs.device)).backward()
+
+        def linear(some: Scores, slots: Tensor) -> Tensor:
+            pairs = zip(some, leaves, strict=True)
+            return torch.stack([x * leaf.grad[slots] for x, leaf in pairs if leaf.grad is not None]).sum()
+
+        return linear
+
+    def metrics(self) -> dict[str, float | None]:
+        """Over all ranks, which must all call it, once the update has seen every token."""
+        batch = self.batch
+        assert batch.start is not None
+        if not batch.samples:  # so that the step has the names of its metrics
+            self(batch.start, batch.sample_index)
+        log_ratio = (batch.start.logprobs - batch.old_logprobs).clamp(-20, 20)
+        mismatch, known = log_ratio.expm1() - log_ratio, ~batch.old_logprobs.isnan()  # the k3 estimate
+        self._add_mean("mismatch_kl", mismatch, known)
+        self._add_mean("mismatch_kl_no_lag", mismatch, known & batch.no_lag)
+        metrics = batch.world.reduce_metrics(self.sums)
+        return {"clip_frac": metrics.get(f"{self.settings.primary.label()}/clip_frac")} | metrics
+
+
+def experts_per_token(model: PreTrainedModel) -> int:
+    """Refuses a model that has no routers."""
+    routers = list(experts.routers(model))
+    places = [model.config.get_text_config(), *routers]
+    stated = [getattr(place, name, None) for place in places for name in ("num_experts_per_tok", "top_k_experts")]
+    stated += [getattr(router, "top_k", None) for router in routers]
+    known = [k for k in stated if isinstance(k, int)]
+    if not routers or not known:
+        raise UserError(
+            f'loss.balance_coef is set, but transformers reports no routers of experts in "{model.name_or_path}". '
+            "Set it to 0."
+        )
+    return known[0]
+
+
+class BalanceLoss:
+    """The routers' balance loss (Fedus et al. 2021, arXiv:2101.03961), as transformers defines it. For E experts:
+
+        loss = E * sum_e load[e] * probability[e]
+
+    Over the step's scored tokens and all routers, `load` is the share that has expert e among its top k, and
+    `probability` the mean of the routers' softmax. The load has no gradient. So a first pass counts it, and after
+    `reduce` the loss is a sum over tokens, to which each micro-batch adds its own.
+    """
+
+    def __init__(self, model: PreTrainedModel, coef: float) -> None:
+        self.routers, self.top_k, self.coef = experts.routers(model), experts_per_token(model), coef
+        self.outputs: list[Tensor] = []  # of each router in the current micro-batch, [tokens, E]
+        self.counts = torch.zeros(2, 1, dtype=torch.float64)  # [2, E] once a micro-batch has run: load, probability
+        self.slope: Tensor | None = None  # [E] of the loss, in one router's probability for one token
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        def record(router: nn.Module, _: Any, output: Any) -> None:
+            self.outputs.append((output[self.routers[router]] if isinstance(output, tuple) else output).flatten(0, -2))
+
+        with ExitStack() as hooks:
+            for router in self.routers:
+                hooks.enter_context(router.register_forward_hook(record))
+            yield
+
+    def of_tokens(self, indices: Tensor) -> Tensor | float:
+        """What the tokens at `indices` [n] of the recorded micro-batch add to the loss. The first pass only counts."""
+        if len({x.shape for x in self.outputs}) != 1:
+            raise UserError("This model's routers differ in their experts or tokens. Set loss.balance_coef to 0.")
+        values = torch.stack(self.outputs).float()
+        self.outputs.clear()
+        is_softmax = (values >= 0).all() & ((values.sum(-1) - 1).abs() < 1e-5).all()  # Gemma 4 reports no logits
+        chosen = values[:, indices].flatten(0, 1)
+        probabilities = torch.where(is_softmax, chosen, chosen.softmax(-1))
+        if self.slope is not None:
+            return self.coef * (probabilities * self.slope).sum()
+        load = probabilities.topk(self.top_k).indices.flatten().bincount(minlength=probabilities.shape[1])
+        self.counts = self.counts + torch.stack([load.double(), probabilities.sum(0).double()]).cpu()
+        return 0.0
+
+    def reduce(self, world: World) -> float | None:
+        """End the first pass, on all ranks. Returns the loss before `coef`, or None if the step scores no token."""
+        load, probability = sum(world.all_gather(self.counts))  # type: ignore[misc]
+        routed = float(load.sum()) / self.top_k
+        slope = len(load) * load / max(routed, 1) ** 2
+        self.slope = slope.float().to(world.device)
+        return float(slope @ probability) if routed else None

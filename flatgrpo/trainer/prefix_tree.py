@@ -1,175 +1,273 @@
-"""Plan a step's forward passes: which tokens run together, and which pass needs what another hands on.
+"""The prefix tree of a batch, and the micro-batches that run it.
 
-A segment is a run of one sequence's tokens. A piece is the segments of one forward pass, packed without padding,
-and holds at most `segment_len` tokens. Rows with equal prompts share the prompt's segment. A group that fits goes
-into one piece whole. A larger one becomes a tree of pieces, each attending to its ancestors:
+Samples that begin alike share that work. A node is a run of tokens that all the samples through it have in common,
+with the same evictions and images. A micro-batch is one forward pass of at most `segment_len` tokens, with no padding.
+It holds whole subtrees where they fit. A node whose subtree does not fit is cut into segments, each a micro-batch
+that the later ones attend to:
 
-    prompt ─┬─ completions 1, 2 and 3
-            └─ start of completion 4 ── rest of completion 4
+    system prompt ─┬─ prompts 1 and 2, with all their completions
+                   └─ prompt 3 ─┬─ completions 1, 2 and 3
+                                └─ start of completion 4 ── rest of completion 4
 
-The output at position p scores token p + 1. So the prompt's last position scores the first token of every
-completion, and a row's last token never runs.
+The output at position p scores token p + 1. So a prompt's last position scores the first token of every completion,
+and a sample's last scored token never runs.
 """
 
+from bisect import bisect_left
+from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
-from itertools import pairwise
+from dataclasses import dataclass, field
+from itertools import accumulate, pairwise
 
 import numpy as np
 from numpy.typing import NDArray
 
-from flatgrpo.compaction import NEVER
-from flatgrpo.errors import UserError
 from flatgrpo.model import longrope
 from flatgrpo.model.vision import Picture
-from flatgrpo.rollouts import Row
+from flatgrpo.rollouts import Sample
 
-Ints = NDArray[np.int64]
-
-
-@dataclass(eq=False)
-class Segment:
-    tokens: Ints  # [length]
-    start: int  # the position of tokens[0] in its sequence
-    scoring: Ints  # [n] the positions whose output scores a token
-    slots: Ints  # [n] where those tokens stand among all the scored tokens of the rows, in order
-    expires: Ints | None = None  # of its sequence from position 0, see compaction.py; a row's segments share the array
-    prompt: "Segment | None" = None  # set if the prompt is in the same piece
-    picture: Picture | None = None  # its sequence's images
-    shift: int = 0  # see longrope.py
+Ints = NDArray[np.integer]
+# Completions often share their first tokens by chance. Such a fork saves less than the small calls that it causes, so a
+# node of fewer than SHORT tokens is copied into its children, while the copies add at most MOST_COPIES to its subtree.
+SHORT, MOST_COPIES = 32, 0.1
 
 
 @dataclass(eq=False)
-class Piece:
-    segments: list[Segment]
-    children: list["Piece"] = field(default_factory=list)  # a piece with children has one segment
-    plain: bool = False  # one whole row, for the model's own forward
+class Row:
+    """A sample as the model runs it: its tokens up to the last one that scores another."""
+
+    sample: Sample
+    scored: Ints  # [n] the indices of the tokens to score
+    first_slot: int  # where those stand in the batch
+    keys: Ints  # see `_keys`
+    expiry: Ints | None = None  # see compaction.py
+    picture: Picture | None = None
+    shift: int = 0  # of its rotary positions; see longrope.py
 
 
-@dataclass(frozen=True)
-class Needs:
-    """What a model asks of the plan."""
+@dataclass(eq=False)
+class Node:
+    """Positions `start` to `end` of its rows. The first row has all those tokens, and the others may end sooner."""
 
-    recurrent: bool = False  # then no single token both takes a state and hands one on: see recurrent.run
-    short_length: int | None = None  # see longrope.py
-    plain_images: bool = False  # rows with images need the model's own forward
+    rows: list[Row]
+    start: int
+    end: int
+    children: list["Node"] = field(default_factory=list)
+    below: int = 0  # tokens of its descendants
+    copies: int = 0  # how many of those are copies of others
 
+    @property
+    def length(self) -> int:
+        return self.end - self.start
 
-def plan(rows: Sequence[Row], segment_len: int, always_cut: bool = False, needs: Needs | None = None) -> list[Piece]:
-    """The root pieces that score every masked-in token of `rows` exactly once.
+    @property
+    def size(self) -> int:
+        """Tokens of its subtree."""
+        return self.length + self.below
 
-    `always_cut` gives every prompt pieces of its own, so that where a row is cut does not depend on the other rows.
-    """
-    if isinstance(segment_len, str):
-        raise UserError(f'segment_len is "{segment_len}". Give a number, such as that of trainer.room.settled.')
-    needs, plain = needs or Needs(), []
-    groups: dict[Hashable, list[tuple[Row, Ints]]] = {}
-    for row, slots in _with_slots(rows, needs.short_length):
-        if row.images and needs.plain_images:
-            plain.append(_whole(row, slots, needs.short_length))
-            continue
-        expires = _prompt_expiry(row)
-        key = (row.prompt.tobytes(), b"" if expires is None else expires.tobytes(), row.images)
-        groups.setdefault(key, []).append((row, slots))
+    @property
+    def picture(self) -> Picture | None:
+        """None for the text before the images, which rows with other images may share."""
+        row = self.rows[0]
+        return row.picture if self.end > row.sample.images_start else None
 
-    whole, trees, segment_len = [], [], max(segment_len, 2) if needs.recurrent else segment_len
-    for members in groups.values():
-        tokens = members[0][0].prompt
-        first_slots = np.array([slots[0] for _, slots in members])
-        prompt = Segment(tokens, 0, np.full(len(members), len(tokens) - 1), first_slots, _prompt_expiry(members[0][0]))
-        completions = [
-            Segment(
-                row.input_ids[len(tokens) : row.scored[-1]], len(tokens), row.scored[1:] - 1, slots[1:], row.expires
-            )
-            for row, slots in members
-            if len(slots) > 1
-        ]
-        picture, shift = _picture(members[0][0]), longrope.shift(len(tokens), needs.short_length)
-        for segment in [prompt, *completions]:
-            segment.picture, segment.shift = picture, shift
-        if not always_cut and _size([prompt, *completions]) <= segment_len:
-            for completion in completions:
-                completion.prompt = prompt
-            whole.append([prompt, *completions])
-        else:
-            chain = _chain(prompt, segment_len, needs.recurrent and len(tokens) % segment_len == 1)
-            chain[-1].children = _pack([[c] for c in completions if len(c.tokens) <= segment_len], segment_len)
-            chain[-1].children += [_chain(c, segment_len)[0] for c in completions if len(c.tokens) > segment_len]
-            trees.append(chain[0])
-    return _pack(whole, segment_len) + trees + plain
+    def ends_a_prompt(self) -> bool:
+        return any(self.start < row.scored[0] <= self.end for row in self.rows)
+
+    def sees(self, ancestor: "Node") -> bool:
+        """False if all of the ancestor's tokens were evicted before this node."""
+        expiry = self.rows[0].expiry
+        return expiry is None or expiry[ancestor.start : ancestor.end].max() > self.start
 
 
-def plan_plain(rows: Sequence[Row], short_length: int | None = None) -> list[Piece]:
-    """One whole row a piece, for models that only their own forward can drive."""
-    return [_whole(row, slots, short_length) for row, slots in _with_slots(rows, short_length)]
+class MicroBatch:
+    """The subtrees of one forward pass, laid end to end in depth-first order. They all start at one position."""
+
+    def __init__(self, roots: list[Node], plain: bool = False) -> None:
+        self.roots = roots
+        self.plain = plain  # one whole sample, for the model's own forward
+        self.children: list[MicroBatch] = []  # those that attend to this one, which then has a single node
+        self.nodes = [node for node, down in walk(roots) if down]
+        self.offsets = list(accumulate((node.length for node in self.nodes), initial=0))
+
+    def scored(self) -> tuple[Ints, Ints]:
+        """For each token that it scores, the index of the output that does so, and the token's slot in the batch."""
+        indices, slots = [], []
+        for node, offset in zip(self.nodes, self.offsets, strict=False):
+            for row in node.rows:
+                first, last = row.scored.searchsorted([node.start, node.end], side="right")
+                indices.append(row.scored[first:last] + (offset - node.start - 1))
+                slots.append(row.first_slot + np.arange(first, last))
+        return np.concatenate(indices), np.concatenate(slots)
 
 
-def _whole(row: Row, slots: Ints, short_length: int | None) -> Piece:
-    tokens = row.input_ids[: row.scored[-1]] if short_length else row.input_ids
-    return Piece([Segment(tokens, 0, row.scored - 1, slots, picture=_picture(row))], plain=True)
-
-
-def _picture(row: Row) -> Picture | None:
-    return Picture(row.input_ids.tolist(), row.images) if row.images else None
-
-
-def walk(roots: Sequence[Piece]) -> Iterator[tuple[Piece, bool]]:
-    """Depth first: (piece, True) on the way down, and (piece, False) once all its children are done."""
-    stack = [(piece, True) for piece in reversed(roots)]
+def walk(roots: Sequence) -> Iterator[tuple]:
+    """Nodes or micro-batches, depth first: (one, True) on the way down, and (one, False) after its children."""
+    stack = [(root, True) for root in reversed(roots)]
     while stack:
-        piece, down = stack.pop()
-        yield piece, down
+        node, down = stack.pop()
+        yield node, down
         if down:
-            stack += [(piece, False), *((child, True) for child in reversed(piece.children))]
+            stack += [(node, False), *((child, True) for child in reversed(node.children))]
 
 
-def _prompt_expiry(row: Row) -> Ints | None:
-    """The evictions that came before the first scored token. Rows share a prompt only if these are equal too."""
-    length = len(row.prompt)
-    if row.expires is None or row.expires[:length].min() >= length:
-        return None
-    return np.where(row.expires[:length] < length, row.expires[:length], NEVER)
+def make_rows(samples: Sequence[Sample], scored: Sequence[Ints], short_length: int | None) -> list[Row]:
+    """A sample whose rotary frequencies change after `short_length` gives two rows, one for each set."""
+    rows, slot = [], 0
+    marks: dict[Hashable, int] = {}
+    pictures: dict[int, Picture] = {}  # by the key of their first token
+    for sample, indices in zip(samples, scored, strict=True):
+        parts = np.split(indices, [indices.searchsorted(short_length, side="right")]) if short_length else [indices]
+        for part in filter(len, parts):
+            shift = longrope.shift(part[0], short_length)
+            keys = _keys(sample, marks, shift)[: part[-1]]
+            row = Row(sample, part, slot, keys, sample.expiry(), shift=shift)
+            if sample.image_files:
+                picture = Picture(sample.input_ids[: len(sample.prompt_ids) + 1].tolist(), sample.image_files)
+                row.picture = pictures.setdefault(keys[sample.images_start], picture)
+            rows.append(row)
+            slot += len(part)
+    return rows
 
 
-def _with_slots(rows: Sequence[Row], short_length: int | None = None) -> Iterator[tuple[Row, Ints]]:
-    """A row whose rotary frequencies change on the way comes twice, each time with the tokens that one set scores."""
-    first = 0
+def _keys(sample: Sample, marks: dict[Hashable, int], shift: int = 0) -> Ints:
+    """The sample's tokens, such that two samples can share the work for as long as their keys are equal.
+
+    Where something else changes the outputs from a token on, its key is a negative number that `marks` keeps for that.
+    """
+    events: list[tuple] = [(e["at"], e["start"], e["count"]) for e in sample.evictions or ()]
+    if sample.image_files:
+        events.append((sample.images_start, sample.input_ids[: sample.images_end].tobytes(), *sample.image_files))
+    if shift:
+        events.append((0, shift))
+    keys = sample.input_ids.astype(np.int32, copy=bool(events))
+    for position, *event in events:
+        keys[position] = marks.setdefault((keys[position], *event), -1 - len(marks))
+    return keys
+
+
+def _tree_order(keys: Sequence[Ints]) -> tuple[list[int], list[int]]:
+    """Indices in depth-first order, and for each how many keys it shares with the one before it."""
+    order = sorted(range(len(keys)), key=lambda i: keys[i].tobytes())
+    shared = [0]
+    for i, j in pairwise(order):
+        length = min(len(keys[i]), len(keys[j]))
+        shared.append(int(np.append(keys[i][:length] != keys[j][:length], True).argmax()))
+    return order, shared
+
+
+def partition(samples: list[Sample], ranks: int) -> list[list[Sample]]:
+    """Give each rank a run of neighbouring subtrees, such that the busiest rank has the fewest tokens to run."""
+    if ranks == 1:
+        return [samples]
+    marks: dict[Hashable, int] = {}
+    order, shared = _tree_order([_keys(sample, marks) for sample in samples])
+    lengths = [len(samples[i].input_ids) + 1 for i in order]  # even a duplicate costs something
+
+    def fill(capacity: int) -> list[list[int]]:
+        parts: list[list[int]] = []
+        room = 0
+        for index, length, common in zip(order, lengths, shared, strict=False):
+            room -= length - common
+            if room < 0:  # the next rank has to run the shared prefix too
+                parts.append([])
+                room = capacity - length
+            parts[-1].append(index)
+        return parts
+
+    capacities = range(sum(lengths) + 1)
+    parts = fill(bisect_left(capacities, True, max(lengths, default=0), key=lambda x: len(fill(x)) <= ranks))
+    return [[samples[i] for i in sorted(part)] for part in parts + [[]] * (ranks - len(parts))]
+
+
+def _build(rows: list[Row], start: int, segment_len: int, most_copies: float = MOST_COPIES) -> list[Node]:
+    """The prefix trees of rows that are alike before `start`."""
+    order, shared = _tree_order([row.keys for row in rows])
+    path = [Node([], start, start)]  # from above the roots down to the latest row. A node's start is set as it leaves.
+    for index, shared_with_next in zip(order, [*shared[1:], start], strict=False):
+        row = rows[index]
+        if len(row.keys) > path[-1].end:
+            path.append(Node([], start, len(row.keys)))
+        path[-1].rows.append(row)
+        while path[-1].end > shared_with_next:  # no later row passes through this node
+            node = path.pop()
+            if path[-1].end < shared_with_next:  # the next row forks off inside it
+                path.append(Node([], start, shared_with_next))
+            _attach(node, path[-1], segment_len, most_copies)
+    return path[0].children
+
+
+def _attach(node: Node, parent: Node, segment_len: int, most_copies: float) -> None:
+    """Put a finished node under its parent, or else its children, each with a copy of its tokens."""
+    node.start = parent.end
+    ending_here = node.rows
+    node.rows = ending_here + [row for child in node.children for row in child.rows]
+    distinct = node.size - node.copies
+    copies = node.length * (len(node.children) - 1)
+    cheap = node.length < SHORT and node.copies + copies <= most_copies * distinct and not node.ends_a_prompt()
+    lone_token = node.length == 1 and distinct > segment_len  # it would be a micro-batch; see `plan`
+    if node.children and (copies == 0 or cheap or lone_token):
+        parent.copies += copies
+        kept = node.children
+        kept[0].rows += ending_here
+        for child in kept:
+            child.start = node.start
+    else:
+        kept = [node]
+    parent.children += kept
+    parent.below += sum(child.size for child in kept)
+    parent.copies += node.copies
+
+
+def _split_after_prompts(rows: list[Row]) -> list[Node]:
+    """Trees in which the nodes of a row do not depend on the other rows: its prompt, and the rest."""
+    prompts = defaultdict(list)
     for row in rows:
-        slots, first = np.arange(first, first + len(row.scored)), first + len(row.scored)
-        if short_length and row.scored[0] <= short_length < row.scored[-1]:
-            short = row.scored <= short_length
-            yield from ((replace(row, scored=row.scored[part]), slots[part]) for part in (short, ~short))
-        else:
-            yield row, slots
+        prompts[row.keys[: row.scored[0]].tobytes()].append(row)
+    roots = []
+    for group in prompts.values():
+        end = int(group[0].scored[0])
+        roots.append(Node(group, 0, end, [Node([row], end, len(row.keys)) for row in group if len(row.keys) > end]))
+    return roots
 
 
-def _size(segments: list[Segment]) -> int:
-    return sum(len(segment.tokens) for segment in segments)
+def plan(rows: list[Row], segment_len: int, detached: bool = False, recurrent: bool = False) -> list[MicroBatch]:
+    """The top micro-batches, which with their descendants score each scored token of `rows` exactly once.
+
+    The cuts decide a `detached` gradient, so there they must not depend on which rows happen to be on one rank.
+    In a `recurrent` model, no single token may both take a state and hand one on: see `recurrent.run`.
+    """
+    if recurrent:
+        segment_len = max(segment_len, 3)
+    top = MicroBatch([])
+    waiting = [(top, _split_after_prompts(rows) if detached else _build(rows, 0, segment_len))]
+    while waiting:
+        parent, subtrees = waiting.pop()
+        whole = []
+        for node in subtrees:
+            if node.size - node.copies <= segment_len < node.size:  # it fits without the copies
+                (node,) = _build(node.rows, node.start, segment_len, most_copies=0)
+            if node.size <= segment_len and not (detached and node.children):
+                whole.append(node)
+                continue
+            cuts = [*range(node.start, node.end, segment_len), node.end]
+            if recurrent and node.children and len(cuts) > 2 and node.end - cuts[-2] == 1:
+                cuts[-2] -= 1
+            last = parent
+            for start, end in pairwise(cuts):
+                last.children.append(MicroBatch([Node(node.rows, start, end)]))
+                last = last.children[-1]
+            waiting.append((last, node.children))
+        parent.children += _pack(whole, segment_len)
+    return top.children
 
 
-def _pack(bundles: list[list[Segment]], budget: int) -> list[Piece]:
-    """First fit, largest first. A bundle stays in one piece."""
-    pieces: list[Piece] = []
-    room = np.full(len(bundles), budget)
-    for bundle in sorted(bundles, key=_size, reverse=True):
-        index = int(np.argmax(room >= _size(bundle)))
-        if index == len(pieces):
-            pieces.append(Piece([]))
-        pieces[index].segments += bundle
-        room[index] -= _size(bundle)
-    return pieces
-
-
-def _chain(segment: Segment, length: int, rest_first: bool = False) -> list[Piece]:
-    """Cut a segment every `length` tokens, into pieces that are each the child of the one before."""
-    chain: list[Piece] = []
-    size = len(segment.tokens)
-    for offset, end in pairwise([0, *range((rest_first and size % length) or length, size, length), size]):
-        start, tokens = segment.start + offset, segment.tokens[offset:end]
-        inside = slice(*np.searchsorted(segment.scoring, [start, segment.start + end]))
-        scoring, slots = segment.scoring[inside], segment.slots[inside]
-        piece = Piece([replace(segment, tokens=tokens, start=start, scoring=scoring, slots=slots)])
-        if chain:
-            chain[-1].children.append(piece)
-        chain.append(piece)
-    return chain
+def _pack(subtrees: list[Node], segment_len: int) -> list[MicroBatch]:
+    """First fit, largest first."""
+    bins = defaultdict(list)
+    room = np.full(len(subtrees), segment_len)
+    for node in sorted(subtrees, key=lambda node: -node.size):
+        index = np.argmax(room >= node.size)
+        bins[index].append(node)
+        room[index] -= node.size
+    return list(map(MicroBatch, bins.values()))

@@ -12,15 +12,15 @@ from pytest import approx
 
 from flatgrpo.config import Config, check_training
 from flatgrpo.errors import UserError
-from flatgrpo.model import loading as models
 from flatgrpo.rollouts import Limits
-from flatgrpo.trainer import backward, loss_terms as terms, token_export
-from flatgrpo.trainer.forward_backward import Policy
-from loss import grpo_loss
+from flatgrpo.trainer import loss_terms
+from flatgrpo.trainer.policy import Policy
+from loss import grpo_loss, penalties
 
 import stepping
 import textbook
 import tiny
+from stepping import twins
 
 GROUPS = [(7, [1, 5, 12, 3]), (1, [4, 2]), (9, [11, 1, 6]), (3, [6])]
 LIMIT = 12
@@ -73,7 +73,7 @@ def own(tmp_path_factory):
 
 def check_loss(config):
     check_training(config)
-    terms.check_sources(config)
+    loss_terms.check_sources(config)
 
 
 def with_paths(settings, own):
@@ -81,14 +81,8 @@ def with_paths(settings, own):
 
 
 @cache
-def twins(folder):
-    """The policy, and the base model, which is reference and teacher."""
-    return textbook.nudged(folder), textbook.load(folder)
-
-
-@cache
 def loaded(folder, role):
-    return Policy(models.load_model(folder, torch.float32, tiny.CPU), torch.float32)
+    return Policy(stepping.loaded(folder, role), torch.float32)
 
 
 @cache
@@ -112,7 +106,7 @@ def start(folder, tmp_path, records, loss, segment_len=2048):
     policy.model.load_state_dict(twins(folder)[0].state_dict())
     files = tiny.write_rollouts(tmp_path, records, parts=2)
     batch, metrics = stepping.read_batch(files, Limits(0, 0, tiny.VOCAB, None, 1.0), config, 0, 1, tiny.CPU)
-    backward.score_frozen(base if config.loss.kl_coef else None, base if loss.get("teacher") else None, batch, config)
+    stepping.score_frozen(base if config.loss.kl_coef else None, base if loss.get("teacher") else None, batch, config)
     return policy, batch, config, metrics
 
 
@@ -261,13 +255,17 @@ def train(folder, tmp_path, steps, loss, ranks, *flags):
 def test_two_ranks_give_the_formulas_gradient_and_one_may_have_no_row(model_folder, tmp_path, own, name):
     folder, (settings, formula) = model_folder(), CASES[name]
     base, lone = twins(folder)[1], textbook.make_records(twins(folder)[1], [(3, [4])])[0] | {"difficulty": 1.0}
-    first, second = train(folder, tmp_path, [sampled(folder), [lone]], with_paths(settings, own), 2)
+    first, second = train(
+        folder, tmp_path, [sampled(folder), [lone]], with_paths(settings, own), 2, "--train.export_tokens"
+    )
     after = textbook.load(tmp_path / "out" / "weights" / "step_000001")
     found = {name: (p - after.get_parameter(name)).detach() for name, p in base.named_parameters()}
     loss = formula(textbook.scored(base, base, base, sampled(folder)))
     assert textbook.relative_error(found, gradient(base, loss)) < 1e-4
     assert first["loss"] == approx(loss.item(), rel=1e-4, abs=1e-6) and second["tokens"] == 4
     assert name != "own" or second["whole_row/of_4"] == 4  # a metric that one rank alone has
+    parts = [tmp_path / "out" / "tokens" / "step_000001" / f"part-00{rank}-of-002.parquet" for rank in (0, 1)]
+    assert [pq.read_table(part).num_rows for part in parts] == [1, 0]
 
 
 def test_ranks_agree_on_a_random_mask(model_folder, tmp_path, own):
@@ -319,7 +317,7 @@ def test_grpo_loss_gets_each_token_once_with_the_steps_normaliser(model_folder, 
         normalizers.add(normalizer)
         return grpo_loss(logprobs, old_logprobs, advantages, mask, *rest, normalizer=normalizer, **options)
 
-    backward.loss_and_backward(policy, batch, spy, config)
+    policy.forward_backward(batch, spy, penalties, config.loss, config.train)
     assert normalizers == {49}
     if whole_rows:
         assert sorted(lengths) == [3, 6, 11, 12, 17]
@@ -334,8 +332,7 @@ def test_an_overlay_of_zero_weights_keeps_no_row_alive(model_folder, tmp_path, o
     metrics = update(policy, batch, config)[1]
     assert (metrics["scored_tokens"], metrics["loss"], counted["sft/weight"]) == (0, 0, 0)
     assert counted["sft/tokens"] == sum(sum(record["loss_mask"]) for record in records)
-    token_export.write(config, 0, 0, 1, batch)
-    assert pq.read_table(tmp_path / "tokens" / "step_000000").num_rows == 0
+    assert batch.token_table(truncated=False).num_rows == 0
 
 
 def test_each_term_has_its_metrics_and_the_export_has_each_token(model_folder, tmp_path, own):
@@ -362,8 +359,7 @@ def test_each_term_has_its_metrics_and_the_export_has_each_token(model_folder, t
 
     policy.model.load_state_dict(base.state_dict())
     update(policy, batch, config)  # a second update leaves the export as it was
-    token_export.write(config, 7, 1, 2, batch)
-    exported = pq.read_table(tmp_path / "tokens" / "step_000007" / "part-001-of-002.parquet").to_pylist()
+    exported = batch.token_table(truncated=False).to_pylist()
     (found,), (row,) = [x for x in exported if len(x["input_ids"]) == 5], [r for r in rows if len(r.new) == 2]
     assert len(exported) == 2 and found["input_ids"] == row.record["input_ids"]
     assert found["logprobs"] == approx([None, row.whole[1].item(), None, *row.new.tolist()], abs=1e-4)

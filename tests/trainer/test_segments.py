@@ -1,64 +1,20 @@
 """The trainer's fast path, from parquet to `.grad`, against the textbook."""
 
-import tempfile
-from functools import cache, partial
-
 import pytest
 import torch
 from hypothesis import assume, given, strategies as st
 
 from flatgrpo.config import Config
-from flatgrpo.errors import UserError
-from flatgrpo.model import attention, lm_head as head, loading as models
-from flatgrpo.rollouts import Limits
-from flatgrpo.trainer import (
-    attention as context,
-    backward,
-    flash,
-    forward_backward as segments,
-    optimize,
-    prefix_tree as packing,
-)
-from flatgrpo.trainer.forward_backward import Policy
+from flatgrpo.model import attention, lm_head, loading
+from flatgrpo.trainer import attention as tree_attention
+from flatgrpo.trainer.policy import Policy
 
-import stepping
 import textbook
 import tiny
+from stepping import check, read, trained, twins
 
 GROUPS = [(7, [1, 5, 12, 3]), (1, [4, 2]), (13, [20, 1, 9]), (3, [6])]
 cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-
-
-@cache
-def twins(folder):
-    return textbook.nudged(folder), textbook.load(folder)
-
-
-def read(records, config, device=tiny.CPU):
-    with tempfile.TemporaryDirectory() as folder:
-        files = tiny.write_rollouts(folder, records, parts=2)
-        return stepping.read_batch(files, Limits(0, 0, tiny.VOCAB, None, 1.0), config, 0, 1, device)[0]
-
-
-def trained(folder, records, segment_len, kl_coef=0.04, dtype=torch.float32, device=tiny.CPU, mode="exact"):
-    config = Config(
-        model={"name": folder}, train={"segment_len": segment_len, "segment_mode": mode}, loss={"kl_coef": kl_coef}
-    )
-    policy = Policy(models.load_model(folder, torch.float32, device), dtype)
-    policy.model.load_state_dict(twins(folder)[0].state_dict())
-    reference = Policy(models.load_model(folder, dtype, device), dtype) if kl_coef else None
-    optimize.make_optimizer(policy, config.train)
-    batch = read(records, config, device)
-    backward.score_frozen(reference, None, batch, config)
-    metrics = stepping.add_gradient(policy, batch, config)
-    return {name: parameter.grad for name, parameter in policy.model.named_parameters()}, metrics
-
-
-def check(folder, records, segment_len, kl_coef=0.04, **options):
-    gradient, metrics = trained(folder, records, segment_len, kl_coef, **options)
-    assert textbook.relative_error(gradient, textbook.gradient(*twins(folder), records, kl_coef)) < 1e-4
-    assert metrics["loss"] == pytest.approx(textbook.loss(*twins(folder), records, kl_coef).item(), abs=1e-5, rel=1e-4)
-    return metrics
 
 
 @pytest.mark.parametrize("segment_len", [2048, 30, 5])
@@ -72,17 +28,17 @@ def test_gradient_equals_the_textbooks(model_folder, architecture, segment_len):
 @pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
 def test_only_models_that_need_it_fall_back_and_say_so(model_folder, architecture, capsys):
     for dtype in (torch.float32, torch.bfloat16):
-        model = models.load_model(model_folder(architecture), dtype, tiny.CPU)
+        model = loading.load_model(model_folder(architecture), dtype, tiny.CPU)
         assert attention.on_fast_path(model) == (architecture in tiny.SHARED)
         assert ("plain forward" in capsys.readouterr().out) == (architecture in tiny.PLAIN)
 
 
 def test_an_output_step_that_we_would_get_wrong_is_noticed(tmp_path, capsys):
     tiny.save_model("llama", tmp_path)
-    config = models.load_model_config(str(tmp_path))
+    config = loading.load_model_config(str(tmp_path))
     config.logit_scale = 0.9  # Llama ignores it
     config.save_pretrained(tmp_path)
-    assert not attention.on_fast_path(models.load_model(str(tmp_path), torch.float32, tiny.CPU))
+    assert not attention.on_fast_path(loading.load_model(str(tmp_path), torch.float32, tiny.CPU))
     assert "off by 10.00%" in capsys.readouterr().out
 
 
@@ -103,8 +59,8 @@ def test_any_shape_of_batch_gives_the_textbooks_gradient(model_folder, architect
 
 @pytest.mark.parametrize("architecture", ["phi", "gemma2"])
 def test_small_chunks_and_attention_blocks_change_nothing(model_folder, monkeypatch, architecture):
-    monkeypatch.setitem(head.CHUNK_LOGITS, "cpu", 3 * tiny.VOCAB)
-    monkeypatch.setattr(context, "BLOCK_TOKENS", 7)
+    monkeypatch.setitem(lm_head.CHUNK_LOGITS, "cpu", 3 * tiny.VOCAB)
+    monkeypatch.setattr(tree_attention, "BLOCK_TOKENS", 7)
     folder = model_folder(architecture)
     for segment_len in (2048, 25):
         check(folder, textbook.make_records(twins(folder)[0], GROUPS), segment_len)
@@ -152,7 +108,7 @@ def test_the_entropy_has_autograds_gradient_even_beside_impossible_tokens():
         expected = torch.autograd.grad(
             mix(plain.log_prob(targets), plain.entropy()) @ factors, logits, retain_graph=True
         )
-        found = torch.autograd.grad(mix(*head.token_scores(logits, targets, temperature)) @ factors, logits)
+        found = torch.autograd.grad(mix(*lm_head.token_scores(logits, targets, temperature)) @ factors, logits)
         torch.testing.assert_close(found, expected)
 
 
@@ -163,14 +119,6 @@ def test_mismatch_is_measured_only_where_the_sampler_gave_logprobs(model_folder)
     expected = (gap.exp() - gap - 1).mean().item()
     assert trained(model_folder(), [first, second], 2048)[1]["mismatch_kl"] == pytest.approx(expected, rel=1e-3)
     assert trained(model_folder(), [second], 2048)[1]["mismatch_kl"] is None
-
-
-def test_a_shared_prompt_is_planned_once_and_no_piece_exceeds_the_budget(model_folder):
-    records = textbook.make_records(twins(model_folder())[0], [(40, [10] * 8), (5, [10] * 2)])
-    rows = read(records, Config(model={"name": "x"})).rows
-    for budget, pieces in [(2048, 1), (112, 2), (40, 4)]:
-        sizes = [sum(len(s.tokens) for s in p.segments) for p, down in packing.walk(packing.plan(rows, budget)) if down]
-        assert (len(sizes), sum(sizes)) == (pieces, 40 + 8 * 9 + 5 + 2 * 9) and max(sizes) <= budget
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=cuda)])
@@ -191,8 +139,8 @@ def test_bfloat16_compute_gives_float32_gradients_close_to_the_textbooks(model_f
 def test_in_bfloat16_the_untrained_policy_is_exactly_its_reference(model_folder, architecture):
     folder = model_folder(architecture)
     batch = read(textbook.make_records(twins(folder)[0], GROUPS), Config(model={"name": folder}))
-    master, copy = (models.load_model(folder, dtype, tiny.CPU) for dtype in (torch.float32, torch.bfloat16))
-    scores = [segments.forward(Policy(model, torch.bfloat16), batch, 2048).logprobs for model in (master, copy)]
+    master, copy = (loading.load_model(folder, dtype, tiny.CPU) for dtype in (torch.float32, torch.bfloat16))
+    scores = [Policy(model, torch.bfloat16).logprobs(batch, 2048) for model in (master, copy)]
     assert torch.equal(*scores)
 
 
@@ -202,34 +150,3 @@ def test_gradient_on_cuda_equals_the_textbooks(model_folder, architecture):
     folder = model_folder(architecture)
     for segment_len in (2048, 5):
         check(folder, textbook.make_records(twins(folder)[0], GROUPS), segment_len, device=torch.device("cuda"))
-
-
-def varlen_twin(q, k, v, q_ends, k_ends, longest_q, longest_k, *, softmax_scale, causal, softcap, window_size, align=1):
-    """What flash-attn documents for its kernel: a sequence's last query stands at its last key."""
-    outputs = []
-    assert causal and (longest_q, longest_k) == (q_ends.diff().max(), k_ends.diff().max())
-    for queries, keys, values in zip(
-        *(x.split(e.diff().tolist()) for x, e in [(q, q_ends), (k, k_ends), (v, k_ends)]), strict=True
-    ):
-        keys, values = (x.repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (keys, values))
-        scores = torch.einsum("qhd,khd->hqk", queries, keys) * softmax_scale
-        scores = softcap * torch.tanh(scores / softcap) if softcap else scores
-        back = torch.arange(len(queries))[:, None] + align * (len(keys) - len(queries)) - torch.arange(len(keys))
-        hidden = (back < 0) | ((back > window_size[0]) & (window_size[0] >= 0))
-        outputs.append(torch.einsum("hqk,khd->qhd", scores.masked_fill(hidden, -torch.inf).softmax(-1), values))
-    return torch.cat(outputs)
-
-
-@pytest.mark.parametrize("architecture", ["llama", "gemma2"])
-def test_the_layout_for_flash_attention_gives_the_textbooks_gradient(model_folder, monkeypatch, architecture):
-    monkeypatch.setattr(flash, "kernel_for", lambda *_: varlen_twin)
-    monkeypatch.setattr(context, "_view", None)  # the other path
-    folder = model_folder(architecture)
-    for segment_len in (2048, 25, 5):
-        check(folder, textbook.make_records(twins(folder)[0], GROUPS), segment_len)
-
-
-def test_a_flash_kernel_that_aligns_its_mask_with_the_first_key_is_refused():
-    flash.check(varlen_twin, tiny.CPU, torch.float32)
-    with pytest.raises(UserError, match="other results"):
-        flash.check(partial(varlen_twin, align=0), tiny.CPU, torch.float32)
