@@ -105,7 +105,7 @@ class FastPasses:
             main.wait_stream(side)
         graph = torch.cuda.CUDAGraph()
         self.memory_pool = self.memory_pool or torch.cuda.graph_pool_handle()
-        with torch.cuda.stream(main), torch.cuda.graph(graph, self.memory_pool, capture_error_mode="thread_local"):
+        with torch.cuda.stream(main), torch.cuda.graph(graph, pool=self.memory_pool, capture_error_mode="thread_local"):
             logits = run()
 
         def replay() -> Tensor:
