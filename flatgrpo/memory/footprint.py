@@ -20,7 +20,6 @@ from flatgrpo.model import (
     layers,
     lineage,
     loading as models,
-    longrope,
     lora,
     probe,
     quantize as quantized,
@@ -64,8 +63,7 @@ def measure(name: str, dtype: torch.dtype, learns: Config | None = None) -> Foot
     stored, text = getattr(config.dtype, "itemsize", 4), config.get_text_config()
     with torch.device("meta"), torch.random.fork_rng([]):
         model = models.auto_class(config).from_config(config, dtype=dtype, trust_remote_code=False).eval()
-        recurrent.take_over(model)
-        longrope.take_over(model)
+        probe.take_over(model)
         tower, output = vision.tower_parameters(model), model.get_output_embeddings().weight
         outside = tower | {output, model.get_input_embeddings().weight}
         linear = {layer.weight for layer in model.modules() if isinstance(layer, nn.Linear | Conv1D)} - outside
@@ -85,7 +83,7 @@ def measure(name: str, dtype: torch.dtype, learns: Config | None = None) -> Foot
         vocabulary=text.vocab_size,
         context=models.context_length(config),
         experts=bool(experts.fused(model)),
-        plain=probe.by_config(model) is not None,
+        plain=probe.obstacle_in_config(model) is not None,
         loads_whole=bool(lineage.trace(name)[1] or getattr(config, "quantization_config", None)),
         stored=stored,
     )

@@ -1,1 +1,1 @@
-"""What we ask of a transformers model: loading it, running its layers, its images, adapters and export."""
+"""HF models: loading and saving them, and running their own layers for the engine and the trainer."""

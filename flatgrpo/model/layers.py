@@ -1,13 +1,22 @@
-"""Faster forms of some of HF's layers. Each computes the same function as the one it replaces."""
+"""Small changes to HF's layers: faster linear layers and GELU, long rope by token, and where the experts are.
 
+Axes: B sequences, T tokens, D head size.
+"""
+
+from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 from transformers.activations import NewGELUActivation
 from transformers.pytorch_utils import Conv1D
 
-FEW_ROWS, LARGE_WEIGHT = 64, 2**20
+FEW_ROWS = 64
+LARGE_WEIGHT = 2**20
+LONG_ROPE = 2**30  # added to a position to ask for the long frequencies
 HAS_ONEDNN = torch.backends.mkldnn.is_available()
 
 
@@ -24,21 +33,25 @@ def for_cpu_decoding(model: nn.Module) -> None:
     for module in model.modules():
         if type(module) is Conv1D:  # GPT-2's is [in, out]. Only the order in memory changes.
             module.weight.data = module.weight.data.T.contiguous().T
-        if type(module) is Conv1D or type(module) is nn.Linear:
-            weight = module.weight.data.T if type(module) is Conv1D else module.weight.data  # new weights reach a view
-            module.forward = partial(linear, weight=weight, bias=module.bias)  # type: ignore[method-assign]
+            weight = module.weight.data.T  # a view, so it sees the weights that are copied in later
+        elif type(module) is nn.Linear:
+            weight = module.weight.data
+        else:
+            continue
+        module.forward = partial(linear, weight=weight, bias=module.bias)  # type: ignore[method-assign]
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """x [..., in], weight [out, in] -> [..., out], with no gradient.
 
-    On CPU in float32, torch's own is up to three times slower on few rows, or on a wide output layer.
+    On CPU in float32, torch's own is up to three times slower on few rows, or on a wide output layer. Packing the
+    weights ahead for oneDNN would gain under 10% on 32 rows, and take a second copy of them.
     """
     if not (x.is_cpu and x.dtype == torch.float32 and x.numel() and HAS_ONEDNN):
-        return nn.functional.linear(x, weight, bias)
+        return F.linear(x, weight, bias)
     rows, wide = x.reshape(-1, x.shape[-1]), weight.shape[0] > 16 * weight.shape[1]
     if len(rows) > FEW_ROWS:
-        return _onednn(x, weight, bias) if wide else nn.functional.linear(x, weight, bias)
+        return _onednn(x, weight, bias) if wide else F.linear(x, weight, bias)
     # With the weight on the left, the library repacks the few rows and reads the weight once, as it lies.
     if len(rows) == 1 and torch.compiler.is_compiling():  # this becomes one loop on all cores, with no call to make
         y = (weight * rows).sum(-1, keepdim=True)
@@ -47,7 +60,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     elif len(rows) == 1 and weight.shape[0] % 2 == 0:  # a matrix times a vector runs on one core, but a batch does not
         y = torch.bmm(weight.reshape(2, -1, weight.shape[1]), rows.T.expand(2, -1, -1)).view(-1, 1)
     elif len(rows) == 3:  # the library has a kernel for four
-        y = torch.mm(weight, nn.functional.pad(rows, (0, 0, 0, 1)).T)[:, :3]
+        y = torch.mm(weight, F.pad(rows, (0, 0, 0, 1)).T)[:, :3]
     else:
         y = torch.mm(weight, rows.T)
     y = y.T.contiguous().view(*x.shape[:-1], -1)
@@ -56,3 +69,52 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 def _onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+
+
+def patch_long_rope(model: Any) -> int | None:
+    """Let the caller choose between Phi's two sets of rotary frequencies. Returns the longest length of the short set.
+
+    A sequence that passes that length gets the long frequencies for all its tokens. transformers decides by the highest
+    position in a pass, but our passes mix sequences and cut them. So the caller adds `rope_shift` to each position.
+    """
+    short_length = None
+    for module in model.modules():
+        if getattr(module, "rope_type", None) == "longrope":
+            short_length = module.config.rope_parameters["original_max_position_embeddings"]
+            module.forward = partial(_rope_by_token, module.forward, short_length)
+    return short_length
+
+
+def rope_shift(length: int, short_length: int | None) -> int:
+    """What to add to the positions of a sequence. For a predicted token, `length` counts the tokens before it."""
+    return LONG_ROPE if short_length is not None and length > short_length else 0
+
+
+def _rope_by_token(rotary: Callable, short_length: int, x: Tensor, position_ids: Tensor) -> tuple[Tensor, ...]:
+    """position_ids [B, T] -> cosines and sines, each [B, T, D]"""
+    is_long = position_ids >= LONG_ROPE
+    short = rotary(x, position_ids.masked_fill(is_long, 0))
+    long = rotary(x, F.pad(position_ids % LONG_ROPE, (0, 1), value=short_length))  # one high position selects the set
+    return tuple(torch.where(is_long[..., None], a[:, :-1], b) for a, b in zip(long, short, strict=True))
+
+
+def fused_experts(model: PreTrainedModel) -> dict[str, nn.Parameter]:
+    """The weights that hold one matrix for each expert, [experts, rows, columns]."""
+    return {
+        name: parameter
+        for path, module in model.named_modules()
+        if hasattr(module, "num_experts") or path.endswith("experts")
+        for name, parameter in module.named_parameters(path, recurse=False)
+        if parameter.ndim == 3
+    }
+
+
+def routers(model: PreTrainedModel) -> dict[nn.Module, int]:
+    """The modules that transformers takes `router_logits` from, each with the index of those in its output."""
+    found: dict[nn.Module, int] = {}
+    for part in model.modules():
+        declared: Any = getattr(part, "can_record_outputs", {}).get("router_logits", [])
+        for recorder in declared if isinstance(declared, list) else [declared]:
+            router_class, index = getattr(recorder, "target_class", recorder), getattr(recorder, "index", 1)
+            found |= {module: index for module in part.modules() if type(module) is router_class}
+    return found

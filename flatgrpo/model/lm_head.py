@@ -19,7 +19,7 @@ SORTED_LOGITS = {"cpu": 2**15, "cuda": 2**22}  # of those, the most that one top
 ChunkLoss = Callable[[Tensor, slice], Tensor]  # logits [n, V], and which of the N tokens they are -> scalar
 
 
-def _finish(model: PreTrainedModel, raw: Tensor) -> Tensor:
+def _scale_and_cap(model: PreTrainedModel, raw: Tensor) -> Tensor:
     """What architectures do after the output layer. probe.py checks it against the model's own forward."""
     config = model.config.get_text_config()
     if getattr(config, "logit_scale", None):  # Cohere
@@ -34,7 +34,7 @@ def _finish(model: PreTrainedModel, raw: Tensor) -> Tensor:
 def logits(model: PreTrainedModel, hidden: Tensor) -> Tensor:
     """[N, hidden] -> [N, V], with no gradient."""
     layer = model.get_output_embeddings()
-    return _finish(model, layers.linear(hidden, layer.weight, layer.bias))
+    return _scale_and_cap(model, layers.linear(hidden, layer.weight, layer.bias))
 
 
 def chunked_loss(model: PreTrainedModel, hidden: Tensor, chunk_loss: ChunkLoss) -> Tensor:
@@ -48,8 +48,9 @@ def chunked_loss(model: PreTrainedModel, hidden: Tensor, chunk_loss: ChunkLoss) 
     chunks = [slice(start, start + size) for start in range(0, len(hidden), size)]
     if not torch.is_grad_enabled():
         return sum((chunk_loss(logits(model, hidden[rows]), rows) for rows in chunks), hidden.new_zeros(()).float())
-    weight, bias = layer.weight, layer.bias
-    return _GradientInForward.apply(hidden, weight, bias, chunks, lambda x, rows: chunk_loss(_finish(model, x), rows))
+    return _GradientInForward.apply(
+        hidden, layer.weight, layer.bias, chunks, lambda raw, rows: chunk_loss(_scale_and_cap(model, raw), rows)
+    )
 
 
 def token_scores(
@@ -57,27 +58,28 @@ def token_scores(
 ) -> tuple[Tensor, ...]:
     """logits [n, V], targets [n], temperature [n] -> log-probabilities [n] and entropies [n], all differentiable.
 
-    With `kept` [n], a log-probability is normalised over that many of the likeliest tokens and its target, or over all
-    where that is 0. The entropy stays that of the full distribution, whose log-probabilities come as a third result.
+    `kept` [n] is for tokens sampled with top-k or top-p, and holds their support sizes. A log-probability is then
+    normalised over that many of the likeliest tokens and its target, or over all where the size is 0. The entropy
+    stays that of the full distribution, whose log-probabilities come as a third result.
     """
     return _TokenScores.apply(logits, targets[:, None], temperature[:, None], kept)
 
 
-def _support(scores: Tensor, targets: Tensor, kept: Tensor) -> Tensor:
-    """[n, V] each row's `kept` highest scores, and its target. The target wins a tie, so that it adds no token then."""
-    kept = kept.where(kept < scores.shape[1], 0)
-    support = (kept == 0)[:, None].repeat(1, scores.shape[1])
-    counts, order = kept.sort(descending=True)
-    widths, first = [count for count in counts.tolist() if count], 0
-    # Top-p keeps a few tokens at most positions and thousands at some. Only rows of like counts are sorted together.
+def _support(logprobs: Tensor, targets: Tensor, sizes: Tensor) -> Tensor:
+    """[n, V] true for each row's `sizes` likeliest tokens and its target. The target wins a tie for the last place."""
+    sizes = sizes.where(sizes < logprobs.shape[1], 0)
+    support = (sizes == 0)[:, None].repeat(1, logprobs.shape[1])
+    # Top-p keeps a few tokens at most positions and thousands at some. Only rows of like sizes are sorted together.
+    descending, order = sizes.sort(descending=True)
+    widths, first = [size for size in descending.tolist() if size], 0
     while first < len(widths):
         width = widths[first]
-        rows = order[first : len(widths)][: max(1, SORTED_LOGITS[scores.device.type] // width)]
+        rows = order[first : len(widths)][: max(1, SORTED_LOGITS[logprobs.device.type] // width)]
         first += len(rows)
-        own, last, place = targets[rows], kept[rows, None] - 1, torch.arange(width, device=scores.device)
-        others = scores[rows].scatter_(1, own, -torch.inf).topk(width)
-        beats = others.values > scores[rows[:, None], own]
-        support[rows[:, None], others.indices] = (place < last) | ((place == last) & beats)
+        others = logprobs[rows].scatter_(1, targets[rows], -torch.inf).topk(width)
+        beats_target = others.values > logprobs[rows[:, None], targets[rows]]
+        rank = torch.arange(1, width + 1, device=logprobs.device)
+        support[rows[:, None], others.indices] = rank < sizes[rows, None] + beats_target
     return support.scatter_(1, targets, True)
 
 
@@ -85,34 +87,40 @@ class _TokenScores(torch.autograd.Function):
     """log_softmax and gather, with a backward that reuses one [n, V] buffer where autograd would make three more."""
 
     @staticmethod
-    def forward(ctx: Any, logits: Tensor, targets: Tensor, temperature: Tensor, kept: Tensor | None) -> Any:
+    def forward(ctx: Any, logits: Tensor, targets: Tensor, temperature: Tensor, sizes: Tensor | None) -> Any:
         distribution = (logits.float() / temperature).log_softmax(-1)
-        support = None if kept is None else _support(distribution, targets, kept)
+        support = None if sizes is None else _support(distribution, targets, sizes)
         logprobs, probabilities = distribution.gather(1, targets)[:, 0], distribution.exp()
         entropy = -distribution.mul_(probabilities).nansum(-1)  # 0 * -inf counts as 0
         ctx.set_materialize_grads(False)  # a loss that leaves the entropy out then pays nothing for it
-        if support is None or kept is None:
+        if support is None or sizes is None:
             ctx.save_for_backward(probabilities, targets, temperature)
             return logprobs, entropy
-        mass = distribution.copy_(support).mul_(probabilities).sum(-1).where(kept > 0, 1)  # at least 1 / V
+        mass = distribution.copy_(support).mul_(probabilities).sum(-1).where(sizes > 0, 1)  # at least 1 / V
         ctx.save_for_backward(probabilities, targets, temperature, support, mass[:, None])
         return logprobs - mass.log(), entropy, logprobs
 
     @staticmethod
     def backward(ctx: Any, *d_outputs: Tensor | None) -> tuple[Tensor | None, ...]:
         probabilities, targets, temperature, *truncated = ctx.saved_tensors
-        d_logprobs, d_entropy, *d_full = d_outputs
+        d_logprobs, d_entropy, *d_full_logprobs = d_outputs
+
+        def over_temperature(gradient: Tensor | None) -> Tensor:  # [n] -> [n, 1]
+            return (0 if gradient is None else gradient[:, None]) / temperature
+
         if d_entropy is not None:  # d entropy / d logits = (-p log p - p * entropy) / temperature
-            slope = torch.special.entr(probabilities)
-            slope.addcmul_(probabilities, -slope.sum(-1, keepdim=True)).mul_(d_entropy[:, None] / temperature)
+            from_entropy = torch.special.entr(probabilities)
+            from_entropy.addcmul_(probabilities, -from_entropy.sum(-1, keepdim=True)).mul_(over_temperature(d_entropy))
         # d logprob / d logits = (one-hot - probabilities) / temperature
-        scale, *full = ((0 if d is None else d[:, None]) / temperature for d in (d_logprobs, *d_full))
-        factor = -scale
+        at_target = over_temperature(d_logprobs)
+        factor = -at_target
         if truncated:  # whose probabilities are the full ones over `mass` in the support, and 0 outside it
             support, mass = truncated
-            factor, scale = torch.where(support, -full[0] - scale / mass, -full[0]), scale + full[0]
-        d_logits = probabilities.mul_(factor).scatter_add_(1, targets, scale)
-        return d_logits if d_entropy is None else d_logits.add_(slope), None, None, None
+            full = over_temperature(*d_full_logprobs)
+            factor = torch.where(support, factor / mass - full, -full)
+            at_target += full
+        d_logits = probabilities.mul_(factor).scatter_add_(1, targets, at_target)
+        return d_logits if d_entropy is None else d_logits.add_(from_entropy), None, None, None
 
 
 class _GradientInForward(torch.autograd.Function):
@@ -125,8 +133,8 @@ class _GradientInForward(torch.autograd.Function):
         total = hidden.new_zeros((), dtype=torch.float32)
         d_hidden = torch.empty_like(hidden)
         d_weight = weight.grad if weight.is_leaf and weight.requires_grad and weight.dtype == torch.float32 else None
-        added = d_weight is not None
-        if ctx.needs_input_grad[1] and not added:  # LoRA needs none
+        in_place = d_weight is not None  # straight into `.grad`, with no second [V, hidden] matrix
+        if ctx.needs_input_grad[1] and not in_place:  # LoRA needs none
             d_weight = torch.zeros_like(weight, dtype=torch.float32)
         d_bias = None if bias is None else torch.zeros_like(bias, dtype=torch.float32)
         for rows in chunks:
@@ -142,7 +150,7 @@ class _GradientInForward(torch.autograd.Function):
                 d_weight += d_raw.T @ hidden[rows]
             if d_bias is not None:
                 d_bias += d_raw.sum(0, dtype=torch.float32)
-        ctx.gradients = d_hidden, None if added else d_weight, d_bias
+        ctx.gradients = d_hidden, None if in_place else d_weight, d_bias
         return total
 
     @staticmethod

@@ -1,7 +1,7 @@
 """Layers that hand on a state of fixed size: gated delta, short convolutions, Mamba-2.
 
 As with attention, the model computes and the caller decides what comes before what. In `attention.hidden_states` each
-such layer calls `recur`, which runs it on runs of tokens, each from the state of its choice.
+such layer calls `recur`, which runs it on sequences of the caller's choice, each from a state of the caller's choice.
 
 Axes: B sequences, T tokens.
 """
@@ -10,8 +10,6 @@ import inspect
 import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 import torch
@@ -19,76 +17,67 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 State = tuple[Tensor, ...]  # each [B, ...]; empty before a sequence's first token
-CACHE_ARGUMENTS = ("cache", "cache_params", "past_key_values")
+Recur = Callable[["RecurrentLayer", Tensor], Tensor]  # [B, T, hidden] -> [B, T, hidden]
+CACHE_ARGUMENTS = ("cache", "cache_params", "past_key_values")  # what architectures call their cache
 NO_LIMITS = (0.0, math.inf)
 
 
-@dataclass(eq=False)
-class Mixer:
-    """One recurrent layer. It is also the key under which its state is kept."""
+class RecurrentLayer:
+    """One recurrent layer, which from now on calls `recur` if it gets one. It is also the key of its state."""
 
-    module: nn.Module
-    forward: Callable[..., Tensor]  # its own
-    cache_argument: str
-    parts: list[tuple[str, int]] = field(default_factory=list)  # what its state's tensors are, known once it has run
+    def __init__(self, module: Any, cache_argument: str) -> None:
+        self.module, self.cache_argument = module, cache_argument
+        self.state_names: list[tuple[str, int]] = []  # such as ("conv", 0); known once it has run
+        self.own_forward, module.forward = module.forward, self._forward
+
+    def _forward(self, hidden_states: Tensor, *arguments: Any, recur: Recur | None = None, **kwargs: Any) -> Any:
+        return recur(self, hidden_states) if recur else self.own_forward(hidden_states, *arguments, **kwargs)
+
+    def run(self, x: Tensor, state: State = ()) -> tuple[Tensor, State]:
+        """x [B, T, hidden] -> the layer's output, and its state after the last token.
+
+        A single token with a state takes the layer's decoding path. That may write into `state`, and on a GPU it has
+        no gradient.
+        """
+        cache = _Cache(dict(zip(self.state_names, state, strict=False)))
+        with self._limit_step_sizes() if state and x.shape[1] == 1 else nullcontext():
+            output = self.own_forward(x, **{self.cache_argument: cache})
+        if not self.state_names:
+            self.state_names = list(cache.after)
+        return output, tuple(cache.after[name] for name in self.state_names)
+
+    def _limit_step_sizes(self) -> AbstractContextManager:
+        """Mamba-2 holds its step sizes, softplus(dt + bias), within limits, but forgets to on its decoding path."""
+        limits = tuple(getattr(self.module, "time_step_limit", None) or NO_LIMITS)
+        if limits == NO_LIMITS:
+            return nullcontext()
+        low, high = (limit + math.log(-math.expm1(-limit)) if limit else -math.inf for limit in limits)  # softplus⁻¹
+        bias = self.module.dt_bias
+
+        def clamp(_: nn.Module, __: Any, projected: Tensor) -> None:  # [B, 1, channels], of which dt is the last
+            projected[..., -len(bias) :].clamp_(low - bias, high - bias)
+
+        return self.module.in_proj.register_forward_hook(clamp)
 
 
-Recur = Callable[[Mixer, Tensor], Tensor]  # [B, T, hidden] -> [B, T, hidden]
-
-
-def take_over(model: nn.Module) -> None:
-    """A recurrent layer is known by what it has: a place in the cache, and a convolution over tokens."""
-    found = []
+def patch_layers(model: nn.Module) -> list[RecurrentLayer]:
+    """Find the recurrent layers by what they have: a place in the cache, and a convolution over tokens."""
+    layers = []
     for module in model.modules():
-        if not (hasattr(module, "layer_idx") and any(isinstance(x, nn.Conv1d) for x in module.children())):
-            continue
-        arguments = inspect.signature(module.forward).parameters
-        if argument := next((name for name in CACHE_ARGUMENTS if name in arguments), None):
-            found.append(mixer := Mixer(module, module.forward, argument))
-            module.forward = partial(_dispatch, mixer)
-    vars(model)["flatgrpo_mixers"] = found
+        if hasattr(module, "layer_idx") and any(isinstance(child, nn.Conv1d) for child in module.children()):
+            names = [name for name in CACHE_ARGUMENTS if name in inspect.signature(module.forward).parameters]
+            if names:
+                layers.append(RecurrentLayer(module, names[0]))
+    return layers
 
 
-def mixers(model: nn.Module) -> list[Mixer]:
-    return vars(model).get("flatgrpo_mixers", [])
-
-
-def _dispatch(mixer: Mixer, hidden_states: Tensor, *arguments: Any, recur: Recur | None = None, **kwargs: Any) -> Any:
-    return recur(mixer, hidden_states) if recur else mixer.forward(hidden_states, *arguments, **kwargs)
-
-
-def run(mixer: Mixer, x: Tensor, state: State = ()) -> tuple[Tensor, State]:
-    """x [B, T, hidden] -> the layer's output, and its state after the last token.
-
-    One token with a state takes the layer's decoding path. That may write into `state`, and on a GPU has no gradient.
-    """
-    cache = _Cache(dict(zip(mixer.parts, state, strict=False)))
-    with _steps_limited(mixer.module) if state and x.shape[1] == 1 else nullcontext():
-        output = mixer.forward(x, **{mixer.cache_argument: cache})
-    if not mixer.parts:
-        mixer.parts = list(cache.after)
-    return output, tuple(cache.after[part] for part in mixer.parts)
-
-
-def from_the_start(mixer: Mixer, x: Tensor) -> Tensor:
+def from_the_start(layer: RecurrentLayer, x: Tensor) -> Tensor:
     """The `Recur` for whole sequences."""
-    return run(mixer, x)[0]
-
-
-def _steps_limited(module: Any) -> AbstractContextManager:
-    """Mamba-2 holds its step sizes, softplus(dt + bias), within limits, but not on its decoding path."""
-    if (limits := tuple(getattr(module, "time_step_limit", None) or NO_LIMITS)) == NO_LIMITS:
-        return nullcontext()
-    low, high = (limit + math.log(-math.expm1(-limit)) if limit else -math.inf for limit in limits)
-
-    def limit(_: nn.Module, __: Any, projected: Tensor) -> None:  # [B, 1, channels], of which dt is the last
-        projected[..., -len(module.dt_bias) :].clamp_(low - module.dt_bias, high - module.dt_bias)
-
-    return module.in_proj.register_forward_hook(limit)
+    return layer.run(x)[0]
 
 
 class _Cache:
-    """What a layer asks of transformers' cache, which writes in place and so would cut or corrupt the gradient."""
+    """Stands in for the cache of transformers, which writes in place and so would cut or corrupt the gradient."""
 
     record_past = True  # keeps the convolution off its in-place path
 
@@ -136,3 +125,15 @@ class _Cache:
     @property
     def recurrent_states(self) -> dict[int, Tensor]:
         return {index: x for (kind, index), x in self.before.items() if kind == "recurrent"}
+
+
+# TRANSITION
+Mixer = RecurrentLayer
+
+
+def run(layer: RecurrentLayer, x: Tensor, state: State = ()) -> tuple[Tensor, State]:
+    return layer.run(x, state)
+
+
+def mixers(model: Any) -> list[RecurrentLayer]:
+    return model.flatgrpo_traits.recurrent_layers if hasattr(model, "flatgrpo_traits") else []

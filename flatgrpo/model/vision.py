@@ -1,44 +1,197 @@
-"""Models that take images: run the vision tower once, and give the language model any part of what it made.
+"""Models that take images: from an image to its tokens, and from those to the language model's input embeddings.
 
-The model's own forward turns a prompt and its images into the arguments of its language model. We stop it there and
-keep those. A segment then gets its slice of them, and later tokens are plain text at shifted positions.
+A chat template writes one marker for each image. The model's own processor replaces it by many placeholder tokens, and
+often by some ordinary tokens around and between them. The vision tower gives the placeholders' embeddings.
+
+To get those, we run the model's own forward on the prompt, stop it at the call of its language model, and keep the
+arguments. So the tower runs once for a prompt. Each pass then takes its slice of the embeddings, and later tokens are
+plain text at shifted positions.
 
 Axes: L a prompt's tokens up to the end of its images, T tokens of a pass, A axes of the rotary positions.
 """
 
+import inspect
+import json
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import lru_cache
+from importlib import import_module
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedModel, ProcessorMixin
+from transformers.models.auto.image_processing_auto import AutoImageProcessor
+from transformers.models.auto.processing_auto import PROCESSOR_MAPPING, processor_class_from_name
 
-from flatgrpo.errors import UserError
-from flatgrpo.model import attention, processors
+from flatgrpo.errors import UserError, brief
+from flatgrpo.images import decoded
+from flatgrpo.model import attention
+from flatgrpo.model.source import ModelSource
 
-DEEP, DEEP_MASK = "deepstack_visual_embeds", "visual_pos_masks"  # Qwen3-VL adds features to its first layers too
-
-
-@dataclass
-class Features:
-    is_image: Tensor  # [L]
-    embeddings: Tensor  # [L, hidden]
-    positions: Tensor | None  # [A, 1, L]; None if they just count the tokens
-    deep: list[Tensor]  # each [placeholders, hidden]
+SETTINGS, IMAGE_SETTINGS = "processor_config.json", "preprocessor_config.json"
+PROCESSOR_FILES = (SETTINGS, IMAGE_SETTINGS, "video_preprocessor_config.json", "chat_template.json")
+CALL_KEYS = "flatgrpo_call_keys"  # in a saved image processor's settings: those that each call must be given too
+TOKEN_TYPES = ("mm_token_type_ids", "token_type_ids")
+DEEPSTACK, DEEPSTACK_MASK = "deepstack_visual_embeds", "visual_pos_masks"  # Qwen3-VL feeds its first layers too
 
 
-@dataclass(eq=False)
-class Picture:
-    """A prompt's images, for all the rows and segments that share them."""
+class Processor:
+    """A model's own processor, with the PIL back end and no part for video or sound: it needs no torchvision."""
 
-    ids: Sequence[int]  # from position 0 to the end of the images, or further
-    images: Sequence[bytes]
-    length: int | None = None  # L, known once it has been encoded
-    shift: int = 0  # of the rotary positions after that: an image takes fewer positions than tokens
-    features: Features | None = None  # without gradient; whoever made the picture lets them go
+    def __init__(self, model: ModelSource, source: ModelSource, kwargs: dict[str, Any]) -> None:
+        """`source` has the processor's files, and `kwargs` is `model.processor_kwargs`."""
+        config, tokenizer = model.base().load(AutoConfig), model.tokenizer_source().load(AutoTokenizer)
+        settings, _ = ProcessorMixin.get_processor_dict(source.name, revision=source.revision)
+        kind: Any = processor_class_from_name(settings.get("processor_class", "")) or PROCESSOR_MAPPING[type(config)]
+        if kind.__name__ == "PixtralProcessor":
+            kind = _import_pixtral()
+
+        image_keys = _image_processor(kind, source).valid_kwargs.__annotations__.keys()
+        own_keys = inspect.signature(kind).parameters.keys() - {*kind.get_attributes(), "kwargs"}
+        known = (image_keys | own_keys) - {"chat_template", "return_tensors", "device"}
+        if unknown := kwargs.keys() - known:
+            raise UserError(f"model.processor_kwargs has no key {min(unknown)}. Its keys: {', '.join(sorted(known))}.")
+        self.own_kwargs, self.image_kwargs = _pick(kwargs, own_keys), _pick(kwargs, image_keys)
+        # A file's limits on pixels would go before `size`, so `size` unsets them.
+        self.unset = {"min_pixels", "max_pixels"} & image_keys - kwargs.keys() if "size" in kwargs else set()
+
+        images = _image_processor(kind, source, **dict.fromkeys(self.unset), **self.image_kwargs)
+        parts = dict.fromkeys(kind.get_attributes()) | {"tokenizer": tokenizer, "image_processor": images}
+        lenient = type(
+            kind.__name__, (kind,), {"check_argument_for_proper_class": lambda *_: None}
+        )  # parts may be None
+        self.hf = lenient(**parts, **_pick(settings | kwargs, own_keys))
+        self.marker = str(self.hf.image_token)
+        self.placeholder: int = config.image_token_id
+        # Special tokens never merge with the text beside them.
+        self.special = [i for i, token in tokenizer.added_tokens_decoder.items() if token.special] + [self.placeholder]
+
+        # Some processors have defaults that go before the image processor's settings, unless the call has these too.
+        defaults = getattr(self.hf.valid_processor_kwargs, "_defaults", {}).get("images_kwargs", {})
+        saved = {key: getattr(images, key) for key in getattr(images, CALL_KEYS, ())}
+        self.call_kwargs = saved | _pick(self.image_kwargs, {*defaults, *getattr(self.hf, "images_kwargs", {})})
+
+    def expand(self, text: str, images: Sequence[bytes]) -> list[int]:
+        """The tokens of a text that has one marker for each image. No start token is added."""
+        return self._call(text, images)["input_ids"][0].tolist()
+
+    def inputs(self, ids: Sequence[int], images: Sequence[bytes]) -> dict[str, Tensor]:
+        """The arguments of the model's forward, for a batch of one.
+
+        `input_ids` [1, L] ends one token after the last image's last placeholder. A later placeholder was sampled, and
+        is a token like any other.
+        """
+        made = self._call(self.hf.tokenizer.eos_token.join([self.marker] * len(images)), images)
+        tokens = np.asarray(ids, np.int64)
+        input_ids = torch.tensor(tokens[None, : self._end_of_images(tokens, made["input_ids"][0].numpy()) + 1])
+        tensors = {name: x for name, x in made.items() if isinstance(x, Tensor) and name != "attention_mask"}
+        types = {name: (input_ids == self.placeholder).long() for name in TOKEN_TYPES if name in made}
+        return tensors | types | {"input_ids": input_ids}
+
+    def _call(self, text: str, images: Sequence[bytes]) -> Any:
+        try:
+            kwargs = self.call_kwargs | {"add_special_tokens": False, "return_tensors": "pt"}
+            return self.hf(text=[text], images=[[decoded(image) for image in images]], **kwargs)
+        except Exception as error:  # each processor fails in its own way
+            raise UserError(
+                f"The processor cannot take an image ({brief(error)}). Check the image and model.processor_kwargs."
+            ) from None
+
+    def _end_of_images(self, ids: np.ndarray, expected: np.ndarray) -> int:
+        """Check that `ids` has each image's tokens. `expected` has those tokens, with an end token between images."""
+        placeholders, seen = np.flatnonzero(ids == self.placeholder), 0
+        misfit = UserError(
+            f"The tokens do not fit the images, of which the processor makes {(expected == self.placeholder).sum()} "
+            f"placeholders; the tokens have {len(placeholders)}. "
+            "Use the model.processor_kwargs with which they were made."
+        )
+        separators = np.flatnonzero(expected == self.hf.tokenizer.eos_token_id)
+        for after, before in zip([-1, *separators], [*separators, None], strict=True):
+            image = expected[after + 1 : before]
+            special = np.flatnonzero(np.isin(image, self.special))
+            image = image[special[0] : special[-1] + 1]  # text at either edge may have merged with the prompt's
+            offsets = np.flatnonzero(image == self.placeholder)
+            if seen + len(offsets) > len(placeholders) or placeholders[seen] < offsets[0]:
+                raise misfit
+            found = ids[placeholders[seen] - offsets[0] :][: len(image)]
+            if not np.array_equal(found, image[: len(found)]):
+                raise misfit
+            seen += len(offsets)
+        end = int(placeholders[seen - 1]) + 1
+        if end in placeholders:
+            raise misfit
+        return end
+
+
+def load_processor(name: str, kwargs: dict[str, Any]) -> Processor:
+    return _load_once(name, json.dumps(kwargs, sort_keys=True))
+
+
+@lru_cache(maxsize=4)
+def _load_once(name: str, kwargs_json: str) -> Processor:
+    source = ModelSource(name).last_with(IMAGE_SETTINGS, SETTINGS)
+    if source is None:
+        raise UserError(f'"{name}" has no {IMAGE_SETTINGS}, which images need. Save its processor into that folder.')
+    try:
+        return Processor(ModelSource(name), source, json.loads(kwargs_json))
+    except UserError:
+        raise
+    except Exception as error:  # each processor checks its settings in its own way
+        raise UserError(
+            f'Cannot load the processor of "{name}" ({brief(error)}). '
+            "Check its processor's files and model.processor_kwargs."
+        ) from None
+
+
+def _pick(settings: dict[str, Any], keys: Any) -> dict[str, Any]:
+    return {key: value for key, value in settings.items() if key in keys}
+
+
+def _image_processor(kind: Any, source: ModelSource, **kwargs: Any) -> Any:
+    kwargs |= {"revision": source.revision, "trust_remote_code": False}
+    if kind.__name__ == "Idefics3Processor":  # transformers 5.17 takes its PIL back end for one that needs torchvision
+        module = import_module("transformers.models.idefics3.image_processing_pil_idefics3")
+        return module.Idefics3ImageProcessorPil.from_pretrained(source.name, **kwargs)
+    return AutoImageProcessor.from_pretrained(source.name, backend="pil", **kwargs)
+
+
+def _import_pixtral() -> Any:
+    """Its module imports torchvision's back end for the sake of one function, which PIL's has too."""
+    wanted = "transformers.models.pixtral.image_processing_pixtral"
+    stand_in = import_module("transformers.models.pixtral.image_processing_pil_pixtral")
+    sys.modules.setdefault(wanted, stand_in)
+    try:
+        return import_module("transformers.models.pixtral.processing_pixtral").PixtralProcessor
+    finally:
+        if sys.modules[wanted] is stand_in:
+            del sys.modules[wanted]
+
+
+def processor_files(name: str, kwargs: dict[str, Any]) -> dict[str, bytes]:
+    """The processor's files, to be saved beside the weights, with `kwargs` written into them."""
+    source = ModelSource(name).last_with(IMAGE_SETTINGS, SETTINGS)
+    if source is None:
+        return {}
+    files = {file: path.read_bytes() for file in PROCESSOR_FILES if (path := source.find(file))}
+    if not kwargs:
+        return files
+    processor = load_processor(name, kwargs)
+    settings = {file: json.loads(files[file]) for file in (SETTINGS, IMAGE_SETTINGS) if file in files}
+    # The image processor's settings are in a file of their own, or nested in the processor's, or both.
+    for image_settings in (settings.get(IMAGE_SETTINGS, {}), settings.get(SETTINGS, {}).get("image_processor", {})):
+        image_settings |= processor.image_kwargs
+        if processor.call_kwargs:
+            image_settings[CALL_KEYS] = sorted(processor.call_kwargs)
+        for key in processor.unset:
+            image_settings.pop(key, None)
+    if processor.own_kwargs:
+        settings.setdefault(SETTINGS, {}).update(processor.own_kwargs)
+    return files | {file: (json.dumps(value, indent=2) + "\n").encode() for file, value in settings.items()}
 
 
 def takes_images(config: PreTrainedConfig) -> bool:
@@ -55,39 +208,129 @@ def tower_parameters(model: PreTrainedModel) -> set[nn.Parameter]:
 
 def use_processor(model: PreTrainedModel, name: str, kwargs: dict[str, Any]) -> None:
     """Name the processor that prepares this model's images. It is loaded for the first of them."""
-    vars(model)["flatgrpo_processor"] = name, kwargs
+    attention.traits(model).processor = name, kwargs
 
 
-def processor_of(model: PreTrainedModel) -> processors.Processor:
+def processor_of(model: PreTrainedModel) -> Processor:
     if not takes_images(model.config):
         raise UserError(f'There are images, but "{model.name_or_path}" takes none. Use a model that does.')
-    return processors.load(*vars(model).get("flatgrpo_processor", (model.name_or_path, {})))
+    return load_processor(*attention.traits(model).processor or (model.name_or_path, {}))
 
 
-def forward_inputs(model: PreTrainedModel, picture: Picture) -> dict[str, Tensor]:
-    """For the model's own forward on the first L tokens."""
-    made, dtype = processors.inputs(processor_of(model), picture.ids, picture.images), _dtype(model)
-    return {name: x.to(model.device, dtype if x.is_floating_point() else None) for name, x in made.items()}
+@dataclass
+class Features:
+    """What the language model gets for a prompt with images."""
+
+    is_image: Tensor  # [L]
+    embeddings: Tensor  # [L, hidden]
+    positions: Tensor | None  # [A, 1, L]; None if they just count the tokens
+    deepstack: list[Tensor]  # each [placeholders, hidden]
 
 
-def _dtype(model: PreTrainedModel) -> torch.dtype:
-    return next(model.get_input_embeddings().parameters()).dtype
+class _ReachedLanguageModel(Exception):
+    """Stops the model's forward."""
+
+
+@dataclass(eq=False)
+class ImageInputs:
+    """A prompt's images, for all the sequences and passes that share them."""
+
+    ids: Sequence[int]  # from position 0 to the end of the images, or further
+    images: Sequence[bytes]
+    length: int | None = None  # L, known once it has been encoded
+    shift: int = 0  # of the rotary positions after that: an image takes fewer positions than tokens
+    features: Features | None = None  # without gradient. The owner sets it to None to free them.
+
+    def forward_inputs(self, model: PreTrainedModel) -> dict[str, Tensor]:
+        """The arguments of the model's own forward, for the first L tokens."""
+        inputs = processor_of(model).inputs(self.ids, self.images)
+        dtype = next(model.get_input_embeddings().parameters()).dtype
+        return {name: x.to(model.device, dtype if x.is_floating_point() else None) for name, x in inputs.items()}
+
+    def encode(self, model: PreTrainedModel) -> Features:
+        """Run the vision tower, and note `length` and `shift`."""
+        inputs, arguments = self.forward_inputs(model), {}
+
+        def stop(_: nn.Module, __: Any, kwargs: dict[str, Any]) -> None:
+            arguments.update(kwargs)
+            raise _ReachedLanguageModel
+
+        hook = attention.language_model(model).register_forward_pre_hook(stop, with_kwargs=True)
+        with hook, suppress(_ReachedLanguageModel):
+            model(**inputs, use_cache=False)
+        for name, value in arguments.items():
+            known = name in ("inputs_embeds", "position_ids", DEEPSTACK, DEEPSTACK_MASK)
+            if not known and isinstance(value, Tensor | dict | list | tuple):  # such as Gemma 3's two-way mask
+                raise NotImplementedError(f"its language model gets {name} with them")
+        ids, positions = inputs["input_ids"][0], arguments.get("position_ids")
+        self.length = len(ids)
+        self.shift = 0 if positions is None else int(positions.max()) + 1 - len(ids)
+        is_image = ids == processor_of(model).placeholder
+        return Features(is_image, arguments["inputs_embeds"][0], positions, arguments.get(DEEPSTACK) or [])
+
+    def features_from(self, start: int, model: PreTrainedModel) -> Features | None:
+        """For a pass that begins at token `start`: None if that is after the images."""
+        if self.length is not None and start >= self.length:
+            return None
+        if torch.is_grad_enabled() and any(parameter.requires_grad for parameter in tower_parameters(model)):
+            return self.encode(model)  # each pass has a backward of its own
+        if self.features is None:
+            with torch.no_grad():
+                self.features = self.encode(model)
+        return self.features
+
+
+def input_embeds(
+    model: PreTrainedModel, tokens: Tensor, positions: Tensor, spans: Sequence[tuple[ImageInputs | None, int, int]]
+) -> dict[str, Any] | None:
+    """The last argument of `attention.hidden_states`, for tokens and positions [1, T]. None if there are no images.
+
+    The tokens are `spans` of sequences, end to end. A span is its sequence's images, its start there, and its length.
+    """
+    if not any(images for images, _, _ in spans):
+        return None
+    embeddings, positions = model.get_input_embeddings()(tokens).clone(), positions.clone()
+    is_image, deepstack, end = torch.zeros_like(tokens, dtype=torch.bool), [], 0
+    for images, start, size in spans:
+        begin, end = end, end + size
+        if images is None:
+            continue
+        features = images.features_from(start, model)  # before `shift` is read, since it may find that out
+        positions[..., begin:end] += images.shift
+        if features is None:
+            continue
+        in_prompt = slice(start, start + size)
+        mask = features.is_image[in_prompt]  # shorter than the span, if that goes on after the images
+        in_pass = slice(begin, begin + len(mask))
+        is_image[0, in_pass] = mask
+        embeddings[0, in_pass][mask] = features.embeddings[in_prompt][mask].to(embeddings.dtype)
+        first = int(features.is_image[:start].sum())
+        deepstack.append([x[first : first + int(mask.sum())] for x in features.deepstack])
+        if features.positions is not None:
+            positions = positions.expand(*features.positions.shape[:-1], -1).clone()
+            positions[..., in_pass] = features.positions[..., in_prompt]
+    inputs: dict[str, Any] = {"input_ids": None, "inputs_embeds": embeddings, "position_ids": positions}
+    if any(deepstack):
+        inputs |= {DEEPSTACK: [torch.cat(layer) for layer in zip(*deepstack, strict=True)], DEEPSTACK_MASK: is_image}
+    return inputs
 
 
 @contextmanager
-def whole_inputs(model: PreTrainedModel, tokens: Tensor, picture: Picture | None) -> Iterator[dict[str, Tensor]]:
-    """For the model's own forward on tokens [1, T]. Only the embedding gets to see a sampled placeholder."""
-    if picture is None:
+def whole_inputs(model: PreTrainedModel, tokens: Tensor, images: ImageInputs | None) -> Iterator[dict[str, Tensor]]:
+    """The arguments of the plain forward for tokens [1, T]. Call the model inside the `with` block.
+
+    The model would look for an image behind a placeholder that it has sampled. So it gets another token there, and a
+    hook puts the placeholder back for the embedding layer alone.
+    """
+    if images is None:
         yield {"input_ids": tokens}
         return
-    inputs = forward_inputs(model, picture)
+    inputs = images.forward_inputs(model)
     length, placeholder = inputs["input_ids"].shape[1], processor_of(model).placeholder
-    later = torch.arange(tokens.shape[1], device=tokens.device) >= length
-    tokens = torch.where(later, attention.as_embedded(model, tokens), tokens)
-    sampled = later & (tokens == placeholder)
-    inputs |= {
-        name: F.pad(inputs[name], (0, tokens.shape[1] - length)) for name in processors.TOKEN_TYPES if name in inputs
-    }
+    after_images = torch.arange(tokens.shape[1], device=tokens.device) >= length
+    tokens = torch.where(after_images, attention.as_embedded(model, tokens), tokens)
+    sampled = after_images & (tokens == placeholder)
+    inputs |= {name: F.pad(inputs[name], (0, tokens.shape[1] - length)) for name in TOKEN_TYPES if name in inputs}
 
     def put_back(_: nn.Module, arguments: tuple[Tensor]) -> Tensor | None:
         return arguments[0].masked_fill(sampled, placeholder) if arguments[0].shape[1:] == tokens.shape[1:] else None
@@ -96,59 +339,4 @@ def whole_inputs(model: PreTrainedModel, tokens: Tensor, picture: Picture | None
         yield inputs | {"input_ids": tokens.masked_fill(sampled, 0 if placeholder else 1)}
 
 
-class _Reached(Exception):
-    pass
-
-
-def encode(model: PreTrainedModel, picture: Picture) -> Features:
-    inputs, found = forward_inputs(model, picture), {}
-
-    def stop(_: nn.Module, __: Any, kwargs: dict[str, Any]) -> None:
-        found.update(kwargs)
-        raise _Reached
-
-    hook = attention.language_model(model).register_forward_pre_hook(stop, with_kwargs=True)
-    with hook, suppress(_Reached):
-        model(**inputs, use_cache=False)
-    known = ("inputs_embeds", "position_ids", DEEP, DEEP_MASK)
-    if other := [
-        name for name, x in found.items() if name not in known and isinstance(x, Tensor | dict | list | tuple)
-    ]:
-        raise NotImplementedError(f"its language model gets {other[0]} with them")
-    positions, picture.length = found.get("position_ids"), inputs["input_ids"].shape[1]
-    picture.shift = 0 if positions is None else int(positions.max()) + 1 - picture.length
-    is_image = inputs["input_ids"][0] == processor_of(model).placeholder
-    return Features(is_image, found["inputs_embeds"][0], positions, found.get(DEEP) or [])
-
-
-def given(
-    model: PreTrainedModel, tokens: Tensor, positions: Tensor, runs: Sequence[tuple[Picture | None, int, int]]
-) -> dict[str, Any] | None:
-    """What the language model needs for tokens and positions [1, T], which are runs of (picture, start, length)."""
-    if not any(picture for picture, _, _ in runs):
-        return None
-    learns = torch.is_grad_enabled() and any(parameter.requires_grad for parameter in tower_parameters(model))
-    embeddings, positions = model.get_input_embeddings()(tokens).clone(), positions.clone()
-    is_image, deep, at = torch.zeros_like(tokens, dtype=torch.bool), [], 0
-    for picture, start, size in runs:
-        if picture and (picture.length is None or start < picture.length):
-            if not learns and picture.features is None:
-                with torch.no_grad():
-                    picture.features = encode(model, picture)
-            features = encode(model, picture) if learns else picture.features
-            assert features is not None and picture.length is not None
-            inside = slice(start, min(start + size, picture.length))
-            here, mask = slice(at, at + inside.stop - start), features.is_image[inside]
-            is_image[0, here] = mask
-            embeddings[0, here][mask] = features.embeddings[inside][mask].to(embeddings.dtype)
-            first = int(features.is_image[:start].sum())
-            deep.append([x[first : first + int(mask.sum())] for x in features.deep])
-        else:
-            features = None
-        positions[..., at : at + size] += picture.shift if picture else 0
-        if features and features.positions is not None:
-            positions = positions.expand(*features.positions.shape[:-1], -1).clone()
-            positions[..., here] = features.positions[..., inside]
-        at += size
-    extra = {DEEP: list(map(torch.cat, zip(*deep, strict=True))), DEEP_MASK: is_image} if any(deep) else {}
-    return {"input_ids": None, "inputs_embeds": embeddings, "position_ids": positions} | extra
+Picture, given = ImageInputs, input_embeds  # TRANSITION
