@@ -22,7 +22,7 @@ from flatgrpo.errors import UserError, log
 from flatgrpo.images import BadImage, Unopened, encoded, pixels
 from flatgrpo.model import loading, processors, vision
 from flatgrpo.prompts import tables
-from flatgrpo.prompts.messages import IMAGE, BadPrompt, Content, Message, as_list, data, is_blank
+from flatgrpo.prompts.messages import IMAGE, BadPrompt, Content, Message, as_chat, as_list, data, is_blank
 from flatgrpo.prompts.tables import Row, get_cell
 
 if TYPE_CHECKING:
@@ -143,22 +143,25 @@ class SourceImages:
 
     def _locate_all(self, content: Content, row: Row, where: str) -> tuple[Content, list[bytes | Path]]:
         found: list[Any] = []
-        if isinstance(content, list) and (self.column or parts(content)):
+        if self.column or parts(content):
             if not self.model_sees:
                 raise UserError(
                     f"{where} has content that is not text: {parts(content)[0]!r:.80}, and {self.why_blind}. "
                     "Remove that part, or choose another model."
                 )
-            content, found = _place(content, _listed(get_cell(row, self.column), where) if self.column else None)
+            in_column = _listed(get_cell(row, self.column), where) if self.column else None
+            content, found = _place(as_chat(content), in_column)
         if self.watched:
             self._log_unplaced(content, where)
         return content, list(map(self._locate, found))
 
     def _log_unplaced(self, content: Content, where: str) -> None:
         """Log the markers and message keys that still stand for an image or a video once the images are placed."""
-        asked = [{"content": content}] if isinstance(content, str) else [x for x in content if x["role"] != "assistant"]
+        asked = [message for message in as_chat(content) if message["role"] != "assistant"]
+        text = "\n".join([str(message["content"]) for message in asked])
+        keys = [key for message in asked for key in message if message[key]]
         for sign in sorted(self.watched):
-            if any(x.get(sign) if sign in MESSAGE_KEYS else sign in str(x["content"]) for x in asked):
+            if sign in (keys if sign in MESSAGE_KEYS else text):
                 self.watched.remove(sign)
                 what = f'a message with the key "{sign}"' if sign in MESSAGE_KEYS else f"{sign} in its text"
                 log(

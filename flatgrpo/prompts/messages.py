@@ -80,6 +80,11 @@ def schemas(cell: Any, where: str) -> list[Schema]:
     return [{"type": "function", "function": function} for function in functions]
 
 
+def as_chat(content: Content) -> list[Message]:
+    """Text becomes the user's message."""
+    return [{"role": "user", "content": content}] if isinstance(content, str) else content
+
+
 def as_list(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]
 

@@ -330,7 +330,7 @@ class Source:
                 continue
             sizes[index], has_images[index] = len(text.encode()) + pixels // PIXELS_PER_BYTE, pixels
             has_text |= isinstance(content, str)
-        if self.tools_column and has_text:
+        if self.tools_column and has_text and not self.is_chat:
             log(f"{self.path}: text prompts are not given their tools. To have the template write them, set data.chat.")
         if unanswered.any():
             log(f"{self.path} has rows with no answer: {unanswered.sum():,}; first at row {unanswered.argmax() + 1}.")
@@ -385,6 +385,8 @@ class Source:
     def _prompt(self, index: int, row: Row) -> Prompt:
         """A row's prompt with its images, system prompt and columns. It has no text or tokens yet."""
         where, content, tools = self._read(index, row)
+        if self.is_chat:
+            content = messages.as_chat(content)
         content, files = self.images.read(content, row, where)
         if self.settings.system_prompt and isinstance(content, list) and content[0]["role"] != "system":
             system = [{"role": "system", "content": self.settings.system_prompt}]
@@ -401,12 +403,10 @@ class Source:
         content = self._content(row, where)
         if not content:
             raise BadPrompt("is empty", "empty")
-        if isinstance(content, str):
-            if not self.is_chat:
-                return where, content, []  # a column `tools` is just data
-            content = [{"role": "user", "content": content}]
         tools = get_cell(row, self.tools_column)
-        return where, content, messages.schemas(tools, where) if tools else []
+        if tools and (self.is_chat or isinstance(content, list)):  # without a chat, the column is just data
+            return where, content, messages.schemas(tools, where)
+        return where, content, []
 
     def _content(self, row: Row, where: str) -> Content:
         """A row's text or messages, through data.prompt_template. "" if it is empty."""
@@ -426,7 +426,7 @@ class Source:
 
         is_empty = _says_nothing(cell) if column in values else all(map(is_blank, values.values()))
         if is_empty and self.has_environment:  # its `reset` may fill it
-            return cell if is_messages and cell else [{"role": "user", "content": ""}]
+            return cell if is_messages and cell else messages.as_chat("")
         if is_empty:
             return ""
         if not template:
@@ -461,6 +461,6 @@ def _says_nothing(content: Any) -> bool:
 
 def _all_text(content: Content, tools: list[Schema]) -> str:
     """About as long as what the chat template would write, and much faster to make."""
-    if isinstance(content, str):
-        return content
-    return "".join(f"{MESSAGE_FRAME}{x['content']}{x.get('tool_calls', '')}" for x in content) + str(tools)
+    if isinstance(content, list):
+        content = "".join([f"{MESSAGE_FRAME}{x['content']}{x.get('tool_calls', '')}" for x in content])
+    return content + str(tools) if tools else content

@@ -11,7 +11,6 @@ from statistics import fmean, pstdev
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
-import sourcing
 import torch
 from pytest import approx
 
@@ -25,6 +24,7 @@ from flatgrpo.runs.run_dir import RunDir, Version
 
 import chatty
 import forks
+import sourcing
 import tiny
 
 PART = "part-000-of-001.parquet"

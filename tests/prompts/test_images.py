@@ -11,7 +11,6 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-import sourcing
 from PIL import Image
 
 import data
@@ -28,6 +27,7 @@ from flatgrpo.task import load_task
 from report import step_groups
 
 import pictured
+import sourcing
 import stepping
 import tiny
 

@@ -7,13 +7,13 @@ import math
 import datasets
 import pandas as pd
 import pytest
-import sourcing
 
 from flatgrpo.chat import supervised
 from flatgrpo.config import Config
 from flatgrpo.errors import UserError
 
 import chatty
+import sourcing
 
 TEMPLATE = """{{ bos_token }}{% for tool in tools or [] %}{{ tool | tojson }}{% endfor %}
 {%- for m in messages if m.role != "developer" %}{{ m.role }}:{% if m.content is string %}{{ m.content }}{% endif %}

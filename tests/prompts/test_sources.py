@@ -2,7 +2,6 @@ import json
 
 import datasets
 import pytest
-import sourcing
 
 from flatgrpo.config import Config, RewardConfig, Source
 from flatgrpo.errors import UserError
@@ -11,6 +10,7 @@ from flatgrpo.prompts.curriculum import Curriculum
 from flatgrpo.rewards import scoring as rewards
 from flatgrpo.user_code import load_function
 
+import sourcing
 import tiny
 
 ROWS = [{"prompt": "a, b", "answer": "007"}, {"prompt": "é\nx", "answer": "NA"}]
