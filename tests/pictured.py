@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 from transformers import AutoConfig, AutoModelForImageTextToText
 
-from flatgrpo.model import processors
+from flatgrpo.model import vision
 
 import tiny
 
@@ -159,11 +159,11 @@ def picture(seed, size=(24, 16)):
 
 def prompt(folder, images, text="what is it?"):
     """The tokens of a user's message, in which the images come before the text."""
-    processor = processors.load(str(folder), {})
+    processor = vision.load_processor(str(folder), {})
     tokenizer, parts = processor.hf.tokenizer, [*({"type": "image"} for _ in images), {"type": "text", "text": text}]
     written = tokenizer.apply_chat_template(
         [{"role": "user", "content": parts}], tokenize=False, add_generation_prompt=True
     )
     if not images:
         return tokenizer.encode(written, add_special_tokens=False)
-    return processors.expand(processor, written, images)
+    return processor.expand(written, images)

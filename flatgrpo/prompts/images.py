@@ -20,7 +20,7 @@ from PIL import Image
 from flatgrpo.config import ModelConfig
 from flatgrpo.errors import UserError, log
 from flatgrpo.images import BadImage, Unopened, encoded, pixels
-from flatgrpo.model import loading, processors, vision
+from flatgrpo.model import loading, vision
 from flatgrpo.prompts import tables
 from flatgrpo.prompts.messages import IMAGE, BadPrompt, Content, Message, as_chat, as_list, data, is_blank
 from flatgrpo.prompts.tables import Row, get_cell
@@ -44,9 +44,8 @@ class SourceImages:
 
     def __init__(self, source: "Source") -> None:
         self.source = source
-        settings, model = source.settings, source.encoder.model.name
-        self.model_sees = bool(processors.files(model, {})) and vision.takes_images(loading.load_model_config(model))
-        self.why_blind = f'"{model}" takes no images, or lacks its processor\'s files'
+        self.model_sees = source.encoder.sees_images
+        self.why_blind = f'"{source.encoder.model.name}" takes no images, or lacks its processor\'s files'
         path = tables.expanded(source.path)
         self.folder = path.parent if os.path.isfile(path) else path if os.path.isdir(path) else Path()
         self.watched: set[str] = set()  # signs of images that the model does not get, each to be logged once
@@ -54,8 +53,8 @@ class SourceImages:
 
         # A column that data.prompt_template writes into the prompt is text.
         self.usual_columns = self._find(*(name for name in ("images", "image") if name not in source.fields))
-        self.column = self._choose_column(settings.image_column)  # the one whose images the model gets
-        self.used_columns = self._find(self.column, settings.prompt_column, settings.messages_column)
+        self.column = self._choose_column(source.settings.image_column)  # the one whose images the model gets
+        self.used_columns = self._find(self.column, source.settings.prompt_column, source.settings.messages_column)
         if self.model_sees:
             for column in self.used_columns:
                 source.dataset = _undecoded(source.dataset, column)
@@ -286,8 +285,13 @@ def count(conversation: list[Message]) -> int:
     return sum(x["content"].count({"type": "image"}) for x in conversation if isinstance(x["content"], list))
 
 
-def _processor(model: ModelConfig) -> Any:
-    return processors.load(model.name, model.processor_kwargs)
+def sees_images(name: str) -> bool:
+    """Whether the model has a vision tower, and a processor for it."""
+    return bool(vision.processor_files(name, {})) and vision.takes_images(loading.load_model_config(name))
+
+
+def _processor(model: ModelConfig) -> vision.Processor:
+    return vision.load_processor(model.name, model.processor_kwargs)
 
 
 def encode(model: ModelConfig, text: str, files: Sequence[bytes], where: str, exact: bool) -> list[int]:
@@ -314,7 +318,7 @@ def encode(model: ModelConfig, text: str, files: Sequence[bytes], where: str, ex
         if text[:cut].count(token) > (len(files) if token == marker else 0):
             raise BadPrompt(f"has {token} in its text, which the model keeps for its images")
     try:
-        ids = processors.expand(processor, text[:cut], files)
+        ids = processor.expand(text[:cut], files)
     except UserError as error:
         raise BadPrompt(f"cannot be used. {str(error).rstrip('.')}") from None
     if ids[-1] == processor.placeholder:  # one that follows could not be told from the image's

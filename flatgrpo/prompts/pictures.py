@@ -19,7 +19,7 @@ from flatgrpo.chat.parsing import Message
 from flatgrpo.config import Config
 from flatgrpo.errors import UserError
 from flatgrpo.images import BadImage, Unopened
-from flatgrpo.model import loading as models, processors, vision
+from flatgrpo.model import loading as models, vision
 from flatgrpo.prompts import messages
 from flatgrpo.prompts.messages import IMAGE, is_blank
 
@@ -36,7 +36,7 @@ OR_IGNORE = 'if the column is not for the model, set data.image_column to ""'
 @lru_cache(maxsize=4)
 def sees(name: str) -> bool:
     """Whether the model has a vision tower, and a processor for it."""
-    return bool(processors.files(name, {})) and vision.takes_images(models.load_model_config(name))
+    return bool(vision.processor_files(name, {})) and vision.takes_images(models.load_model_config(name))
 
 
 def blind(config: Config) -> str:
@@ -85,7 +85,7 @@ def is_meant(source: Any, data_path: str) -> bool:
 def marks(config: Config) -> set[str]:
     """What stands for an image or a video in a text."""
     with suppress(UserError):  # text prompts need no processor
-        return {TAG, "<video>", processors.load(config.model.name, config.model.processor_kwargs).marker}
+        return {TAG, "<video>", vision.load_processor(config.model.name, config.model.processor_kwargs).marker}
     return {TAG, "<video>"}
 
 
@@ -192,7 +192,7 @@ def encode(text: str, files: Sequence[bytes], config: Config, where: str, exact:
 
     Unless `exact`, more markers may follow those: the model or a tool wrote them, and they are ordinary tokens.
     """
-    processor = processors.load(config.model.name, config.model.processor_kwargs)
+    processor = vision.load_processor(config.model.name, config.model.processor_kwargs)
     tokenizer, marker = processor.hf.tokenizer, processor.marker
     if text.count(marker) < len(files):
         raise UserError(
@@ -206,7 +206,7 @@ def encode(text: str, files: Sequence[bytes], config: Config, where: str, exact:
     if stray := [token for token in sorted(reserved) if text[:cut].count(token) > len(files) * (token == marker)]:
         raise BadImage(f"has {stray[0]} in its text, which the model keeps for its images")
     try:
-        ids = processors.expand(processor, text[:cut], files)
+        ids = processor.expand(text[:cut], files)
     except UserError as error:
         raise BadImage(f"cannot be used. {str(error).rstrip('.')}") from None
     if ids[-1] == processor.placeholder:  # one that follows could not be told from the image's

@@ -65,6 +65,7 @@ class Encoder:
         self.template = template
         self.tokenizer = template.tokenizer
         self.model = config.model
+        self.sees_images = images.sees_images(config.model.name)
         self.max_tokens = max_tokens  # of a prompt and all that follows it
         self.vocab_size = vocab_size  # the model's, which may be less than the tokenizer's
         self.max_new_tokens = config.infer.max_new_tokens
