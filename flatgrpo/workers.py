@@ -207,6 +207,8 @@ async def call(
                 raise overdue
             if future.cancelled() or isinstance(future.exception(), asyncio.CancelledError):
                 raise RuntimeError("it was cancelled")
+            if isinstance(future.exception(), Overdue):  # of a call inside this one, which has a limit of its own
+                raise TimeoutError(future.exception())
             return future.result()
         except SystemExit as error:
             raise RuntimeError(f"exit({error.code!r})") from error
@@ -219,9 +221,11 @@ async def call(
     else:
         async with thread.turn:
             result = await in_time(lambda: asyncio.wrap_future(thread.submit(function)))
-    if inspect.isawaitable(result):
-        return await in_time(partial(asyncio.ensure_future, result))
-    return result
+        if not inspect.isawaitable(result):
+            return result
+        async with thread.turn:
+            pass  # Plain calls that wait for MAIN go first. They pause the loop, which would use up this call's time.
+    return await in_time(partial(asyncio.ensure_future, result))
 
 
 def _interrupt(_: int, frame: Any) -> None:
@@ -257,17 +261,15 @@ class Failure:
     """In place of a result: the function raised, ran out of time or ended its process."""
 
     what: str  # completes "The function ..."
-    error: Exception | None = None  # from a worker process, only a UserError comes along
+    error: BaseException | None = (
+        None  # Overdue, if it was late. Of a worker's exceptions only a UserError comes along.
+    )
     trace: str = ""  # of an exception in a worker process
     status: int | None = None  # of a worker process that ended
 
-    @classmethod
-    def late(cls, timeout: float) -> "Failure":
-        return cls(f"did not return in {timeout:g} s")
-
-    @classmethod
-    def raised(cls, error: Any) -> "Failure":
-        return cls(f"raised {type(error).__name__}: {error}", error)
+    @staticmethod
+    def late(timeout: float) -> "Failure":
+        return Failure(f"did not return in {timeout:g} s", Overdue())
 
 
 class ProcessPool:
@@ -426,7 +428,7 @@ def _work(function: Callable[[Any], Any], connection: Connection) -> NoReturn:
                 result = function(item)
             except BaseException as error:
                 own = error if isinstance(error, UserError) else None
-                result = Failure(Failure.raised(error).what, own, traceback.format_exc())
+                result = Failure(f"raised {type(error).__name__}: {error}", own, traceback.format_exc())
             connection.send(result)
     finally:
         os._exit(1)

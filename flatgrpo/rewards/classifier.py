@@ -7,7 +7,8 @@ import torch
 from transformers import AutoModelForSequenceClassification as AutoClassifier
 
 from flatgrpo.errors import UserError
-from flatgrpo.model import loading as models
+from flatgrpo.model.loading import SAFETENSORS, context_length, load_tokenizer
+from flatgrpo.model.source import ModelSource
 
 BATCH_TOKENS = 4096
 
@@ -18,7 +19,7 @@ def judge(name: str, samples: list[Any], label: str, truncate: bool) -> list[flo
     labels = [model.config.id2label[index] for index in range(model.config.num_labels)]
     if len(labels) > 1 and label not in labels:
         raise UserError(f'"{name}" has the labels {", ".join(labels)}. Name the good one as label in rewards.kwargs.')
-    limit = min(tokenizer.model_max_length, models.context_length(model.config) or 10**9)
+    limit = min(tokenizer.model_max_length, context_length(model.config) or 10**9)
     rows = [_encode(sample, tokenizer, limit if truncate else None) for sample in samples]
     longest = max(map(len, rows), default=1)
     if longest > limit:
@@ -59,9 +60,9 @@ def _text(content: Any) -> Any:
 def _load(name: str) -> tuple[Any, Any]:
     device, dtype = ("cuda", "auto") if torch.cuda.is_available() else ("cpu", "float32")
     way_out = "Set model in rewards.kwargs to a sequence classifier with safetensors weights."
-    model, report = models.from_pretrained(AutoClassifier, name, way_out, dtype=dtype, **models.SAFETENSORS)
+    model, report = ModelSource(name, way_out=way_out).load(AutoClassifier, dtype=dtype, **SAFETENSORS)
     if report["missing_keys"]:  # they would be random
         raise UserError(f'The reward model "{name}" lacks weights ({min(report["missing_keys"])}). {way_out}')
-    tokenizer = models.load_tokenizer(name)
+    tokenizer = load_tokenizer(name)
     tokenizer.truncation_side = "left"
     return model.to(device).eval(), tokenizer

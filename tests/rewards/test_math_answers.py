@@ -2,7 +2,7 @@ import time
 
 import pytest
 
-from flatgrpo.rewards import graders, math_answers
+from flatgrpo.rewards import math_answers, math_match
 
 # Either of a pair may be the gold.
 SAME = [
@@ -245,4 +245,4 @@ def test_a_long_completion_takes_little_time(piece):
 
 def test_the_reward_gives_the_same_scores():
     texts = [r"\boxed{5 million}", r"\boxed{72 clips}", "#### yes", "#### no"]
-    assert graders.math_match(texts, [5, "72 clips", True, "N/A"]) == [0, 1, 1, None]
+    assert math_match(texts, [5, "72 clips", True, "N/A"]) == [0, 1, 1, None]

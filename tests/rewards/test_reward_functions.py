@@ -1,6 +1,7 @@
 import asyncio
 import math
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -9,19 +10,20 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 import torch
+from scored import from_file, score
 from transformers import AutoConfig, AutoModelForSequenceClassification
 
+from flatgrpo import rewards
 from flatgrpo.config import RewardConfig
 from flatgrpo.errors import UserError
-from flatgrpo.rewards import scoring as rewards
-from flatgrpo.rewards.scoring import Reward
+from flatgrpo.rewards.reward import Reward, load_rewards
 
 import tiny
 
 
-def score(*functions, count=3):
-    loaded = [Reward(f"f{index}", function, index + 1, {}) for index, function in enumerate(functions)]
-    return rewards.score(loaded, {"completions": ["text"] * count, "completion_ids": [[1]] * count})
+def score_texts(*functions, count=3):
+    loaded = [Reward(f"f{index}", function, index + 1) for index, function in enumerate(functions)]
+    return score(loaded, {"completions": ["text"] * count})
 
 
 def test_exact_match_takes_text_and_messages():
@@ -75,8 +77,26 @@ def test_math_match_is_right_off_the_main_thread():
         assert list(pool.map(rewards.math_match, [[r"\boxed{0.5}"], [r"\boxed{0.6}"]], [["1/2"]] * 2)) == [[1], [0]]
 
 
+def test_the_built_ins_import_lightly_and_work_in_a_script_with_no_install_and_no_main_guard(tmp_path):
+    (tmp_path / "script.py").write_text(
+        f"import sys; sys.path.insert(0, {str(tiny.ROOT)!r})\n"
+        "from flatgrpo.rewards import math_match\n"
+        "sys.path.pop(0)\n"
+        "print(math_match(['So it is 0.5.'], ['1/2']), {'torch', 'sympy', 'numpy', 'pydantic'} & set(sys.modules))"
+    )
+    assert tiny.python(tmp_path / "script.py", cwd=tmp_path).stdout == "[1.0] set()\n"
+
+
+def test_a_users_async_reward_can_call_a_built_in_and_use_signals():
+    async def mine(completions):
+        signal.signal(signal.SIGALRM, signal.signal(signal.SIGALRM, signal.SIG_IGN))
+        return rewards.math_match(completions, ["1/2"])
+
+    assert score([Reward("mine", mine)], {"completions": ["0.5"]})[0]["reward"] == 1
+
+
 def built_in(name, arguments, **kwargs):
-    return [s["reward"] for s in rewards.score(rewards.load([RewardConfig(name=name, kwargs=kwargs)]), arguments)]
+    return [s["reward"] for s in score(load_rewards([RewardConfig(name=name, kwargs=kwargs)]), arguments)]
 
 
 def test_built_ins_judge_the_assistants_last_message():
@@ -111,7 +131,7 @@ def test_length_counts_tokens_and_a_column_is_not_taken_for_an_option():
 )
 def test_a_built_ins_options_are_checked_at_the_start(name, kwargs, cause):
     with pytest.raises(UserError, match=cause):
-        rewards.load([RewardConfig(name=name, kwargs=kwargs)])
+        load_rewards([RewardConfig(name=name, kwargs=kwargs)])
 
 
 @pytest.mark.parametrize(("labels", "pad"), [(1, None), (1, 0), (2, tiny.EOS)])
@@ -150,9 +170,9 @@ def test_a_function_gets_what_trl_passes():
         log_metric("count", 1)
         return [asyncio.run(asyncio.sleep(0, trainer_state.global_step / trainer_state.max_steps))]
 
-    loaded = [Reward("mine", mine, 1, {})]
-    rewards.check_columns(loaded, [], "p.csv")
-    assert rewards.score(loaded, {"completions": ["a"]}, global_step=1, max_steps=4)[0]["reward"] == 0.25
+    loaded = [Reward("mine", mine)]
+    loaded[0].check_columns([], "p.csv", has_environment=False)
+    assert score(loaded, {"completions": ["a"]})[0]["reward"] == 0.25
 
 
 def test_async_functions_run_together_and_on_one_loop_from_call_to_call():
@@ -162,79 +182,122 @@ def test_async_functions_run_together_and_on_one_loop_from_call_to_call():
         await meeting.wait()
         return [1]
 
-    loaded = [Reward("a", meet, 1, {}), Reward("b", meet, 2, {})]
-    assert [rewards.score(loaded, {"completions": ["a"]}, timeout=10)[0]["reward"] for _ in range(2)] == [3, 3]
+    loaded = [Reward("a", meet), Reward("b", meet, 2)]
+    assert [score(loaded, {"completions": ["a"]}, timeout=10)[0]["reward"] for _ in range(2)] == [3, 3]
+
+
+def test_a_slow_plain_function_does_not_use_up_the_time_of_an_async_one():
+    async def quick(completions):
+        return await asyncio.sleep(0.01, [1])
+
+    slow = [Reward(name, lambda completions: time.sleep(0.3) or [1]) for name in "ab"]
+    assert score([Reward("quick", quick), *slow], {"completions": ["a"]}, timeout=0.55)[0]["reward"] == 3
+
+
+VERL = """
+import asyncio
+from math_verify import parse, verify
+
+def compute_score(data_source, solution_str, ground_truth, extra_info=None):
+    try:
+        right = verify(parse(ground_truth), parse(solution_str))
+    except Exception:
+        right = False
+    return {"score": right * extra_info["worth"], "pred": "x"} if data_source == "sums" else -1
+
+async def later(solution_str, ground_truth, **kwargs):
+    return await asyncio.sleep(0, len(solution_str))
+"""
 
 
 @pytest.mark.parametrize("concurrency", [1, 4])
-def test_verls_compute_score_runs_unchanged_with_math_verifys_alarm(concurrency):
-    def compute_score(data_source, solution_str, ground_truth, extra_info=None):
-        from math_verify import parse, verify
-
-        try:
-            right = verify(parse(ground_truth), parse(solution_str))
-        except Exception:
-            right = False
-        return {"score": right * extra_info["worth"], "pred": "x"} if data_source == "sums" else -1
-
-    async def later(solution_str, ground_truth, **kwargs):
-        return await asyncio.sleep(0, len(solution_str))
-
-    loaded = [Reward("verl", compute_score, 1, {}), Reward("later", later, 0, {})]
+def test_verls_compute_score_runs_unchanged_with_math_verifys_alarm(tmp_path, concurrency):
+    loaded = from_file(tmp_path, VERL, "compute_score", "later")
     arguments = {
         "completions": ["0.5", [{"role": "assistant", "content": "0.66"}], ""],
         "data_source": ["sums", "sums", "other"],
         "answer": ["1/2"] * 3,
         "extra_info": [{"worth": 2}] * 3,
     }
-    rewards.check_columns(loaded, ["answer"], "p.parquet")
-    scores = rewards.score(loaded, arguments, 30, concurrency)
-    assert [(s["reward"], s["reward_later"]) for s in scores] == [(2, 3), (0, 4), (-1, 0)]
+    for reward in loaded:
+        reward.check_columns(["answer"], "p.parquet", has_environment=False)
+    scores = score(loaded, arguments, concurrency=concurrency)
+    assert [(s["reward_compute_score"], s["reward_later"]) for s in scores] == [(2, 3), (0, 4), (-1, 0)]
+
+
+IN_WORKERS = """
+import os, pathlib, subprocess, time
+here = pathlib.Path(__file__).parent
+
+def meet(solution_str):
+    (here / f"pid-{os.getpid()}").touch()
+    while len(list(here.glob("pid-*"))) < 3:
+        time.sleep(0.01)
+    return time.sleep(0.1) or int(solution_str)
+
+def slow(solution_str):
+    return time.sleep(0.05) or 1
+
+def quits(solution_str):
+    os._exit(3)
+
+def stuck(solution_str):
+    subprocess.Popen(["sleep", "60"])
+    print(flush=True)
+    return 9 ** 9 ** int(solution_str)
+"""
 
 
 def test_slow_samples_are_scored_at_once_up_to_the_limit(tmp_path):
-    def meet(solution_str):
-        (tmp_path / str(os.getpid())).touch()
-        while len(os.listdir(tmp_path)) < 3:
-            time.sleep(0.01)
-        return time.sleep(0.1) or int(solution_str)
-
-    scores = rewards.score([Reward("meet", meet, 1, {})], {"completions": list("123456")}, 20, 3)
-    assert [s["reward"] for s in scores] == [1, 2, 3, 4, 5, 6] and len(os.listdir(tmp_path)) == 3
+    scores = score(from_file(tmp_path, IN_WORKERS, "meet"), {"completions": list("123456")}, timeout=20, concurrency=3)
+    assert [s["reward"] for s in scores] == [1, 2, 3, 4, 5, 6] and len(list(tmp_path.glob("pid-*"))) == 3
 
 
-def test_the_wait_in_the_queue_does_not_count_against_a_sample():
-    slow = Reward("slow", lambda solution_str: time.sleep(0.05) or 1, 1, {})
-    assert [s["reward"] for s in rewards.score([slow], {"completions": [""] * 100}, 2, 2)] == [1] * 100
+def test_neither_the_import_nor_the_wait_in_the_queue_counts_against_a_sample(tmp_path):
+    slow = from_file(tmp_path, f"{IN_WORKERS}\ntime.sleep(0.7 * (os.getpid() != {os.getpid()}))", "slow")
+    assert [s["reward"] for s in score(slow, {"completions": [""] * 30}, timeout=0.6, concurrency=2)] == [1] * 30
 
+
+def test_workers_that_start_later_do_not_see_an_edit_of_the_file(tmp_path):
+    loaded = from_file(tmp_path, "import os\ndef f(solution_str): return len(solution_str) or os._exit(0)", "f")
+    assert score(loaded, {"completions": [""]}, concurrency=2, invalid=True)[0]["reward"] is None
+    (tmp_path / "functions.py").write_text("edited for the next experiment")
+    assert score(loaded, {"completions": ["ab"]}, concurrency=2)[0]["reward"] == 2
+
+
+def test_a_file_that_cannot_be_imported_twice_is_told_how_to_stay_in_the_sampler(tmp_path):
+    loaded = from_file(tmp_path, f"{IN_WORKERS}\n(here / 'only-once').mkdir()", "slow")
+    with pytest.raises(UserError, match=r"infer\.reward_concurrency = 1"):
+        score(loaded, concurrency=2)
+
+
+FAULTY = """
+import time
 
 def judge(text, fault):
     if text == "second" and fault == "hang":
         time.sleep(100)
     return 1 / (text != "second")
 
-
-async def async_batch(completions, fault):
+def batch(completions, fault):
     return [judge(text, fault) for text in completions]
 
+async def async_batch(completions, fault):
+    return batch(completions, fault)
 
-@pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
-@pytest.mark.parametrize(("fault", "cause"), [("raise", "raised ZeroDivisionError"), ("hang", "did not return in 2 s")])
-@pytest.mark.parametrize(
-    ("function", "concurrency"),
-    [
-        (lambda completions, fault: [judge(text, fault) for text in completions], 2),
-        (async_batch, 2),
-        (lambda solution_str, fault: judge(solution_str, fault), 2),
-        (lambda solution_str, fault: judge(solution_str, fault), 1),
-    ],
-)
-def test_a_function_that_raises_or_hangs_is_named_with_the_sample(function, concurrency, fault, cause):
-    innocent = Reward("innocent", lambda completions: asyncio.sleep(0.01, [0, 0, 0]), 1, {})
+def single(solution_str, fault):
+    return judge(solution_str, fault)
+"""
+
+
+@pytest.mark.parametrize(("fault", "cause"), [("raise", "raised ZeroDivisionError"), ("hang", "did not return in 0.5")])
+@pytest.mark.parametrize(("name", "concurrency"), [("batch", 2), ("async_batch", 2), ("single", 2), ("single", 1)])
+def test_a_function_that_raises_or_hangs_is_named_with_the_sample(tmp_path, name, concurrency, fault, cause):
+    innocent = Reward("innocent", lambda completions: asyncio.sleep(0.01, [0, 0, 0]))
+    loaded = [innocent, *from_file(tmp_path, FAULTY, name, fault=fault)]
     arguments = {"prompts": ["p", "q", "r"], "completions": ["first", "second", "third"]}
-    seconds = 2 if fault == "hang" else 60
-    with pytest.raises((UserError, RuntimeError), match=f"'second' of the prompt 'q', the reward mine {cause}"):
-        rewards.score([innocent, Reward("mine", function, 1, {"fault": fault})], arguments, seconds, concurrency)
+    with pytest.raises((UserError, RuntimeError), match=f"'second' of the prompt 'q', the reward {name} {cause}"):
+        score(loaded, arguments, timeout=0.5 if fault == "hang" else 60, concurrency=concurrency)
 
 
 def test_a_function_that_swallows_the_interruption_does_not_get_to_score():
@@ -245,41 +308,43 @@ def test_a_function_that_swallows_the_interruption_does_not_get_to_score():
             return [0]
 
     with pytest.raises(UserError, match=r"stubborn did not return.*infer\.reward_timeout"):
-        rewards.score([Reward("stubborn", stubborn, 1, {})], {"completions": ["a"]}, 1)
+        score([Reward("stubborn", stubborn)], {"completions": ["a"]}, timeout=0.1)
 
 
-def test_a_function_that_ends_its_process_is_named():
-    with pytest.raises(UserError, match="'a', the reward quits ended its process with status 3"):
-        rewards.score([Reward("quits", lambda solution_str: os._exit(3), 1, {})], {"completions": ["a"]})
+def test_a_function_that_ends_its_process_is_named(tmp_path):
+    with pytest.raises(UserError, match="'a' of the prompt '', the reward quits ended its process with status 3"):
+        score(from_file(tmp_path, IN_WORKERS, "quits"), {"completions": ["a"]}, concurrency=2)
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere SIGIO does not end a process")
-def test_a_helper_stuck_in_arithmetic_dies_with_its_parent_and_so_does_what_it_started():
+def test_a_worker_stuck_in_arithmetic_dies_with_its_parent_and_so_does_what_it_started(tmp_path):
     code = (
-        "import subprocess\nfrom flatgrpo import forked\n"
-        "def stuck(n):\n    subprocess.Popen(['sleep', '60']); print(flush=True); return n ** n ** n\n"
-        "forked.call_each(stuck, [9], 60, 1)"
+        "import pathlib; from scored import from_file, score\n"
+        f"loaded = from_file(pathlib.Path({str(tmp_path)!r}), {IN_WORKERS!r}, 'stuck')\n"
+        "score(loaded, {'completions': ['9']}, concurrency=2)"
     )
-    with subprocess.Popen([sys.executable, "-c", code], cwd=tiny.ROOT, stdout=subprocess.PIPE) as parent:
+    environment = os.environ | {"PYTHONPATH": os.path.dirname(__file__)}
+    with subprocess.Popen(
+        [sys.executable, "-c", code], cwd=tiny.ROOT, env=environment, stdout=subprocess.PIPE
+    ) as parent:
         parent.stdout.readline()
-        assert len(psutil.Process(parent.pid).children(recursive=True)) == 2
+        assert len(psutil.Process(parent.pid).children(recursive=True)) == 3  # the fork server too
         parent.kill()
         assert parent.communicate(timeout=20)[0] == b""  # the pipe stays open while any of them lives
 
 
 def test_rewards_add_by_weight_and_none_is_not_zero():
-    scores = score(lambda completions: [1, None, None], lambda **_: [0.5, True, math.nan])
+    scores = score_texts(lambda completions: [1, None, None], lambda **_: [0.5, True, math.nan])
     assert [s["reward"] for s in scores] == [2, 2, None] and [s["reward_f0"] for s in scores] == [1, None, None]
 
 
 def test_a_function_cannot_edit_the_messages_that_the_next_one_sees():
-    edit = Reward("edit", lambda completions: [len(completions[0][0].pop("content"))], 0, {})
+    edit = Reward("edit", lambda completions: [len(completions[0][0].pop("content"))], 0)
     arguments = {"completions": [[{"role": "assistant", "content": "a"}]], "answer": ["a"]}
-    assert rewards.score([edit, Reward("match", rewards.exact_match, 1, {})], arguments)[0]["reward"] == 1
+    assert score([edit, Reward("match", rewards.exact_match)], arguments)[0]["reward"] == 1
 
 
 def test_a_function_cannot_edit_the_sampled_ids():
-    (scores,) = score(
+    (scores,) = score_texts(
         lambda completion_ids: [completion_ids[0].pop()], lambda completion_ids: completion_ids[0], count=1
     )
     assert scores["reward_f1"] == 1
@@ -290,17 +355,15 @@ def test_a_function_cannot_edit_the_sampled_ids():
     [([1], "1 values for 3"), (1.0, "a list of floats"), ("111", "a list of floats"), ([1, 1, math.inf], "gave inf")],
 )
 def test_a_bad_result_is_reported_with_the_functions_name(returned, cause):
-    with pytest.raises(UserError, match=f"'text', the reward f0 .*{cause}"):
-        score(lambda **_: returned)
+    with pytest.raises(UserError, match=f"'text' of the prompt '', the reward f0 .*{cause}"):
+        score_texts(lambda **_: returned)
 
 
 def test_a_users_file_may_be_called_rewards_and_its_columns_are_checked(tmp_path):
     (tmp_path / "rewards.py").write_text("import rewards\ndef mine(completions, level, k):\n    return [k]")
-    loaded = rewards.load([RewardConfig(name=f"{tmp_path}/rewards.py:mine", kwargs={"k": k}) for k in (2, 3)])
-    assert rewards.score(loaded, {"completions": [""], "level": [0]}) == [
-        {"reward": 5, "reward_mine": 2, "reward_mine_2": 3}
-    ]
+    loaded = load_rewards([RewardConfig(name=f"{tmp_path}/rewards.py:mine", kwargs={"k": k}) for k in (2, 3)])
+    assert score(loaded, {"completions": [""], "level": [0]}) == [{"reward": 5, "reward_mine": 2, "reward_mine_2": 3}]
     with pytest.raises(UserError, match=r'p\.csv has no column "level".*: answer'):
-        rewards.check_columns(loaded, ["answer"], "p.csv")
+        loaded[0].check_columns(["answer"], "p.csv", has_environment=False)
     with pytest.raises(UserError, match="It defines: mine"):
-        rewards.load([RewardConfig(name=f"{tmp_path}/rewards.py:nime")])
+        load_rewards([RewardConfig(name=f"{tmp_path}/rewards.py:nime")])

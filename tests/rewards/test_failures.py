@@ -20,8 +20,8 @@ import tiny
 ON_POLICY = ["--infer.max_staleness", 0]
 REWARDS = """
 import ctypes, itertools, os, pathlib, subprocess, time
-from flatgrpo import deadline
-deadline.GRACE_SECONDS = 0.2
+from flatgrpo import watchdog
+watchdog.GRACE_SECONDS = 0.2
 here, calls = pathlib.Path(__file__).parent, itertools.count(1)
 
 def note(name):

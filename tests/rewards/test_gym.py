@@ -5,10 +5,10 @@ import re
 
 import pytest
 
-from flatgrpo.config import Config, Source
+from flatgrpo.config import Source
 from flatgrpo.errors import UserError
 from flatgrpo.prompts import tables
-from flatgrpo.rewards import graders, gym
+from flatgrpo.rewards import gym, reasoning_gym
 
 import tiny
 
@@ -18,7 +18,7 @@ SUMS = dict(min_terms=2, max_terms=2, min_digits=1, max_digits=1)  # 200 questio
 @pytest.fixture(scope="module", autouse=True)
 def no_worker_is_left():
     yield
-    gym.stop()
+    gym.pool.close()
 
 
 def load(task, section="data", split="", **kwargs):
@@ -26,7 +26,7 @@ def load(task, section="data", split="", **kwargs):
 
 
 def marks(row, *completions, **options):
-    return graders.reasoning_gym(list(completions), [row["reasoning_gym"]] * len(completions), **options)
+    return reasoning_gym(list(completions), [row["reasoning_gym"]] * len(completions), **options)
 
 
 def test_a_small_task_has_no_question_twice_or_in_both_splits_under_any_seed(capsys):
@@ -49,7 +49,7 @@ def test_a_task_that_makes_its_problems_in_advance_still_fills_its_size():
 def test_rows_follow_neither_the_hash_seed_nor_what_was_made_before(monkeypatch):
     tasks = ["ransom_note", "isomorphic_strings", "list_functions"]
     first = [load(task, size=20) for task in tasks]
-    gym.stop()
+    gym.pool.close()
     monkeypatch.setenv("PYTHONHASHSEED", "7")
     assert all(marks(row, row["answer"]) == [1] for rows in first for row in reversed(rows))
     assert [load(task, size=20) for task in tasks] == first
@@ -62,8 +62,8 @@ def test_the_answer_is_the_last_tag_or_what_follows_the_reasoning():
     wrong = ["", f"<answer>{name}</answer><answer>x</answer>", f"<think><answer>{name}</answer>", f"{name} or x"]
     chat = [{"role": "assistant", "content": name}, {"role": "tool", "content": "x"}]
     assert marks(row, *right, chat, *wrong) == [1] * 5 + [0] * 4
-    assert graders.reasoning_gym([name, name], [None, row["reasoning_gym"]]) == [None, 1]
-    assert graders.reasoning_gym([name]) == [None]
+    assert reasoning_gym([name, name], [None, row["reasoning_gym"]]) == [None, 1]
+    assert reasoning_gym([name]) == [None]
 
 
 def test_partial_credit_is_an_option_and_an_answer_keeps_its_own_full_stop():
@@ -81,10 +81,9 @@ def test_a_problem_that_comes_out_differently_is_not_scored():
 
 @pytest.mark.parametrize("task", ["string_insertion", "n_queens", "polynomial_multiplication"])
 def test_a_scorer_that_would_run_the_answer_is_refused_and_does_not_run_it(task, tmp_path):
-    settings = {"model": {"name": "m"}, "rewards": [{"name": "reasoning_gym"}]}
-    mix = [{"name": "a", "path": "reasoning-gym:chain_sum"}, {"name": "b", "path": f"reasoning-gym:{task}"}]
+    sources = [Source(path="reasoning-gym:chain_sum"), Source(path=f"reasoning-gym:{task}")]
     with pytest.raises(UserError, match=f'{task}: Its scorer would run .* "exact_match"'):
-        graders.check_reasoning_gym(Config(**settings, data={"mix": mix}))
+        gym.check_sources(sources)
     with pytest.raises(UserError, match="would run"):
         marks(load(task, size=1)[0], f"open('{tmp_path}/ran', 'w')")
     assert not (tmp_path / "ran").exists()
