@@ -52,7 +52,7 @@ def merge_adapters(folder: Path) -> None:
     """Turn a folder of adapters into the whole model in float32. Its other files, such as the tokenizer's, stay."""
     source = ModelSource(str(folder))
     base, model = source.base(), loading.load_weights(source.name, torch.float32)
-    for path in model_files(folder):  # they may be hard links, so none is written to
+    for path in [*model_files(folder), *folder.glob("README.md")]:  # they may be hard links, so none is written to
         path.unlink()
     export(model, folder, base)
 

@@ -24,7 +24,7 @@ from flatgrpo.errors import UserError, brief, log
 from flatgrpo.model import experts, vision
 from flatgrpo.model.quantize import QuantizedLinear
 from flatgrpo.model.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS, ModelSource, portable
-from flatgrpo.model.state_dict import PEFT_PREFIX, embedding_names, is_tied, remap_text_only, trained_parameters, untie
+from flatgrpo.model.state_dict import PEFT_PREFIX, embedding_names, is_tied, remap_keys, trained_parameters, untie
 
 QUANTIZED_AS = "flatgrpo_quantize"  # in the metadata of the adapters' file: the kind of base that they were trained on
 KEEPS_THE_BASE = (
@@ -165,9 +165,7 @@ class StoredAdapter:
     def vocab_size(self, model: Any, of_base: int) -> int:
         """The size of the vocabulary that it was trained with, which peft does not record."""
         axes = {f"{layer}.{name}": axis for layer in embedding_names(model) for name, axis in VOCABULARY_AXIS.items()}
-        sizes = [
-            self.shapes[key][axes[name]] for key, name in remap_text_only(model, self.shapes).items() if name in axes
-        ]
+        sizes = [self.shapes[key][axes[name]] for key, name in remap_keys(model, self.shapes).items() if name in axes]
         if sizes:
             return max(sizes)
         settings = json.loads((self.folder / ADAPTER_CONFIG).read_text())
@@ -229,7 +227,7 @@ class StoredAdapter:
 
     def _with_our_names(self, model: Any) -> Any:
         """`model`, or for adapters of its language model alone, the causal class around the same layers."""
-        if all(key == name for key, name in remap_text_only(model, self.shapes).items()):
+        if all(key == name for key, name in remap_keys(model, self.shapes).items()):
             return model
         with torch.device("meta"):
             causal = AutoModelForCausalLM.from_config(copy.deepcopy(model.config), trust_remote_code=False)
@@ -272,7 +270,7 @@ class StoredAdapter:
         """Their factors. Those on quantised layers cannot be merged, so they move from peft's wrapper to the layer."""
         import peft
 
-        factors, stored = {}, remap_text_only(model, self.shapes).values()
+        factors, stored = {}, remap_keys(model, self.shapes).values()
         for name, wrapper in list(model.named_modules()):
             layer = getattr(wrapper, "base_layer", None)
             if (

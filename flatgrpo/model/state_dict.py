@@ -9,7 +9,7 @@ import copy
 import json
 import re
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -66,20 +66,22 @@ def untie_if_both_stored(model: PreTrainedModel, stored_names: Collection[str]) 
         untie(model)
 
 
-def remap_text_only(model: PreTrainedModel, names: Collection[str]) -> dict[str, str]:
-    """What each name is in `model`, if it was saved from the language model of a multimodal checkpoint alone.
+def remap_keys(model: PreTrainedModel, keys: Iterable[str]) -> dict[str, str]:
+    """What each key of a file is called in `model`, apart from transformers' own renamings.
 
-    AutoModelForCausalLM opens Qwen3.5, Llama 4 and others without their vision tower. Adapters that were made so have
-    names such as model.layers.0 for the whole model's model.language_model.layers.0. Other names stay as they are.
+    It loses peft's prefix. And it may have been saved from the language model of a multimodal checkpoint alone:
+    AutoModelForCausalLM opens Qwen3.5, Llama 4 and others without their vision tower, and has model.layers.0 for the
+    whole model's model.language_model.layers.0.
     """
+    names = {key: key.removeprefix(PEFT_PREFIX) for key in keys}
     causal_class: Any = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(model.config), None)
     if not vision.takes_images(model.config) or causal_class is None or isinstance(model, causal_class):
-        return {name: name for name in names}
+        return names
     embedding, output = embedding_names(model)
     decoder = embedding.rpartition(".")[0]
     parts = "|".join({name.partition(".")[0] for name in model.get_submodule(decoder).state_dict()})
     in_decoder = re.compile(rf"^model(?=\.({parts})\b)")
-    return {name: re.sub(r"^lm_head\b", output, in_decoder.sub(decoder, name)) for name in names}
+    return {key: re.sub(r"^lm_head\b", output, in_decoder.sub(decoder, name)) for key, name in names.items()}
 
 
 def lacking(model: PreTrainedModel, stored_names: Collection[str]) -> set[str]:
@@ -99,7 +101,8 @@ class WeightFiles:
     def __init__(self, source: ModelSource, model: PreTrainedModel) -> None:
         self.model = model
         self.state = model.state_dict()
-        self.paths = _find_tensors(source, has_adapters(model))
+        self.open = cache(partial(safe_open, framework="pt"))  # maps a file into memory, where pruning cannot take it
+        self.paths = {key: path for path in _files(source, model) if path for key in self.open(path).keys()}  # noqa: SIM118
         self.unused: list[str] = []  # the keys that the model has no place for
         self.keys: dict[str, dict[str, Any]] = defaultdict(dict)  # a name's keys, and the pattern that each matched
 
@@ -107,53 +110,49 @@ class WeightFiles:
         renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
         converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
         self.converters = {pattern: rule for rule in converters for pattern in rule.source_patterns}
-        keys = sorted(self.paths, key=dot_natural_key)  # expert 2 before expert 10
-        plain = [re.sub(r"\.lora_[AB]\.", r"\g<0>default.", key.removeprefix(PEFT_PREFIX)) for key in keys]
-        for key, remapped in zip(keys, remap_text_only(model, plain).values(), strict=True):
+        split = set()
+        for key, remapped in remap_keys(model, sorted(self.paths, key=dot_natural_key)).items():  # expert 2 before 10
+            remapped = re.sub(r"\.lora_[AB]\.", r"\g<0>default.", remapped)  # peft's files leave out the adapter's name
             name, pattern = rename_source_key(remapped, renamings, converters, model.base_model_prefix, self.state)
             if name not in self.state:
                 name, pattern = remapped, None
-            if name in self.state:
-                self.keys[name][key] = pattern
-            else:
+            if name not in self.state:
                 self.unused.append(key)
+                continue
+            self.keys[name][key] = pattern
+            if pattern and len(self.converters[pattern].target_patterns) > 1:
+                split.add(name)
 
         # The rules name only the first part of a tensor that is split. A dry run gives the others.
-        self.names = {part: name for name in self.keys for part in self._convert(name, ALL_ROWS, "meta")}
+        self.names = {name: name for name in self.keys}
+        self.names |= {part: name for name in split for part in self._convert(name, "meta")}
 
     def read(self, name: str, rows: slice = ALL_ROWS, device: torch.device | str = "cpu") -> Tensor:
         """Some rows of a tensor, in the model's type. Unless it has to be converted, no others are read."""
-        return self._convert(self.names[name], rows, device)[name]
+        key, pattern = next(iter(self.keys[self.names[name]].items()))
+        tensor = self._convert(self.names[name], device)[name] if pattern else self.read_key(key)
+        return take_rows(tensor[0] if isinstance(tensor, list) else tensor, rows, device).to(self.state[name].dtype)
 
     def read_key(self, key: str) -> Tensor:
-        """A tensor just as it is stored."""
-        return safe_open(self.paths[key], "pt").get_tensor(key)
+        """A tensor just as it is stored, which is a mapping of its file."""
+        return self.open(self.paths[key]).get_tensor(key)
 
-    def _convert(self, name: str, rows: slice, device: torch.device | str) -> dict[str, Tensor]:
+    def _convert(self, name: str, device: torch.device | str) -> dict[str, Any]:
         """`name`, and whatever else is split from the same stored tensor."""
-        # Files are mapped anew each time, so that the pages that were read leave the process with the tensor.
-        opened = cache(partial(safe_open, framework="pt"))
-
-        def get(key: str, rows: slice = ALL_ROWS) -> Tensor:
-            return take_rows(opened(self.paths[key]).get_tensor(key), rows, device).to(self.state[name].dtype)
-
-        key, pattern = next(iter(self.keys[name].items()))
-        if pattern is None:
-            return {name: get(key, rows)}
-        converter = copy.deepcopy(self.converters[pattern])
-        for key, pattern in self.keys[name].items():
-            converter.add_tensor(name, key, pattern, partial(get, key))  # type: ignore[arg-type]
-        parts = converter.convert(name, model=self.model, config=self.model.config)
-        return {part: take_rows(x[0] if isinstance(x, list) else x, rows, device) for part, x in parts.items()}
+        keys = self.keys[name]
+        converter = copy.deepcopy(self.converters[next(iter(keys.values()))])
+        for key, pattern in keys.items():
+            converter.add_tensor(name, key, pattern, self.read_key(key).to(device, self.state[name].dtype))
+        return converter.convert(name, model=self.model, config=self.model.config)
 
 
 def take_rows(tensor: Tensor, rows: slice, device: torch.device | str) -> Tensor:
     return (tensor[rows] if tensor.ndim else tensor).to(device)
 
 
-def _find_tensors(source: ModelSource, adapters: bool) -> dict[str, Path]:
-    """The file of each key."""
-    paths = [source.find(OWN_ADAPTERS) or source.find(ADAPTER_WEIGHTS) if adapters else source.find(WEIGHTS)]
-    if paths == [None] and (index := source.find(INDEX)):
-        paths = [source.find(file) for file in {*json.loads(index.read_text())["weight_map"].values()}]
-    return {key: path for path in paths if path for key in safe_open(path, "pt").keys()}  # noqa: SIM118 (it is no dict)
+def _files(source: ModelSource, model: PreTrainedModel) -> list[Path | None]:
+    if has_adapters(model):
+        return [source.find(OWN_ADAPTERS) or source.find(ADAPTER_WEIGHTS)]
+    index = source.find(INDEX) if source.find(WEIGHTS) is None else None
+    names = set(json.loads(index.read_text())["weight_map"].values()) if index else [WEIGHTS]
+    return [source.find(name) for name in names]

@@ -136,9 +136,11 @@ def read_checkpoint(folder: Path, model: Any, way_out: str, optimizer: Any = Non
     """
     try:
         reader = _SafeReader(folder)
-        index: Any = reader.read_metadata().state_dict_metadata
+        entries = reader.read_metadata().state_dict_metadata.items()
+        # Any other kind of entry is a pickle, which torch would load.
+        index = {key: entry for key, entry in entries if isinstance(entry, dcp.TensorStorageMetadata)}
         stored = [key.removeprefix("model.") for key in index if key.startswith("model.")]
-        names = state_dict.remap_text_only(model, stored)
+        names = state_dict.remap_keys(model, stored)
         state_dict.untie_if_both_stored(model, names.values())
         trained = state_dict.trained_parameters(model)
         parameters = {key: trained[name] for key, name in names.items() if name in trained}
@@ -146,7 +148,7 @@ def read_checkpoint(folder: Path, model: Any, way_out: str, optimizer: Any = Non
         for key, entry in index.items():
             # Make the optimizer's state from the stored shapes. Stepping it to create the state would count a step.
             owner, _, field = key.removeprefix("optimizer.").rpartition(".")
-            if optimizer and key.startswith("optimizer.") and owner in parameters and hasattr(entry, "size"):
+            if optimizer and key.startswith("optimizer.") and owner in parameters:
                 parameter = parameters[owner]
                 counter = torch.zeros((), dtype=entry.properties.dtype, device=parameter.device)
                 tensors[key] = optimizer.state[parameter][field] = (

@@ -71,7 +71,13 @@ class MetaModel:
                 raise NotImplementedError(f"its config has {key}")
         model = loading.load_base(source, dtype, device_map="meta", use_kernels=False)  # the hub has none for meta
         files, state = WeightFiles(source, model), model.state_dict(keep_vars=True)
-        readers: Readers = {state[key]: partial(files.read, key) for key in files.names}  # of tied names, one is stored
+
+        def read(key: str, rows: slice, device: torch.device) -> Tensor:
+            tensor = files.read(key, rows, device)
+            files.open.cache_clear()  # so that the pages which were read leave the process with the tensor
+            return tensor
+
+        readers: Readers = {state[key]: partial(read, key) for key in files.names}  # of tied names, one is stored
         for key, parameter in model.named_parameters():
             if parameter not in readers:
                 raise NotImplementedError(f"its files lack {key}")
@@ -79,7 +85,7 @@ class MetaModel:
         for key, other in list(model.all_tied_weights_keys.items()):
             if state[key] is not state[other]:  # both are stored, so their values decide
                 blocks = (slice(start, start + 1024) for start in range(0, len(state[key]), 1024))
-                if all(files.read(key, rows).equal(files.read(other, rows)) for rows in blocks):
+                if all(read(key, rows, self.device).equal(read(other, rows, self.device)) for rows in blocks):
                     _replace(model.modules(), {state[key]: state[other]})
                 else:
                     del model.all_tied_weights_keys[key]

@@ -12,10 +12,12 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoTokenizer
 
-from flatgrpo.config import load_config
+from flatgrpo.config import Config, load_config
 from flatgrpo.errors import UserError
 from flatgrpo.model.state_dict import untie
 from flatgrpo.runs import evaluated
+from flatgrpo.runs.resume import Progress
+from flatgrpo.runs.run_dir import Version
 from flatgrpo.runs.weights import SavedStep, check_fits_run
 
 import saved
@@ -114,7 +116,22 @@ def test_a_checkpoints_index_is_never_executed(released):
     Path("out/checkpoints/step_000002/.metadata").write_bytes(pickle.dumps(MakesAFolder()))
     with pytest.raises(UserError, match=r"step_000002.*mkdir, which is no part of a checkpoint"):
         loaded(released, 2)
+    with pytest.raises(UserError, match=r"step_000002.*mkdir, which is no part of a checkpoint"):
+        saved.restore(textbook.load("model"), None, Progress(Version(2)), released)  # as a resume does
     assert not Path("ran").exists()
+
+
+def test_a_checkpoint_from_when_the_output_layer_was_tied_fills_both_matrices(model_folder, tmp_path):
+    config = Config(model={"name": model_folder("qwen3")}, output_dir=tmp_path)
+    old, new = (textbook.load(config.model.name) for _ in "ab")
+    untie(new)
+    before, after = (torch.optim.AdamW(model.parameters()) for model in (old, new))
+    old.lm_head.weight.grad = torch.ones_like(old.lm_head.weight)
+    before.step()
+    saved.checkpoint(old, before, Progress(Version().next()), config)
+    saved.restore(new, after, Progress(Version().next()), config)
+    for weight in (new.lm_head.weight, new.get_input_embeddings().weight):
+        assert torch.equal(weight, old.lm_head.weight) and after.state[weight]["exp_avg"].mean() == pytest.approx(0.1)
 
 
 def test_what_cannot_be_loaded_or_written_is_refused_with_its_cause(released, model_folder):

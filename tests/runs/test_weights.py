@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from flatgrpo import files
 from flatgrpo.config import Config
 from flatgrpo.errors import UserError
-from flatgrpo.model import loading
+from flatgrpo.model import export, loading
 from flatgrpo.runs.run_dir import RunDir, Version
 
 import forks
@@ -75,7 +75,7 @@ def test_pruning_spares_the_last_and_every_kth_and_finishes_what_was_cut_short(t
 def test_a_sampler_sees_only_whole_versions_while_they_come_and_go(model_folder, tmp_path):
     config = settings(model_folder(), tmp_path, weights={"keep_last": 1})
     (tmp_path / "publish.py").write_text(
-        "import sys, torch, saved\nfrom flatgrpo import config\nfrom flatgrpo.model import loading\n"
+        "import sys, torch, saved\nfrom flatgrpo import config\nfrom flatgrpo.model import export, loading\n"
         "from flatgrpo.runs.run_dir import Version\n"
         "settings = config.Config.model_validate_json(sys.argv[1])\n"
         "model = loading.load_weights(settings.model.name, torch.float32)\n"
@@ -95,6 +95,14 @@ def test_a_sampler_sees_only_whole_versions_while_they_come_and_go(model_folder,
     assert last.number == 100 and saved.load(sampler, last, config)
     assert not saved.load(sampler, Version(99, "pruned"), config)
     assert not saved.load(sampler, Version(100, "abandoned"), config)
+
+
+def test_a_version_that_lacks_one_of_its_files_is_refused(model_folder, tmp_path, monkeypatch):
+    monkeypatch.setattr(export, "LARGE", 0)
+    config, model = settings(model_folder(), tmp_path), textbook.load(model_folder())
+    next(saved.publish(model, Version().next(), config).glob("model-00002-*")).unlink()
+    with pytest.raises(UserError, match="holds other weights"):
+        saved.load(model, Version().next(), config)
 
 
 def test_a_model_with_missing_weights_is_refused(model_folder, tmp_path):
