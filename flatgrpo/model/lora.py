@@ -21,7 +21,8 @@ from transformers.pytorch_utils import Conv1D
 
 from flatgrpo.config import Config
 from flatgrpo.errors import UserError, brief, log
-from flatgrpo.model import experts, vision
+from flatgrpo.model import vision
+from flatgrpo.model.layers import fused_experts
 from flatgrpo.model.quantize import QuantizedLinear
 from flatgrpo.model.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS, ModelSource, portable
 from flatgrpo.model.state_dict import PEFT_PREFIX, embedding_names, is_tied, remap_keys, trained_parameters, untie
@@ -63,7 +64,7 @@ def add(model: Any, config: Config, dtype: torch.dtype) -> None:
         settings.auto_mapping = {"base_model_class": type(model).__name__, "parent_library": type(model).__module__}
     else:
         settings.task_type = "CAUSAL_LM"
-    has_experts = bool(experts.fused(model))
+    has_experts = bool(fused_experts(model))
     torch.manual_seed(config.seed)  # the same start on every rank
     model.add_adapter(settings)
     settings.base_model_name_or_path = portable(config.model.name)  # which may be adapters, merged at load
@@ -80,7 +81,7 @@ def _targets(model: Any, targets: list[str], train_vision: bool) -> tuple[list[s
     frozen = set() if train_vision else vision.tower_parameters(model)
     adaptable = [name for name, _ in model.named_modules() if _is_adaptable(model, name)]
     linear = [name for name in adaptable if frozen.isdisjoint(model.get_submodule(name).parameters())]
-    fused = [name for name, weight in experts.fused(model).items() if weight not in frozen]
+    fused = [name for name, weight in fused_experts(model).items() if weight not in frozen]
     if not targets:
         return linear, []
     layers, expert_weights = [], []
@@ -126,7 +127,7 @@ def _is_adaptable(model: Any, name: str) -> bool:
 
 def note_on_experts(model: Any) -> str | None:
     """What to tell the user, if the adapters leave out the fused experts."""
-    settings, fused = model.peft_config["default"], experts.fused(model)
+    settings, fused = model.peft_config["default"], fused_experts(model)
     if not fused or settings.target_parameters:
         return None
     names = {name.rpartition(".")[2] for name in settings.target_modules} | {name.split(".")[-2] for name in fused}

@@ -15,7 +15,8 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from flatgrpo.errors import UserError, brief, log
-from flatgrpo.model import experts, vision
+from flatgrpo.model import vision
+from flatgrpo.model.layers import fused_experts
 
 BLOCK = 64  # nf4 weights that share a float32 scale. In int8, a row does.
 MERGED_INTO = "flatgrpo_merged_into"  # in the config of a model that `dequantize` made: the kind that it had
@@ -147,7 +148,7 @@ def quantize(model: Any, kind: str, dtype: torch.dtype) -> None:
         layer.a = nn.Buffer(torch.empty(0, layer.in_features, dtype=dtype), persistent=False)
         layer.b = nn.Buffer(torch.empty(layer.out_features, 0, dtype=dtype), persistent=False)
     model.quantized_as = kind  # saved adapters record it, also after `dequantize`
-    fused = sum(weight.numel() for weight in experts.fused(model).values())
+    fused = sum(weight.numel() for weight in fused_experts(model).values())
     if fused:
         log(f"model.quantize does not reach fused experts. Their {fused * dtype.itemsize / 1e9:.1f} GB stay {dtype}.")
 

@@ -21,7 +21,7 @@ import torch.distributed.checkpoint as dcp
 from flatgrpo.config import Config
 from flatgrpo.errors import UserError, brief, log
 from flatgrpo.files import atomic, link_or_copy, numbered, read_json, refresh, retried, write_json
-from flatgrpo.model import export, loading, lora, processors, state_dict
+from flatgrpo.model import export, loading, lora, state_dict, vision
 from flatgrpo.model.source import ADAPTER_CONFIG, ModelSource, portable
 from flatgrpo.runs import history, migrate
 from flatgrpo.runs.resume import Progress
@@ -47,7 +47,7 @@ INDEX_CLASSES = {
 
 def tokenizer_files(config: Config) -> dict[str, bytes]:
     """The tokenizer and the processor, serialised once so that each version can carry them cheaply."""
-    files = processors.files(config.model.name, config.model.processor_kwargs)
+    files = vision.processor_files(config.model.name, config.model.processor_kwargs)
     try:
         tokenizer = loading.load_chat_tokenizer(config)
     except UserError as error:

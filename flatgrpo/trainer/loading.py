@@ -7,9 +7,9 @@ from flatgrpo.config import Config
 from flatgrpo.errors import UserError, log
 from flatgrpo.model import attention, loading, lora, vision
 from flatgrpo.model.source import ModelSource
-from flatgrpo.trainer import balance
 from flatgrpo.trainer.distributed import World
-from flatgrpo.trainer.forward_backward import Policy
+from flatgrpo.trainer.objective import experts_per_token
+from flatgrpo.trainer.policy import Policy
 from flatgrpo.trainer.sharding import MetaModel
 
 
@@ -39,7 +39,7 @@ def load_policies(config: Config, dtype: torch.dtype, world: World) -> tuple[Pol
 
     policy, reference, teacher = load(config.model.name, learns=True), None, None
     if config.loss.balance_coef:
-        balance.top_k(policy.model)  # refuses a model with no routers
+        experts_per_token(policy.model)  # refuses a model with no routers
     if config.loss.kl_coef and config.lora.rank and not shard:  # a sharded layer can have only one root
         reference = Policy(policy.model, dtype, adapters_off=True)
     elif config.loss.kl_coef:

@@ -25,7 +25,7 @@ from flatgrpo.model import attention, loading, probe, vision
 from flatgrpo.model.source import ModelSource
 from flatgrpo.model.state_dict import ALL_ROWS, WeightFiles, is_tied, take_rows, untie
 from flatgrpo.trainer.distributed import World
-from flatgrpo.trainer.forward_backward import Policy
+from flatgrpo.trainer.policy import Policy
 
 M_MMAP_THRESHOLD = -3  # of glibc's malloc.h
 Readers = dict[Tensor, Callable[[slice, torch.device], Tensor]]  # for each tensor, how to get some rows onto a device
@@ -112,8 +112,8 @@ class MetaModel:
         forwards = {layer: layer.forward for layer in self.layers}
         # What lies outside the layers is there throughout, and so are the recurrent layers that the probe calls itself.
         throughout = set(self.model.modules()) - {module for layer in self.layers for module in layer.modules()}
-        for mixer in probe.run_alone(self.model):
-            throughout.update(mixer.module.modules())
+        for recurrent in probe.run_alone(self.model):
+            throughout.update(recurrent.module.modules())
         for layer in self.layers:
             layer.forward = partial(forward, layer)
         with self._loaded(list(throughout)):

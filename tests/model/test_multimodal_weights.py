@@ -18,8 +18,8 @@ from flatgrpo.runs import weights
 from flatgrpo.runs.resume import Progress
 from flatgrpo.runs.run_dir import Version
 from flatgrpo.trainer.distributed import World
-from flatgrpo.trainer.forward_backward import Policy
 from flatgrpo.trainer.loading import choose_trained, load_policies
+from flatgrpo.trainer.policy import Policy
 
 import pictured
 import saved

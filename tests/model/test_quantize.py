@@ -13,8 +13,7 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 from transformers.pytorch_utils import Conv1D
 
 from flatgrpo import rollouts
-from flatgrpo.config import Config, InferConfig
-from flatgrpo.engine import sampling
+from flatgrpo.config import Config
 from flatgrpo.errors import UserError
 from flatgrpo.model import attention, export, loading, lora, quantize, vision
 from flatgrpo.model.source import ADAPTER_CONFIG
@@ -23,6 +22,7 @@ from flatgrpo.runs.run_dir import Version
 from flatgrpo.trainer.distributed import World
 from flatgrpo.trainer.loading import load_policies
 
+import decode
 import pictured
 import saved
 import stepping
@@ -66,7 +66,7 @@ def learnt(config):
 
 
 def settings(name, kind, out, **changes):
-    sections = {"model": {"name": str(name), "quantize": kind}, "lora": {"rank": 2} | changes}
+    sections = {"model": {"name": str(name), "quantize": kind, "dtype": "float32"}, "lora": {"rank": 2} | changes}
     return Config(**sections, output_dir=out, train={"segment_len": 12}, loss={"kl_coef": 0.5})
 
 
@@ -89,17 +89,15 @@ def test_the_gradient_and_the_samples_are_those_of_the_rounded_model(model_folde
     records = textbook.make_records(plain, [(7, [1, 22, 3]), (3, [4, 2])])
     limits = rollouts.Limits(0, 0, tiny.VOCAB, 512, 0.7, 0)
     batch = stepping.read_batch(tiny.write_rollouts(tmp_path, records), limits, config, 0, 1, tiny.CPU)[0]
-    stepping.backward.score_frozen(reference, None, batch, config)
+    stepping.score_frozen(reference, None, batch, config)
     stepping.add_gradient(policy, batch, config)
     found = {PEFT_PREFIX + name: p.grad for name, p in policy.model.named_parameters() if p.requires_grad}
     expected = textbook.gradient(plain, twin(folder, kind), records, kl_coef=0.5)
     assert textbook.relative_error(found, {name: expected[name] for name in found}) < 1e-4
 
-    sampler = loading.load_for_sampling(config.model.model_copy(update={"dtype": "float32"}))
-    lora.add(sampler, config, torch.float32)
+    sampler = saved.sampler(config)
     loading.load_in_place(sampler, path)
-    infer = InferConfig(group_size=2, max_new_tokens=5, compile=False)
-    for row in sampling.sample(sampler, tiny.make_tokenizer(), [IDS], [(0,)], infer):
+    for row in decode.sample(sampler, [IDS], group_size=2, max_new_tokens=5, compile=False):
         assert row.logprobs == approx(textbook.logprobs(plain, IDS + row.ids)[len(IDS) :].tolist(), abs=1e-4)
 
 

@@ -11,8 +11,8 @@ from flatgrpo.model.state_dict import trained_parameters
 from flatgrpo.runs.resume import Progress
 from flatgrpo.runs.run_dir import Version
 from flatgrpo.trainer.distributed import World
-from flatgrpo.trainer.forward_backward import Policy
 from flatgrpo.trainer.loading import choose_trained, load_policies
+from flatgrpo.trainer.policy import Policy
 
 import saved
 import textbook

@@ -65,8 +65,9 @@ def test_a_model_read_from_its_files_has_the_weights_and_the_path_of_a_loaded_on
     model, whole = check_opened(folder, torch.float32)
     assert "CPU memory" not in capsys.readouterr().out
     if family in SEEING:
-        assert model.flatgrpo_fast_with_images == probe.fast_with_images(whole)
-        assert model.flatgrpo_stand_ins == whole.flatgrpo_stand_ins and vision.tower_parameters(model)
+        assert attention.traits(model).fast_with_images == probe.fast_with_images(whole)
+        assert attention.traits(model).substitutes == attention.traits(whole).substitutes
+        assert vision.tower_parameters(model)
 
 
 @pytest.mark.parametrize(
