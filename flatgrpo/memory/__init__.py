@@ -14,6 +14,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 import psutil
 import torch
@@ -142,30 +143,26 @@ def plan_run(config: Config, prompt_lengths: list[int]) -> dict[str, str]:
 def trainer_plan(config: Config, ranks: int) -> Plan:
     """With a number for `train.segment_len`. Call it on one rank."""
     plan = _load_plan(config.model_copy(update={"train": config.train.model_copy(update={"ranks": ranks})}))
-    record = SizeRecord(config, "trainer", "segment_len")
     if config.train.segment_len == "auto":
-        plan.segment_len = int(record.settle(plan.segment_len, plan.max_segment_len))
+        plan.segment_len = _keep_size(config, "trainer", "segment_len", plan.segment_len, plan.max_segment_len)
         log(f"trainer: a pass has up to {plan.segment_len} tokens.")
     else:
-        plan.segment_len = config.train.segment_len
-        record.forget()
+        plan.segment_len = _keep_size(config, "trainer", "segment_len", config.train.segment_len)
     return plan
 
 
 def sampler_plan(config: Config, worker: int) -> Plan:
     """With a number for `infer.cache_gb`. Call it once the model is loaded."""
-    plan, record = _load_plan(config), SizeRecord(config, f"sampler-{worker}", "cache_gb")
-    if config.infer.cache_gb:
-        plan.cache_gb = config.infer.cache_gb
-        record.forget()
-        return plan
+    plan = _load_plan(config)
     if plan.cache_gb:
         log(f"sampler: its GPU is shared, which leaves {plan.cache_gb:.3g} GB for its cache.")
+        free = plan.cache_gb
     elif torch.cuda.is_available():
-        plan.cache_gb = free_cache_gb(torch.device("cuda"))
+        free = free_cache_gb(torch.device("cuda"))
     else:
-        plan.cache_gb = free_cache_gb(torch.device("cpu")) / config.infer.workers
-    plan.cache_gb = record.settle(round(plan.cache_gb, 3), 1.2 * plan.cache_gb)
+        free = free_cache_gb(torch.device("cpu")) / config.infer.workers
+    size, most = (config.infer.cache_gb, None) if config.infer.cache_gb else (round(free, 3), 1.2 * free)
+    plan.cache_gb = _keep_size(config, f"sampler-{worker}", "cache_gb", size, most)
     return plan
 
 
@@ -173,32 +170,24 @@ def _load_plan(config: Config) -> Plan:
     return Plan(**json.loads(os.environ[PLAN])) if PLAN in os.environ else Plan.make(config)
 
 
-class SizeRecord:
-    """The file cache/NAME.json, which keeps an automatic size over a resume.
+@retried
+def _keep_size(config: Config, name: str, key: str, size: Any, most: float | None = None) -> Any:
+    """Record `size` in cache/NAME.json and return it. An automatic size, which comes with `most`, survives a resume:
+    the one on record goes first, as long as it is no more than `most`.
 
     The length of a pass changes the rounding, and a detached gradient. A full cache changes the sampler's batches, and
     so its rounding. A resumed run must come out as an uninterrupted one would.
     """
-
-    def __init__(self, config: Config, name: str, key: str) -> None:
-        self.run, self.name, self.key = RunDir(config), name, key
-        self.path = config.output_dir / "cache" / f"{name}.json"
-
-    @retried
-    def settle(self, size: float, most: float) -> float:
-        """The recorded size if it is no more than `most`. Otherwise record `size`, and return that."""
-        # With no checkpoint, the record may be of a start that did not fit, with other settings or another model.
-        if self.run.checkpointed_step() and self.path.exists():
-            stored = read_json(self.path, "Delete it.")
-            if stored["automatic"] and stored[self.key] <= most:
-                return stored[self.key]
-            if stored["automatic"]:
-                log(f"{self.name}: {self.key} is now {size:g}. The {stored[self.key]:g} of before would no longer fit.")
-        write_json(self.path, {self.key: size, "automatic": True})
-        return size
-
-    def forget(self) -> None:
-        self.path.unlink(missing_ok=True)
+    path = config.output_dir / "cache" / f"{name}.json"
+    # With no checkpoint, the record may be of a start that did not fit, with other settings or even another model.
+    if most is not None and path.exists() and RunDir(config).checkpointed_step():
+        stored = read_json(path, "Delete it.")
+        if stored["automatic"]:
+            if stored[key] <= most:
+                return stored[key]
+            log(f"{name}: {key} is now {size:g}. The {stored[key]:g} of before would no longer fit.")
+    write_json(path, {key: size, "automatic": most is not None})
+    return size
 
 
 class Budget:
