@@ -10,7 +10,7 @@ from PIL import Image
 from transformers import AutoModelForImageTextToText
 
 from flatgrpo.errors import UserError
-from flatgrpo.model import processors
+from flatgrpo.model.vision import load_processor, processor_files
 
 import pictured
 
@@ -24,20 +24,20 @@ def folders(tmp_path_factory):
 
 @pytest.mark.parametrize("family", pictured.FAMILIES)
 def test_the_inputs_are_the_processors_own_up_to_the_last_image(folders, family):
-    processor, image = processors.load(folders[family], {}), pictured.FAMILIES[family]["image"]
+    processor, image = load_processor(folders[family], {}), pictured.FAMILIES[family]["image"]
     pictures = [[Image.open(io.BytesIO(file)) for file in IMAGES]]
     text = f"a{image}{image}b c"
     own = dict(processor.hf(text=[text], images=pictures, add_special_tokens=False, return_tensors="pt"))
-    ids = processors.expand(processor, text, IMAGES)
+    ids = processor.expand(text, IMAGES)
     assert ids == own["input_ids"][0].tolist()
-    inputs = processors.inputs(processor, [*ids, pictured.PLACEHOLDER, 5], IMAGES)
+    inputs = processor.inputs([*ids, pictured.PLACEHOLDER, 5], IMAGES)
     length = len(ids) - ids[::-1].index(pictured.PLACEHOLDER) + 1
     assert inputs.keys() == own.keys() - {"attention_mask"}
     for name, tensor in inputs.items():
         assert torch.equal(tensor, own[name][:, :length] if name.endswith("_ids") else own[name])
 
     model = AutoModelForImageTextToText.from_pretrained(folders[family])
-    other = processors.inputs(processor, ids, (pictured.picture(2), IMAGES[1]))
+    other = processor.inputs(ids, (pictured.picture(2), IMAGES[1]))
     assert (model(**inputs).logits - model(**other).logits)[0, -1].abs().max() > 0.01
 
 
@@ -53,27 +53,27 @@ def test_the_inputs_are_the_processors_own_up_to_the_last_image(folders, family)
 def test_tokens_made_with_other_settings_are_refused_and_saved_files_keep_the_settings(
     folders, tmp_path, family, kwargs
 ):
-    usual, small = processors.load(folders[family], {}), processors.load(folders[family], kwargs)
+    usual, small = load_processor(folders[family], {}), load_processor(folders[family], kwargs)
     text = pictured.FAMILIES[family]["image"] + "a"
-    long, short = (processors.expand(processor, text, IMAGES[:1]) for processor in (usual, small))
+    long, short = (processor.expand(text, IMAGES[:1]) for processor in (usual, small))
     assert len(short) < len(long)
     for processor, ids in [(usual, short), (small, long), (usual, [3, 4])]:
         with pytest.raises(UserError, match=r"do not fit the images.*model\.processor_kwargs"):
-            processors.inputs(processor, ids, IMAGES[:1])
+            processor.inputs(ids, IMAGES[:1])
 
-    for name, content in processors.files(str(pictured.save(family, tmp_path)), kwargs).items():
+    for name, content in processor_files(str(pictured.save(family, tmp_path)), kwargs).items():
         (tmp_path / name).write_bytes(content)
-    assert processors.expand(processors.load(str(tmp_path), {}), text, IMAGES[:1]) == short
+    assert load_processor(str(tmp_path), {}).expand(text, IMAGES[:1]) == short
 
 
 def placeholders(folder, kwargs, size):
-    processor = processors.load(str(folder), kwargs)
-    return processors.expand(processor, processor.marker + "a", [pictured.picture(0, size)]).count(pictured.PLACEHOLDER)
+    processor = load_processor(str(folder), kwargs)
+    return processor.expand(processor.marker + "a", [pictured.picture(0, size)]).count(pictured.PLACEHOLDER)
 
 
 def copied(folder, target, kwargs, **by_hand):
     shutil.copytree(folder, target)
-    for name, content in processors.files(str(folder), kwargs).items():
+    for name, content in processor_files(str(folder), kwargs).items():
         (target / name).write_text(json.dumps(json.loads(content) | (by_hand if name.startswith("pre") else {})))
     return target
 
@@ -95,10 +95,10 @@ def test_size_goes_before_the_pixel_limits_of_a_file(folders, tmp_path):
 
 def test_an_unknown_setting_is_refused(folders):
     with pytest.raises(UserError, match=r"no key max_pixel\. .*max_pixels"):
-        processors.load(folders["qwen3_5"], {"max_pixel": 64})
+        load_processor(folders["qwen3_5"], {"max_pixel": 64})
 
 
 def test_the_files_of_the_video_part_are_copied(folders, tmp_path):
-    video = processors.files(folders["qwen3_5"], {})["video_preprocessor_config.json"]
+    video = processor_files(folders["qwen3_5"], {})["video_preprocessor_config.json"]
     assert json.loads(video) == {"video_processor_type": "Qwen3VLVideoProcessor"}
-    assert processors.files(str(tmp_path), {}) == {}
+    assert processor_files(str(tmp_path), {}) == {}

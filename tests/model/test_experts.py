@@ -10,16 +10,16 @@ from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 
-import train
 from flatgrpo import rollouts
 from flatgrpo.config import Config
-from flatgrpo.engine import engines
 from flatgrpo.errors import UserError
-from flatgrpo.model import loading as models, lora
-from flatgrpo.runs.versions import Version
-from flatgrpo.trainer import forward_backward as segments
+from flatgrpo.model import loading, lora
+from flatgrpo.model.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from flatgrpo.runs.run_dir import Version
 from flatgrpo.trainer.distributed import World
+from flatgrpo.trainer.loading import load_policies
 
+import saved
 import stepping
 import textbook
 import tiny
@@ -65,6 +65,7 @@ def base(tmp_path_factory):
     def folder(kind):
         if not (root / kind).exists():
             build(kind).save_pretrained(root / kind)
+            tiny.make_tokenizer().save_pretrained(root / kind)
         return str(root / kind)
 
     return folder
@@ -80,7 +81,7 @@ def batch_of(records, config):
 
 
 def shake(model):
-    for parameter in lora.trained(model):
+    for parameter in saved.trained(model):
         parameter.data += 0.02 * torch.randn_like(parameter)
 
 
@@ -88,15 +89,14 @@ def shake(model):
 def assert_same(*compared):
     found = []
     for model in compared:
-        (model.get_base_model() if isinstance(model, peft.PeftModel) else model).set_attn_implementation("eager")
         found.append(textbook.logprobs(model, list(range(3, 20))))
     for other in found[1:]:
         torch.testing.assert_close(other, found[0], atol=1e-3, rtol=0)
 
 
 def publish_and_finish(model, config):
-    stepping.publish(model, version := Version().next(), torch.float32, {}, config)
-    stepping.finish(model, version, {}, config)
+    saved.publish(model, version := Version().next(), config)
+    saved.finish(model, version, config)
     return version
 
 
@@ -128,15 +128,16 @@ def test_a_gradient_reaches_every_default_adapter(kind):
 @pytest.mark.parametrize("kind", ["qwen3_moe", "qwen3_5_moe_text", "gpt_oss", "llama4_text"])
 def test_adapters_on_fused_experts_reach_the_sampler_peft_and_the_merged_model(base, tmp_path, kind):
     config = settings(base(kind), tmp_path, lora={"rank": 2, "targets": ["q_proj", "experts"]})
-    policy, reference, _ = train.load_policies(config, torch.float32, World())
+    policy, reference, _ = load_policies(config, torch.float32, World())
     shake(policy.model)
     records = textbook.make_records(original := textbook.load(base(kind)), [(3, [4, 2])])
     batch = batch_of(records, config)
-    expected = torch.cat([textbook.logprobs(original, row.input_ids.tolist(), 0.7)[row.scored] for row in batch.rows])
-    torch.testing.assert_close(segments.forward(reference, batch, 64).logprobs, expected.detach(), atol=1e-4, rtol=0)
+    rows = zip(batch.samples, batch.scored, strict=True)
+    expected = torch.cat([textbook.logprobs(original, x.input_ids.tolist(), 0.7)[scored] for x, scored in rows])
+    torch.testing.assert_close(reference.logprobs(batch, 64), expected.detach(), atol=1e-4, rtol=0)
 
-    version, sampler = publish_and_finish(policy.model, config), engines.load(config, in_run=True)
-    assert engines.load_weights(sampler, version, config)
+    version, sampler = publish_and_finish(policy.model, config), saved.sampler(config)
+    assert saved.load(sampler, version, config)
     merged = textbook.load(tmp_path / "final")
     for name, before in original.named_parameters():
         assert torch.equal(before, merged.get_parameter(name)) != name.endswith(("_proj", "q_proj.weight"))
@@ -147,15 +148,15 @@ def test_adapters_on_fused_experts_reach_the_sampler_peft_and_the_merged_model(b
 
 def test_default_adapters_leave_out_the_experts_and_a_line_says_how_to_reach_them(base, tmp_path, capfd):
     config = settings(base("qwen3_next"), tmp_path, lora={"rank": 2})
-    shake(model := train.load_policies(config, torch.float32, World())[0].model)
+    shake(model := load_policies(config, torch.float32, World())[0].model)
     publish_and_finish(model, config)
-    assert not any(".experts." in name for name in load_file(tmp_path / "weights" / "latest" / lora.WEIGHTS_FILE))
+    assert not any(".experts." in name for name in load_file(tmp_path / "weights" / "latest" / ADAPTER_WEIGHTS))
     assert_same(model, textbook.load(tmp_path / "final"))
 
     (line,) = [line for line in "".join(capfd.readouterr()).splitlines() if "does not reach the fused experts" in line]
     config.lora.targets = json.loads(line.partition("lora.targets = ")[2].rstrip("."))
-    wider = train.load_policies(config, torch.float32, World())[0].model
-    assert len(lora.trained(wider)) == len(lora.trained(model)) + 3 * 2 * 2  # layers, weights and halves
+    wider = load_policies(config, torch.float32, World())[0].model
+    assert len(saved.trained(wider)) == len(saved.trained(model)) + 3 * 2 * 2  # layers, weights and halves
     assert "does not reach" not in "".join(capfd.readouterr())
 
 
@@ -165,23 +166,23 @@ def test_adapters_that_name_the_shared_experts_layers_in_short_still_load(base, 
     model.add_adapter(peft.LoraConfig(task_type="CAUSAL_LM", r=2, target_modules=linear))  # as release 34b1397 did
     shake(model.eval())
     model.save_pretrained(tmp_path)
-    assert "down_proj" in json.loads((tmp_path / lora.CONFIG_FILE).read_text())["target_modules"]
-    assert_same(model, models.load_weights(str(tmp_path), torch.float32))
+    assert "down_proj" in json.loads((tmp_path / ADAPTER_CONFIG).read_text())["target_modules"]
+    assert_same(model, loading.load_weights(str(tmp_path), torch.float32))
 
 
 def test_linear_adapters_stack_on_those_of_experts_and_the_reverse_is_refused(base, tmp_path):
     first = settings(base("mixtral"), tmp_path, lora={"rank": 2, "targets": ["experts.down_proj"], "merge": False})
-    shake(model := train.load_policies(first, torch.float32, World())[0].model)
+    shake(model := load_policies(first, torch.float32, World())[0].model)
     publish_and_finish(model, first)
     second = settings(tmp_path / "final", tmp_path / "second", lora={"rank": 2, "merge": False})
-    assert_same(model, stacked := models.load_weights(second.model.name, torch.float32))
+    assert_same(model, stacked := loading.load_weights(second.model.name, torch.float32))
     lora.add(stacked, second, torch.float32)
     shake(stacked)
     publish_and_finish(stacked, second)
     assert_same(stacked, peft.PeftModel.from_pretrained(textbook.load(base("mixtral")), tmp_path / "second" / "final"))
     second.lora.targets = ["experts"]
     with pytest.raises(UserError, match="cannot be stacked"):
-        train.load_policies(second, torch.float32, World())
+        load_policies(second, torch.float32, World())
 
 
 @pytest.mark.parametrize(
@@ -190,7 +191,7 @@ def test_linear_adapters_stack_on_those_of_experts_and_the_reverse_is_refused(ba
 )
 def test_the_balance_loss_and_its_gradient_are_those_of_transformers_formula(base, tmp_path, kind, segment_len):
     config = settings(base(kind), tmp_path, train={"segment_len": segment_len}, loss={"balance_coef": 5, "kl_coef": 0})
-    policy, model = train.load_policies(config, torch.float32, World())[0], textbook.load(base(kind))
+    policy, model = load_policies(config, torch.float32, World())[0], textbook.load(base(kind))
     records = textbook.make_records(model, GROUPS, holes=True)
     metrics = stepping.add_gradient(policy, batch_of(records, config), config)
     expected, value = expected_gradient(model, model, records, 5)
@@ -201,7 +202,7 @@ def test_the_balance_loss_and_its_gradient_are_those_of_transformers_formula(bas
 
 def test_a_balance_loss_without_routers_is_refused(model_folder, tmp_path):
     with pytest.raises(UserError, match=r"loss\.balance_coef is set, but .* no routers"):
-        train.load_policies(settings(model_folder(), tmp_path, loss={"balance_coef": 0.1}), torch.float32, World())
+        load_policies(settings(model_folder(), tmp_path, loss={"balance_coef": 0.1}), torch.float32, World())
 
 
 @pytest.mark.parametrize(
