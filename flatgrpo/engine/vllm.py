@@ -20,7 +20,8 @@ from flatgrpo.config import Config, truncates
 from flatgrpo.engine.engine import NO_SUPPORT_SIZES, Engine, Request, eos_token_ids
 from flatgrpo.errors import UserError, brief
 from flatgrpo.memory.estimate import VLLM_SHARE
-from flatgrpo.model import lineage, loading
+from flatgrpo.model import export, loading
+from flatgrpo.model.source import ModelSource
 
 ENVIRONMENT = {  # each yields to the user's own
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # the engine steps when we say so, and dies with the sampler
@@ -50,10 +51,10 @@ class VLLMEngine(Engine):
         logging.getLogger("vllm.renderers.base").addFilter(lambda record: record.levelno > logging.WARNING)
 
         infer, name, on_gpu = config.infer, config.model.name, torch.cuda.is_available()
-        model_config, base = loading.load_model_config(name), lineage.trace(name)[0]
+        model_config, base = loading.load_model_config(name), ModelSource(name).base()
         end_tokens = eos_token_ids(tokenizer, model_config.get_text_config())
-        if lineage.find(base, "generation_config.json"):
-            end_tokens |= eos_token_ids(loading.from_pretrained(GenerationConfig, base.name, revision=base.revision))
+        if base.find("generation_config.json"):
+            end_tokens |= eos_token_ids(base.load(GenerationConfig))
         super().__init__(tokenizer, end_tokens)
         self.model_name = name
         self.batch_size = infer.batch_size
@@ -140,14 +141,11 @@ class VLLMEngine(Engine):
     @contextmanager
     def _start_weights(self) -> Iterator[str]:
         """A name that vLLM can load meanwhile. Adapters are merged into their base, as they are for our engine."""
-        if not lineage.trace(self.model_name)[1]:
+        if len(ModelSource(self.model_name).chain()) == 1:
             yield self.model_name
             return
         with tempfile.TemporaryDirectory(prefix="flatgrpo-merged-") as folder:
-            model = loading.load_weights(self.model_name, self.dtype)
-            model.generation_config = GenerationConfig()  # `save_pretrained` refuses some that `from_pretrained` takes
-            model.save_pretrained(folder)
-            del model
+            export.export(loading.load_weights(self.model_name, self.dtype), Path(folder))
             yield folder
 
 

@@ -8,37 +8,33 @@ import pytest
 import torch
 from hypothesis import assume, given, strategies as st
 from pytest import approx
-from test_paging import converse, gigabytes, load
-from test_sampling import PROMPTS
-from test_segments import check, read, trained, twins
 from transformers import DynamicCache
 
-import infer
-from flatgrpo import compaction, rollouts
-from flatgrpo.config import CompactionConfig, Config, InferConfig
-from flatgrpo.engine import sampling, scheduler
+from flatgrpo import compaction
+from flatgrpo.config import CompactionConfig, Config
+from flatgrpo.engine import scheduler
 from flatgrpo.errors import UserError
-from flatgrpo.model import attention, loading as models, processors
+from flatgrpo.model import attention, processors
 from flatgrpo.rollouts import Limits
-from flatgrpo.trainer import forward_backward as segments, optimize
+from flatgrpo.trainer.policy import Policy
 
 import chatty
+import decode
 import pictured
 import stepping
 import textbook
 import tiny
+from stepping import check, loaded, read, trained, twins
 
+PROMPTS = [[5, 2, 6], [1, *range(3, 9)], [*range(10, 18)], [*range(20, 29)], [7]]
 FAMILIES = ["gpt2", "llama", "qwen3", "gemma2"]
 
 
 def sampled(folder, window_size, stride):
-    model, window = (
-        models.load_model(folder, torch.float32, tiny.CPU),
-        CompactionConfig(window_size=window_size, stride=stride),
+    window, settings = CompactionConfig(window_size=window_size, stride=stride), dict(temperature=0.7, stop=["e"])
+    completions = decode.sample(
+        loaded(folder, "base"), PROMPTS, window=window, group_size=3, max_new_tokens=24, **settings
     )
-    # Three rows a prompt start on the shared prompt, and the longest end on copies of it.
-    settings = InferConfig(group_size=3, max_new_tokens=24, temperature=0.7, stop=["e"])
-    completions = sampling.sample(model, models.load_tokenizer(folder), PROMPTS, PROMPTS, settings, window)
     prompts = [prompt for prompt in PROMPTS for _ in range(3)]
     return [
         {
@@ -55,8 +51,8 @@ def sampled(folder, window_size, stride):
 
 def trainer_gap(folder, records, segment_len):
     batch = read(records, Config(model={"name": folder}))
-    policy = segments.Policy(models.load_model(folder, torch.float32, tiny.CPU), torch.float32)
-    return (segments.forward(policy, batch, segment_len).logprobs - batch.old_logprobs).abs().max()
+    policy = Policy(loaded(folder, "base"), torch.float32)
+    return (policy.score(batch, segment_len).logprobs - batch.old_logprobs).abs().max()
 
 
 def test_the_schedule_evicts_when_the_window_is_full_and_a_later_token_is_scored():
@@ -84,8 +80,8 @@ def test_sampler_and_trainer_equal_the_masked_forward(model_folder, tmp_path, ar
 def test_episodes_with_tools_train_with_the_textbooks_gradient(tmp_path, flags):
     flags = [*flags, "--compaction.window_size", 7, "--compaction.stride", 3, "--train.segment_len", 24]
     flags += ["--infer.prompts_per_step", 2, "--infer.group_size", 4, "--loss.kl_coef", 0, "--infer.cache_gb", 5e-5]
-    model, task, config = chatty.load(chatty.write_config(tmp_path), *flags)
-    records, twin = infer.roll_out(model, task, config, 0, 0, {}), textbook.load(config.model.name)
+    engine, task, config = chatty.load(chatty.write_config(tmp_path), *flags)
+    records, twin = chatty.sample(engine, task), textbook.load(config.model.name)
     assert any('"tool"' in record["messages"] for record in records)
     assert any(not record["loss_mask"][eviction["at"]] for record in records for eviction in record["evictions"])
     assert (len(records) == 8) == config.chat.preserve_all_thinking
@@ -94,10 +90,10 @@ def test_episodes_with_tools_train_with_the_textbooks_gradient(tmp_path, flags):
         assert record["logprobs"] == approx((expected * torch.tensor(record["loss_mask"])).tolist(), abs=1e-4)
         record["episode_id"] = index  # the textbook's advantages know only rows
 
-    rollouts.write(path := tmp_path / "part.parquet", records)
+    path = stepping.write_records(tmp_path / "part.parquet", records)
     batch = stepping.read_batch([path], Limits(0, 0, 999, None, 1.0, window_size=7), config, 0, 1, tiny.CPU)[0]
-    policy = segments.Policy(models.load_model(config.model.name, torch.float32, tiny.CPU), torch.float32)
-    optimize.make_optimizer(policy, config.train)
+    policy = Policy(loaded(config.model.name, "policy"), torch.float32)
+    tiny.zero_gradients(policy)
     stepping.add_gradient(policy, batch, config)
     found = {name: parameter.grad for name, parameter in policy.model.named_parameters()}
     assert textbook.relative_error(found, textbook.gradient(twin, twin, records, 0)) < 1e-4
@@ -106,32 +102,35 @@ def test_episodes_with_tools_train_with_the_textbooks_gradient(tmp_path, flags):
 def test_episodes_with_an_image_equal_the_masked_forward_also_when_rebuilt(tmp_path, monkeypatch):
     monkeypatch.setattr(scheduler, "PAST_WINDOW", 5)
     folder, images = str(pictured.save("qwen3_vl", tmp_path)), (pictured.picture(1),)
-    (model, decoder), twin, prompt = load(folder, lag=1), textbook.load(folder), pictured.prompt(folder, images)
+    twin, prompt = textbook.load(folder), pictured.prompt(folder, images)
     window, later = CompactionConfig(window_size=6, stride=4), [(20, 4, 0), (3, 5, 2), (12, 3, 0)]
     rows, prefilled = [], []
-    for count in (999, 14):
-        rows += converse(model, [prompt], later, window, images=[images], cache_gb=gigabytes(decoder, count))
-        prefilled.append(sampling.take_counts(model)["prefill_tokens"])
+    for pages in (999, 14):
+        engine = decode.engine(loaded(folder, "base"), pages=pages, like_gpu=True, window=window)
+        rows += decode.converse(
+            engine, decode.requests([prompt], images=[images], group_size=2, max_new_tokens=9), later
+        )
+        prefilled.append(engine.take_metrics()["prefill_tokens"])
     assert prefilled[1] > prefilled[0] + len(prompt)
 
     records, pixels = [], processors.inputs(processors.load(folder, {}), prompt, images)
     for row in rows:
-        ids, evictions = row.context + row.completion.ids, row.completion.evictions
+        ids, evictions = row.prompt_ids + row.ids, row.evictions
         mask = {"attention_mask": textbook.attention_masks(twin, len(ids), evictions)}
         with attention.language_model(twin).register_forward_pre_hook(
             lambda _, arguments, named, mask=mask: (arguments, named | mask), with_kwargs=True
         ):
             expected = textbook.logprobs(twin, ids, pixels=pixels).tolist()
-        assert row.completion.logprobs == approx(expected[len(row.context) :], abs=2e-4)
+        assert row.logprobs == approx(expected[len(row.prompt_ids) :], abs=2e-4)
         records.append(
-            dict(input_ids=ids, prompt_len=row.prompt_len or len(prompt), logprobs=expected, evictions=evictions)
+            dict(input_ids=ids, prompt_len=row.protected, logprobs=expected, evictions=evictions)
             | dict(image_files=images, advantages=1.0)
         )
-    rollouts.write(path := tmp_path / "part.parquet", records)
+    path = stepping.write_records(tmp_path / "part.parquet", records)
     limits, config = Limits(0, 0, 999, None, 1.0, window_size=6), Config(model={"name": folder})
     batch = stepping.read_batch([path], limits, config, 0, 1, tiny.CPU)[0]
-    policy = segments.Policy(models.load_model(folder, torch.float32, tiny.CPU), torch.float32)
-    assert (segments.forward(policy, batch, 16).logprobs - batch.old_logprobs).abs().max() < 2e-4
+    policy = Policy(loaded(folder, "base"), torch.float32)
+    assert (policy.score(batch, 16).logprobs - batch.old_logprobs).abs().max() < 2e-4
 
 
 @pytest.mark.parametrize("shift", [None, 1, -1])

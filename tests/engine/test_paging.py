@@ -17,6 +17,7 @@ from flatgrpo.engine import Request, attention, kv_cache, model_runner, schedule
 from flatgrpo.engine.kv_cache import RESERVED_PAGES
 from flatgrpo.model import layers, loading, processors
 
+import chatty
 import decode
 import pictured
 import textbook
@@ -444,3 +445,34 @@ def test_a_graph_that_differs_from_the_eager_pass_is_dropped_with_one_line(model
         assert bool(engine.runner.fast.backends) != use_graphs
     (line,) = capsys.readouterr().out.splitlines()
     assert "KL from the eager pass" in line and line.endswith("so decoding is eager.")
+
+
+def test_six_turns_prefill_each_token_once_and_no_episode_waits_for_a_turn_to_end(tmp_path):
+    flags = [chatty.write_config(tmp_path), "--chat.preserve_all_thinking", "--chat.max_turns", 6]
+    flags += ["--infer.prompts_per_step", 1, "--infer.group_size", 24]  # several prompts would share their first pages
+    engine, task, _ = chatty.load(*flags)
+    records = chatty.sample(engine, task, timings=(metrics := {}))
+    turns = [[len(run) for run in "".join(".x"[m] for m in row["loss_mask"]).split(".") if run] for row in records]
+    # A turn's last token enters the cache with what follows it.
+    later = sum(r["loss_mask"].count(False) - r["prompt_len"] + len(t) - 1 for r, t in zip(records, turns, strict=True))
+    assert max(map(len, turns)) == 6 and metrics["prefill_tokens"] == records[0]["prompt_len"] + later
+    assert metrics["decode_passes"] == max(sum(lengths) - len(lengths) for lengths in turns)
+    assert pages_allocated(engine) == 0  # every session was ended
+
+
+@pytest.mark.parametrize("kind", ["", "async "])
+def test_with_threads_a_slow_answer_holds_up_only_its_own_episode(tmp_path, kind):
+    config, pause = chatty.write_config(tmp_path), "await asyncio.sleep" if kind else "time.sleep"
+    (tmp_path / "slow.py").write_text(
+        "import asyncio, itertools, time\nfrom functions import user\ncalls, ended = itertools.count(), []\n"
+        f"{kind}def slow(messages, answer):\n"
+        "    if next(calls) == 0:\n"
+        "        for _ in range(2000):\n"
+        f"            {pause}(0.01)\n"
+        "            if ended: break\n"
+        "        assert ended\n"
+        "    ended.extend([1] * (user(messages, answer) is None))\n"
+        "    return user(messages, answer)\n"
+    )
+    found = chatty.roll_out(config, "--chat.environment", f"{tmp_path}/slow.py:slow", "--chat.concurrency", 8)
+    assert [row["input_ids"] for row in found] == [row["input_ids"] for row in chatty.roll_out(config)]

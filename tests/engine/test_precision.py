@@ -5,13 +5,13 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from flatgrpo.config import InferConfig
-from flatgrpo.engine import sampling
-from flatgrpo.model import attention, loading as models
-from flatgrpo.rollouts import Row
-from flatgrpo.trainer import forward_backward as segments
-from flatgrpo.trainer.batch import make_batch
+from flatgrpo.model import attention, loading
+from flatgrpo.rollouts import Sample
+from flatgrpo.trainer.batch import Batch
+from flatgrpo.trainer.distributed import World
+from flatgrpo.trainer.policy import Policy
 
+import decode
 import textbook
 import tiny
 
@@ -66,8 +66,8 @@ def kl(found, truth):
 @pytest.mark.parametrize("device", DEVICES, ids=str)
 @pytest.mark.parametrize("size", [8, 2])  # rows that share their prompt, and rows with copies of it
 def test_the_sampler_is_as_close_to_float32_as_sdpa(folder, size, device):
-    model, settings = models.load_model(folder, torch.bfloat16, device), InferConfig(group_size=size, max_new_tokens=24)
-    completions = sampling.sample(model, tiny.make_tokenizer(), PROMPTS, [(0,), (1,)], settings)
+    model = loading.load_model(folder, torch.bfloat16, device)
+    completions = decode.sample(model, PROMPTS, [(0,), (1,)], group_size=size, max_new_tokens=24)
     sequences = [(PROMPTS[index // size], completion.ids) for index, completion in enumerate(completions)]
     found = torch.tensor([x for completion in completions for x in completion.logprobs])
     truth = logprobs(textbook.load(folder), sequences)
@@ -80,9 +80,9 @@ def test_the_sampler_is_as_close_to_float32_as_sdpa(folder, size, device):
 def test_the_trainers_scores_and_gradient_are_as_close_to_float32_as_sdpas(folder, device):
     rng = np.random.default_rng(0)
     sequences = [(prompt, rng.integers(tiny.VOCAB, size=12).tolist()) for prompt in PROMPTS for _ in range(4)]
-    rows = [Row(np.array(p + c), np.arange(len(p), len(p + c)), None, np.zeros(1), 1.0) for p, c in sequences]
-    policy = segments.Policy(models.load_model(folder, torch.float32, device), torch.bfloat16)
-    scores = segments.forward_backward(policy, make_batch(rows, 1, device), 16, lambda x, *_: x.sum())
+    batch = Batch([Sample(p + c, prompt_len=len(p), temperature=1.0) for p, c in sequences], World(device=device))
+    policy = Policy(loading.load_model(folder, torch.float32, device), torch.bfloat16)
+    scores = policy.backward(batch, 16, lambda scores, _: scores.logprobs.sum())
 
     exact, sdpa = textbook.load(folder), with_sdpa(folder)
     truth, yardstick = logprobs(exact, sequences), logprobs(sdpa, sequences)

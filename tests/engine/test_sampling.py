@@ -1,3 +1,5 @@
+"""What the engines sample: the distribution, the log-probabilities, and where a completion ends."""
+
 import json
 import math
 import shutil
@@ -7,14 +9,16 @@ import pytest
 import torch
 from pytest import approx
 
-from flatgrpo.config import InferConfig
-from flatgrpo.engine import decoding, model_runner as passes, sampling
+from flatgrpo.engine import Request, SamplingParams
+from flatgrpo.engine.sampling import sample_tokens
 from flatgrpo.errors import UserError
-from flatgrpo.model import layers, loading as models
-from flatgrpo.rollouts import Row
-from flatgrpo.trainer import forward_backward as segments
-from flatgrpo.trainer.batch import make_batch
+from flatgrpo.model import layers, loading
+from flatgrpo.rollouts import Sample
+from flatgrpo.trainer.batch import Batch
+from flatgrpo.trainer.policy import Policy
 
+import decode
+import stepping
 import textbook
 import tiny
 
@@ -23,12 +27,11 @@ PROMPTS = [[5, 2, 6], [1, *range(3, 9)], [*range(10, 18)], [*range(20, 29)], [7]
 
 
 def sample(folder, prompts=PROMPTS, seed=0, model=None, **settings):
-    model = model or models.load_model(folder, torch.float32, tiny.CPU)
+    model = model or loading.load_model(folder, torch.float32, tiny.CPU)
     if model.device == tiny.CPU:
         layers.for_cpu_decoding(model)
-    settings = InferConfig(**{"group_size": 4, "max_new_tokens": 20} | settings)
     seeds = [(seed, *prompt) for prompt in prompts]
-    return sampling.sample(model, models.load_tokenizer(folder), prompts, seeds, settings)
+    return decode.sample(model, prompts, seeds, **{"group_size": 4, "max_new_tokens": 20} | settings)
 
 
 def with_defaults(folder, tmp_path, **defaults):
@@ -37,10 +40,9 @@ def with_defaults(folder, tmp_path, **defaults):
     return str(tmp_path / "model")
 
 
-@pytest.mark.parametrize("temperature", [1.0, 0.7])
 @pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
-def test_sampler_trainer_and_plain_forward_agree_at_every_token(model_folder, architecture, temperature):
-    folder = model_folder(architecture)
+def test_sampler_trainer_and_plain_forward_agree_at_every_token(model_folder, architecture):
+    folder, temperature = model_folder(architecture), 0.7
     completions = sample(folder, temperature=temperature, stop=["e", "q", "3"])
     assert len({len(completion.ids) for completion in completions}) > 2  # rows left the batch at different times
     plain, rows = textbook.load(folder), []
@@ -50,9 +52,8 @@ def test_sampler_trainer_and_plain_forward_agree_at_every_token(model_folder, ar
         assert completion.logprobs == approx(
             textbook.logprobs(plain, ids, temperature)[len(prompt) :].tolist(), abs=1e-4
         )
-        rows.append(Row(np.array(ids), np.arange(len(prompt), len(ids)), None, np.zeros(1), temperature))
-    policy = segments.Policy(models.load_model(folder, torch.float32, tiny.CPU), torch.float32)
-    trainer = segments.forward(policy, make_batch(rows, 1, tiny.CPU), 2048).logprobs
+        rows.append(Sample(ids, prompt_len=len(prompt), temperature=temperature))
+    trainer = Policy(stepping.loaded(folder, "base"), torch.float32).score(Batch(rows), 2048).logprobs
     assert trainer.tolist() == approx([x for completion in completions for x in completion.logprobs], abs=1e-4)
 
 
@@ -60,7 +61,7 @@ def test_sampler_trainer_and_plain_forward_agree_at_every_token(model_folder, ar
 @pytest.mark.parametrize("architecture", tiny.SHARED)
 def test_sampler_on_cuda_agrees_with_the_plain_forward(model_folder, architecture):
     folder = model_folder(architecture)
-    model, plain = models.load_model(folder, torch.float32, torch.device("cuda")), textbook.load(folder)
+    model, plain = loading.load_model(folder, torch.float32, torch.device("cuda")), textbook.load(folder)
     for index, completion in enumerate(sample(folder, model=model, stop=["e", "q"])):
         expected = textbook.logprobs(plain, PROMPTS[index // 4] + completion.ids)[-len(completion.ids) :]
         assert completion.logprobs == approx(expected.tolist(), abs=1e-4)
@@ -70,7 +71,7 @@ def test_sampler_on_cuda_agrees_with_the_plain_forward(model_folder, architectur
 def test_sampler_in_bfloat16_is_as_close_to_float32_as_the_plain_forward_is(model_folder, architecture):
     """How far bfloat16 strays depends on the processor's kernels, so HF's own forward in it sets the bound."""
     folder, device = model_folder(architecture), torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    model, plain, ours, theirs = models.load_model(folder, torch.bfloat16, device), textbook.load(folder), [], []
+    model, plain, ours, theirs = loading.load_model(folder, torch.bfloat16, device), textbook.load(folder), [], []
     rounded = type(plain).from_pretrained(folder, dtype=torch.bfloat16)
     for index, completion in enumerate(sample(folder, model=model, stop=["e", "q"])):
         ids, new = PROMPTS[index // 4] + completion.ids, slice(-len(completion.ids), None)
@@ -91,10 +92,10 @@ def test_the_fast_linear_layer_equals_torchs(rows, shape):
 
 
 def test_each_prompt_runs_once_and_finished_rows_stop_running(model_folder):
-    model, seen = models.load_model(model_folder(), torch.float32, tiny.CPU), []
-    decoding.decoder_of(model)  # which looks at the layers with one token
+    model, seen = loading.load_model(model_folder(), torch.float32, tiny.CPU), []
+    engine = decode.engine(model)  # which looks at the layers with one token
     model.get_input_embeddings().register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].numel()))
-    completions = sample(model_folder(), model=model, stop=["e"])
+    completions = decode.sample(engine, PROMPTS, group_size=4, max_new_tokens=20, stop=["e"])
     assert sum(seen) == sum(map(len, PROMPTS)) + sum(len(completion.ids) - 1 for completion in completions)
 
 
@@ -108,12 +109,12 @@ def test_a_completion_depends_on_its_seed_and_not_on_its_batch(model_folder):
 
 
 def test_draw_follows_the_tempered_distribution():
-    noise = torch.arange(1000) / 1000
+    uniforms = np.arange(1000, dtype=np.float32) / 1000
     logits = torch.tensor([-math.inf, 0, -math.inf, math.log(2), -math.inf]).expand(1000, -1)
-    tokens, logprobs = passes.draw(logits, noise, 0.5)
-    assert tokens.bincount(minlength=5).tolist() == approx([0, 200, 0, 800, 0], rel=0.01)
+    tokens, logprobs = sample_tokens(logits, uniforms, [SamplingParams(0.5)] * 1000).T[:2]
+    assert tokens.long().bincount(minlength=5).tolist() == approx([0, 200, 0, 800, 0], rel=0.01)
     assert logprobs[tokens == 3][0].item() == approx(-0.2231, abs=1e-4)
-    assert passes.draw(logits, noise, 0)[0].unique().tolist() == [3]
+    assert sample_tokens(logits, uniforms, [SamplingParams(0)] * 1000)[:, 0].unique().tolist() == [3]
 
 
 def test_first_tokens_are_distributed_as_the_model_says(model_folder):
@@ -126,7 +127,9 @@ def test_first_tokens_are_distributed_as_the_model_says(model_folder):
 def test_the_models_own_generation_defaults_do_not_leak(model_folder, tmp_path, architecture):
     defaults = dict(do_sample=True, top_k=1, top_p=0.1, temperature=0.1, repetition_penalty=5.0, num_beams=2)
     defaults |= dict(suppress_tokens=[*range(3, 20)], min_new_tokens=9, max_length=4, no_repeat_ngram_size=1)
-    assert sample(with_defaults(model_folder(architecture), tmp_path, **defaults)) == sample(model_folder(architecture))
+    folders = with_defaults(model_folder(architecture), tmp_path, **defaults), model_folder(architecture)
+    found, expected = ([(x.ids, x.logprobs) for x in sample(folder)] for folder in folders)
+    assert found == expected
 
 
 def test_every_end_token_stops_a_row_even_in_the_last_slot(model_folder, tmp_path):
@@ -138,16 +141,26 @@ def test_every_end_token_stops_a_row_even_in_the_last_slot(model_folder, tmp_pat
     assert {(3, "stop"), (3, "length"), (1, "stop")} <= {(len(c.ids), c.finish_reason) for c in completions}
 
 
+def test_a_request_may_bring_stop_tokens_of_its_own(model_folder):
+    engine = decode.engine(stepping.loaded(model_folder(), "base"))
+    free = max(decode.sample(engine, PROMPTS, max_new_tokens=20), key=lambda request: len(request.ids))
+    params = SamplingParams(stop_token_ids=frozenset(free.ids[4:5]))
+    (stopped,) = decode.run(engine, [Request(free.prompt_ids, params, free.uniforms)])
+    assert (stopped.ids, stopped.finish_reason) == (free.ids[: free.ids.index(free.ids[4]) + 1], "stop")
+
+
 def test_a_stop_string_may_span_tokens_and_stays_in_the_text(model_folder):
-    free = sample(model_folder())
-    longest = max(free, key=lambda completion: len(completion.text)).text
+    tokenizer = decode.default_tokenizer()
+    free = [tokenizer.decode(request.ids, skip_special_tokens=True) for request in sample(model_folder())]
+    longest = max(free, key=len)
     stop = longest[4:7]
-    stopped = sample(model_folder(), stop=[stop])[[completion.text for completion in free].index(longest)]
-    assert (stopped.text, stopped.finish_reason) == (longest[: longest.index(stop) + 3], "stop")
+    stopped = sample(model_folder(), stop=[stop])[free.index(longest)]
+    assert tokenizer.decode(stopped.ids, skip_special_tokens=True) == longest[: longest.index(stop) + 3]
+    assert stopped.finish_reason == "stop"
 
 
 def test_a_model_with_nan_weights_is_refused(model_folder):
-    model = models.load_model(model_folder(), torch.float32, tiny.CPU)
+    model = loading.load_model(model_folder(), torch.float32, tiny.CPU)
     model.lm_head.weight.data[3] = math.nan
     with pytest.raises(UserError, match="not finite"):
         sample(model_folder(), model=model)

@@ -3,7 +3,6 @@
 import json
 import math
 import random
-from functools import cache
 from types import SimpleNamespace
 
 import numpy as np
@@ -13,17 +12,19 @@ import torch
 from pytest import approx
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
-from flatgrpo import heldout, rollouts
-from flatgrpo.config import Config, InferConfig
-from flatgrpo.engine import attention as readers, decoding, model_runner as passes, sampling, truncation
-from flatgrpo.engine.rows import Rules
+import infer
+from flatgrpo import rollouts
+from flatgrpo.config import Config
+from flatgrpo.engine import SamplingParams
+from flatgrpo.engine.sampling import sample_tokens, truncate
 from flatgrpo.errors import UserError
-from flatgrpo.model import lm_head as head, loading as models, processors
-from flatgrpo.runs import best
-from flatgrpo.trainer import backward, loss_terms as terms, token_export
-from flatgrpo.trainer.forward_backward import Policy
+from flatgrpo.model import lm_head, loading, processors
+from flatgrpo.runs.evaluation import Evaluator
+from flatgrpo.trainer import loss_terms
+from flatgrpo.trainer.policy import Policy
 
 import chatty
+import decode
 import pictured
 import stepping
 import textbook
@@ -32,12 +33,18 @@ import tiny
 SETTINGS = [(1, 1.0), (5, 1.0), (0, 0.8), (7, 0.6), (0, 1e-60), (999, 0.99)]
 PROMPTS = [[5, 2, 6], [1, *range(3, 20)]]
 LIMITS = rollouts.Limits(0, 0, tiny.VOCAB, None, 1.0)
-plain = cache(textbook.load)
+FIRST_PART = "rollouts/step_000000/part-000-of-001.parquet"
+plain = decode.plain
 
 
 def processed(scores, top_k, top_p):
     scores = TopKLogitsWarper(top_k)(None, scores) if top_k else scores
     return TopPLogitsWarper(top_p)(None, scores) if top_p < 1 else scores
+
+
+def draw(logits, uniforms, *params):
+    tokens, logprobs, kept = sample_tokens(logits, np.float32(uniforms), [SamplingParams(*params)] * len(logits)).T
+    return tokens.long(), logprobs, kept.long()
 
 
 def renormalised(scores, targets, kept):
@@ -55,72 +62,70 @@ def renormalised(scores, targets, kept):
 def test_the_tokens_kept_are_those_that_transformers_keeps_and_the_trainer_agrees(top_k, top_p, ties):
     logits = 2 * torch.randn(200, 60, generator=torch.Generator().manual_seed(0))
     logits = (logits.round().bfloat16() if ties else logits).index_fill(1, torch.tensor([7]), -math.inf)
-    found, kept = truncation.truncate(logits, 0.7, top_k, top_p)
+    found = truncate(logits, SamplingParams(0.7, top_k, top_p))
     found, expected = found.float() / 0.7, processed(logits.float() / 0.7, top_k, top_p)
     assert torch.equal(found.sort().values, expected.sort().values) and (ties or torch.equal(found, expected))
-    assert torch.equal(kept, expected.isfinite().sum(-1))
 
-    rules = Rules(0.7, frozenset(), bool, 1, sampling.NO_COMPACTION, top_k, top_p)
-    tokens, logprobs, _ = passes.draw_by_rules(logits, torch.arange(200) / 200, rules)
+    tokens, logprobs, kept = draw(logits, np.arange(200) / 200, 0.7, top_k, top_p)
+    assert torch.equal(kept, expected.isfinite().sum(-1))
     for order in (torch.arange(60), torch.arange(60).flip(0)):  # which breaks the ties the other way
-        trainer = head.token_scores(logits[:, order], order[tokens], torch.full((200,), 0.7), kept)[0]
+        trainer = lm_head.token_scores(logits[:, order], order[tokens], torch.full((200,), 0.7), kept)[0]
         assert trainer.tolist() == approx(logprobs.tolist(), abs=2e-6)
 
 
 @pytest.mark.parametrize(("top_k", "top_p"), SETTINGS[1:4])
 def test_a_draw_runs_on_tensors_that_have_no_values(top_k, top_p):
-    rules = Rules(0.7, frozenset(), bool, 1, sampling.NO_COMPACTION, top_k, top_p)
-    drawn = passes.draw_by_rules(torch.empty(2, 60, device="meta"), torch.empty(2, device="meta"), rules)
+    drawn = draw(torch.empty(2, 60, device="meta"), [0, 0], 0.7, top_k, top_p)
     assert [x.shape for x in drawn] == [(2,)] * 3
 
 
 def test_top_p_applies_to_what_top_k_left():
     def shares(top_k, top_p):
-        rules = Rules(1.0, frozenset(), bool, 1, sampling.NO_COMPACTION, top_k, top_p)
         logits = torch.tensor([0.2, 0.5, 0.3]).log().expand(1000, -1)
-        return passes.draw_by_rules(logits, torch.arange(1000) / 1000, rules)[0].bincount(minlength=3).tolist()
+        return draw(logits, np.arange(1000) / 1000, 1.0, top_k, top_p)[0].bincount(minlength=3).tolist()
 
     assert shares(2, 1) == approx([0, 625, 375], abs=1) and shares(0, 0.6) == shares(2, 1)
     assert shares(2, 0.6) == [0, 1000, 0]
 
 
 def test_a_search_that_lands_on_a_dropped_token_gives_a_kept_one():
-    rules = Rules(1.0, frozenset(), bool, 1, sampling.NO_COMPACTION, 2)
-    drawn = passes.draw_by_rules(torch.tensor([[0.2, 0.5, 0.3]]).log(), torch.ones(1), rules)  # 1 leads to token 0
+    drawn = draw(torch.tensor([[0.2, 0.5, 0.3]]).log(), [1], 1.0, 2)  # 1 leads to token 0
     assert [x.item() for x in drawn] == approx([1, math.log(0.625), 2])
 
 
 def sample(model, **settings):
-    settings = InferConfig(group_size=3, max_new_tokens=8, batch_size=5, stop=["e"]).model_copy(update=settings)
-    found = sampling.sample(model, tiny.make_tokenizer(), PROMPTS, PROMPTS, settings)
-    return zip(sampling.make_rows(PROMPTS, PROMPTS, settings, None), found, strict=True)
+    return decode.sample(model, PROMPTS, group_size=3, max_new_tokens=8, stop=["e"], **settings)
 
 
-@pytest.mark.parametrize("way", ["eager", "graphs", "plain", "no_cache"])
+@pytest.mark.parametrize("way", ["eager", "graphs", "generate", "no_cache"])
 def test_every_way_to_sample_draws_from_the_truncated_distribution(model_folder, capsys, way):
     folder = model_folder("llama" if way in ("eager", "graphs") else "bloom")
-    model = models.load_model(folder, torch.float32, tiny.CPU)
-    vars(model)["flatgrpo_no_cache"] = way == "no_cache"
-    if way == "graphs":
-        with torch.inference_mode():
-            decoder = decoding.decoder_of(model)
-        decoder.lag, decoder.replays.readers = 1, [readers.gathered]
-    for top_k, top_p in [(4, 1.0), (4, 0.7), (0, 0.7), (0, 1.0)]:
-        for row, completion in sample(model, temperature=1.5, top_k=top_k, top_p=top_p, compile=way == "graphs"):
-            whole = textbook.distributions(plain(folder), row.context + completion.ids, 1.5).detach()
-            expected = processed(whole[len(row.context) - 1 :], top_k, top_p).log_softmax(-1)
-            drawn = torch.searchsorted(expected.exp().cumsum(-1), torch.tensor(1 - row.noise[: len(expected), None]))
-            assert completion.ids == drawn[:, 0].tolist()
-            assert completion.logprobs == approx(expected.gather(1, drawn)[:, 0].tolist(), abs=1e-4)
-            assert completion.kept == (expected.isfinite().sum(-1).tolist() if top_k or top_p < 1 else [])
+    engine = decode.engine(stepping.loaded(folder, "base"), like_gpu=way == "graphs", batch_size=5)
+    engine.use_cache = way != "no_cache"
+    requests = [
+        request
+        for top_k, top_p in [(4, 1.0), (4, 0.7), (0, 0.7), (0, 1.0)]
+        for request in decode.requests(
+            PROMPTS, group_size=3, max_new_tokens=8, stop=["e"], temperature=1.5, top_k=top_k, top_p=top_p
+        )
+    ]
+    # In the order of their prompts, so that every batch mixes settings.
+    for request in decode.run(engine, sorted(requests, key=lambda request: request.prompt_ids)):
+        top_k, top_p = request.params.top_k, request.params.top_p
+        whole = textbook.distributions(plain(folder), request.prompt_ids + request.ids, 1.5).detach()
+        expected = processed(whole[len(request.prompt_ids) - 1 :], top_k, top_p).log_softmax(-1)
+        drawn = torch.searchsorted(expected.exp().cumsum(-1), torch.tensor(1 - request.uniforms[: len(expected), None]))
+        assert request.ids == drawn[:, 0].tolist()
+        assert request.logprobs == approx(expected.gather(1, drawn)[:, 0].tolist(), abs=1e-4)
+        assert request.support_sizes == (expected.isfinite().sum(-1).tolist() if top_k or top_p < 1 else [])
     assert "sampler:" not in capsys.readouterr().out  # nothing fell back
-    greedy = [[x for _, x in sample(model, temperature=0, **more)] for more in ({}, {"top_k": 2, "top_p": 0.5})]
-    assert greedy[0] == greedy[1]
+    free, limited = (sample(engine, temperature=0, **more) for more in ({}, {"top_k": 2, "top_p": 0.5}))
+    assert [(x.ids, x.logprobs, []) for x in free] == [(x.ids, x.logprobs, x.support_sizes) for x in limited]
 
 
 @pytest.mark.parametrize(("top_k", "top_p"), [(3, 1.0), (0, 0.5), (3, 0.5)])
 def test_truncation_does_not_hide_a_nan(model_folder, top_k, top_p):
-    model = models.load_model(model_folder(), torch.float32, tiny.CPU)
+    model = loading.load_model(model_folder(), torch.float32, tiny.CPU)
     model.lm_head.weight.data[3] = math.nan
     with pytest.raises(UserError, match="not finite"):
         sample(model, top_k=top_k, top_p=top_p)
@@ -128,13 +133,13 @@ def test_truncation_does_not_hide_a_nan(model_folder, top_k, top_p):
 
 @pytest.mark.parametrize("factors", [(1, 0, 0), (0, 1, 0), (0, 0, 1), (1, -2, 3)])
 def test_the_three_scores_and_their_gradient_equal_autograds(monkeypatch, factors):
-    monkeypatch.setitem(head.SORTED_LOGITS, "cpu", 12)
+    monkeypatch.setitem(lm_head.SORTED_LOGITS, "cpu", 12)
     torch.manual_seed(0)
     logits, temperature, targets = torch.randn(40, 15).requires_grad_(), torch.rand(40) + 0.5, torch.arange(40) % 15
     kept, weights = torch.randint(0, 18, (40,)), torch.randn(40)
     whole = (logits / temperature[:, None]).log_softmax(-1)
     expected = renormalised(whole, targets.tolist(), kept), -(whole.exp() * whole).sum(-1), whole[range(40), targets]
-    found = head.token_scores(logits, targets, temperature, kept)
+    found = lm_head.token_scores(logits, targets, temperature, kept)
     torch.testing.assert_close(found, expected)
     sums = (sum(f * x for f, x in zip(factors, three, strict=True) if f) @ weights for three in (found, expected))
     torch.testing.assert_close(*(torch.autograd.grad(x, logits) for x in sums))
@@ -219,8 +224,7 @@ def gradient(model, loss):
 
 def write(folder, records):
     stored = [{name: x for name, x in record.items() if name != "pixels"} for record in records]
-    rollouts.write(path := rollouts.part_path(folder, 0, 0, 1), stored)
-    return [path]
+    return [stepping.write_records(folder / FIRST_PART, stored)]
 
 
 def check_updates(folder, tmp_path, records, objective, limits=LIMITS):
@@ -229,13 +233,13 @@ def check_updates(folder, tmp_path, records, objective, limits=LIMITS):
     settings, formula = OBJECTIVES[objective]
     settings = json.loads(json.dumps({"kl_coef": 0.5} | settings).replace("OWN", str(tmp_path / "own.py")))
     config = Config(output_dir=tmp_path, model={"name": folder}, train={"segment_len": 9}, loss=settings)
-    policy, base = (Policy(models.load_model(folder, torch.float32, tiny.CPU), torch.float32) for _ in "ab")
-    start, later = textbook.nudged(folder), textbook.load(folder)
+    policy, base = (Policy(stepping.loaded(folder, role), torch.float32) for role in ("policy", "base"))
+    start, later = stepping.twins(folder)
     batch, _ = stepping.read_batch(write(tmp_path, records), limits, config, 0, 1, tiny.CPU)
-    backward.score_frozen(base, base, batch, config)
+    stepping.score_frozen(base, base, batch, config)
     for model in (start, later):
         policy.model.load_state_dict(model.state_dict())
-        policy.zero_grad()
+        tiny.zero_gradients(policy)
         metrics = stepping.add_gradient(policy, batch, config)
         rows = list(textbook_rows(model, start, plain(folder), records))
         loss = torch.cat([formula(row) for row in rows]).mean()
@@ -246,22 +250,21 @@ def check_updates(folder, tmp_path, records, objective, limits=LIMITS):
             assert metrics[name] == approx(
                 torch.cat([getattr(r, name) for r in rows]).mean().item(), rel=1e-3, abs=1e-6
             )
-    return config, batch, metrics, rows
+    return batch, metrics, rows
 
 
 def some_records(folder):
-    model = textbook.nudged(folder)
+    model = stepping.twins(folder)[0]
     return truncated(model, textbook.make_records(model, [(7, [1, 5, 12]), (2, [9, 8])], holes=True))
 
 
 @pytest.mark.parametrize("objective", OBJECTIVES)
 def test_each_objective_has_the_textbooks_gradient_over_two_updates(model_folder, tmp_path, objective):
     records = [record for record in some_records(model_folder()) if any(record["loss_mask"])]
-    config, batch, metrics, rows = check_updates(model_folder(), tmp_path, records, objective)
+    batch, metrics, rows = check_updates(model_folder(), tmp_path, records, objective)
     counts = [np.compress(r["loss_mask"], r["kept_counts"]) for r in records if r["kept_counts"]]
     assert metrics["kept_tokens"] == approx(np.concatenate(counts).mean())
-    token_export.write(config, 0, 0, 1, batch)
-    exported = {tuple(x["input_ids"]): x for x in pq.read_table(tmp_path / "tokens" / "step_000000").to_pylist()}
+    exported = {tuple(x["input_ids"]): x for x in batch.token_table(True).to_pylist()}
     for record, row in zip(records, rows, strict=True):
         for name, expected in {"logprobs": row.start, "full_logprobs": row.full_start}.items():
             found = [x for x in exported[tuple(record["input_ids"])][name] if x is not None]
@@ -299,7 +302,7 @@ def test_unchanged_weights_give_ratio_one_over_turns_rewritten_rows_and_eviction
     for step in tiny.read_metrics(tmp_path / "out"):
         assert step["mismatch_kl"] < 1e-9 and step["grad_norm"] > 0 and 2 < step["kept_tokens"] < 6
     assert step["kl"] > 0 and tiny.read_metrics(tmp_path / "out")[0]["kl"] < 1e-9 < step["evictions"]
-    rows = pq.read_table(path := rollouts.part_path(tmp_path / "out", 0, 0, 1)).to_pylist()
+    rows = pq.read_table(path := tmp_path / "out" / FIRST_PART).to_pylist()
     assert rollouts.metadata(path, "format_version") == 4 and len(rows) > len({row["episode_id"] for row in rows})
     assert all([count > 0 for count in row["kept_counts"]] == row["loss_mask"] for row in rows)
     assert any(len(rollouts.turns(row["loss_mask"])) > 1 for row in rows)
@@ -308,8 +311,10 @@ def test_unchanged_weights_give_ratio_one_over_turns_rewritten_rows_and_eviction
 
 def test_evaluation_has_settings_of_its_own(model_folder, tmp_path):
     def evaluate(*flags):
-        model, task, config = chatty.load(path, "--eval.path", tmp_path / "prompts.jsonl", *flags)
-        return heldout.score_part(model, task, config, 0, 1), best.measure_of(config, {})
+        engine, task, config = chatty.load(path, "--eval.path", tmp_path / "prompts.jsonl", *flags)
+        evaluator = Evaluator(task, config)
+        evaluator.play(tmp_path / "part.parquet", engine, infer.run_episode, 0, 1)
+        return pq.read_table(tmp_path / "part.parquet").to_pylist(), evaluator.hash
 
     path, warm = tiny.write_config(tmp_path, model_folder()), ["--eval.temperature", 3]
     (tmp_path / "rewards.py").write_text("def count_a(completion_ids):\n    return [sum(x) for x in completion_ids]\n")
@@ -323,7 +328,7 @@ def test_evaluation_has_settings_of_its_own(model_folder, tmp_path):
 def test_a_term_that_would_compare_truncated_with_full_is_refused(tmp_path):
     def check(name, **infer):
         loss = {"overlays": [{"function": f"{tmp_path}/own.py:{name}"}]}
-        terms.check_sources(Config(model={"name": "x"}, loss=loss, infer=infer))
+        loss_terms.check_sources(Config(model={"name": "x"}, loss=loss, infer=infer))
 
     (tmp_path / "own.py").write_text(OWN)
     check("unaware")
@@ -336,7 +341,7 @@ GOOD = {"input_ids": [1, 2, 3], "prompt_len": 2, "advantages": 1.0}
 
 
 def read(tmp_path, record, metadata=None, **loss):
-    rollouts.write(path := tmp_path / "part.parquet", [GOOD, GOOD | record], metadata)
+    path = stepping.write_records(tmp_path / "part.parquet", [GOOD, GOOD | record], metadata)
     return stepping.read_batch([path], LIMITS, Config(model={"name": "x"}, loss=loss), 0, 1, tiny.CPU)[0]
 
 

@@ -13,17 +13,17 @@ from pytest import approx
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig, TopKLogitsWarper, TopPLogitsWarper
 
-import infer
 from flatgrpo.config import load_config
-from flatgrpo.engine import engines, sampling
+from flatgrpo.engine import load_engine
 from flatgrpo.errors import UserError
-from flatgrpo.runs import versions
-from flatgrpo.runs.versions import Version
-from flatgrpo.task import load_task
+from flatgrpo.runs.run_dir import RunDir, Version
+from flatgrpo.runs.weights import load_version
+from flatgrpo.task import Task
 
 import chatty
+import decode
 import forks
-import stepping
+import saved
 import textbook
 import tiny
 
@@ -50,29 +50,32 @@ def save_model(folder):
     return folder
 
 
+def load(config, in_run=False):
+    return load_engine(config, tiny.make_tokenizer(), in_run)
+
+
 @pytest.fixture(scope="module")
 def loaded(tmp_path_factory):
     """The engine and its config, at the base weights whenever a test starts."""
     folder = tmp_path_factory.mktemp("vllm")
     config = load_config([tiny.write_config(folder, save_model(folder / "model")), *VLLM, "--infer.batch_size", "5"])
-    return engines.load(config, in_run=True), config
+    return load(config, in_run=True), config
 
 
-def sample(model, config, prompts=PROMPTS, room=None, **settings):
-    settings = config.infer.model_copy(update=dict(max_new_tokens=12, temperature=0.7) | settings)
-    seeds = [(len(prompt),) for prompt in prompts]
-    return sampling.sample(model, tiny.make_tokenizer(), prompts, seeds, settings, room=room)
+def sample(engine, config, prompts=PROMPTS, room=None, **settings):
+    settings = dict(group_size=config.infer.group_size, max_new_tokens=12, temperature=0.7) | settings
+    return decode.sample(engine, prompts, [(len(prompt),) for prompt in prompts], room=room, **settings)
 
 
-def assert_samples_from(reference, model, config):
-    for index, completion in enumerate(sample(model, config)):
+def assert_samples_from(reference, engine, config):
+    for index, completion in enumerate(sample(engine, config)):
         prompt = PROMPTS[index // config.infer.group_size]
         expected = textbook.logprobs(reference, prompt + completion.ids, 0.7)[len(prompt) :]
         assert completion.logprobs == approx(expected.tolist(), abs=1e-3)
 
 
 def publish(model, config, version):
-    stepping.publish(model, version, model.dtype, {}, config)
+    saved.publish(model, version, config)
     return version
 
 
@@ -89,31 +92,31 @@ def publish(model, config, version):
 )
 def test_what_vllm_would_get_wrong_is_refused(tmp_path, flags, message):
     with pytest.raises(UserError, match=message):
-        engines.load(load_config([tiny.write_config(tmp_path, "unread"), *VLLM, *flags]), in_run=True)
+        load(load_config([tiny.write_config(tmp_path, "unread"), *VLLM, *flags]), in_run=True)
 
 
 def test_evaluation_under_torchrun_is_refused(tmp_path, monkeypatch):
     monkeypatch.setenv("TORCHELASTIC_RUN_ID", "none")
     with pytest.raises(UserError, match="Start the script with python"):
-        engines.load(load_config([tiny.write_config(tmp_path, "unread"), *VLLM]))
+        load(load_config([tiny.write_config(tmp_path, "unread"), *VLLM]))
 
 
 @pytest.mark.skipif(INSTALLED, reason="needs an environment without vLLM")
-def test_without_vllm_the_example_names_the_extra(model_folder, tmp_path):
+def test_without_vllm_the_sampler_names_the_extra(model_folder, tmp_path):
     result = tiny.script("infer.py", tiny.write_config(tmp_path, model_folder()), *VLLM, check=False)
     assert result.returncode == 1 and ".[vllm]" in result.stdout and "Traceback" not in result.stdout
 
 
 @needs_vllm
 def test_top_k_and_top_p_reach_vllm_but_its_rows_are_not_written_for_training(loaded):
-    model, config = loaded
-    for completion in sample(model, config, prompts=PROMPTS[:1], top_k=6, top_p=0.8):
+    engine, config = loaded
+    for completion in sample(engine, config, prompts=PROMPTS[:1], top_k=6, top_p=0.8):
         whole = textbook.distributions(random_model(0).eval(), PROMPTS[0] + completion.ids, 0.7)[len(PROMPTS[0]) - 1 :]
         expected = TopPLogitsWarper(0.8)(None, TopKLogitsWarper(6)(None, whole)).log_softmax(-1)
         assert completion.logprobs == approx(expected[range(len(whole)), completion.ids].tolist(), abs=1e-3)
     config = config.model_copy(update={"infer": config.infer.model_copy(update={"top_k": 6})})
     with pytest.raises(UserError, match=r"Training with infer\.top_k"):
-        infer.roll_out(model, load_task(config, check_prompts=False), config, 0, 0, {})
+        chatty.sample(engine, Task(config, check_prompts=False))
 
 
 @needs_vllm
@@ -137,7 +140,7 @@ def test_draws_follow_the_whole_softmax_and_their_own_seeds(loaded):
     expected = (reference(torch.tensor(PROMPTS[:1])).logits[0, -1] / 0.7).softmax(-1).detach().numpy()
     drawn = [x.ids[0] for x in sample(*loaded, prompts=PROMPTS[:1], group_size=2000, max_new_tokens=1)]
     assert np.bincount(drawn, minlength=tiny.VOCAB) / 2000 == approx(expected, abs=0.035)
-    together, alone = sample(*loaded), sample(*loaded, prompts=PROMPTS[1:], batch_size=1)
+    together, alone = sample(*loaded), sample(*loaded, prompts=PROMPTS[1:])
     assert [x.ids for x in together[4:]] == [x.ids for x in alone] and len({tuple(x.ids) for x in alone}) > 1
 
 
@@ -151,28 +154,28 @@ def test_temperature_zero_is_greedy(loaded):
 @needs_vllm
 def test_a_row_that_vllm_would_cut_short_is_refused(loaded):
     with pytest.raises(UserError, match="may reach 522 tokens, and vLLM has room for 512"):
-        sample(*loaded, prompts=[[1], [3] * 510])
-    assert not loaded[0].llm.llm_engine.has_unfinished_requests()
+        sample(*loaded, prompts=[[3] * 510])
+    assert not loaded[0].busy and not loaded[0].llm.llm_engine.has_unfinished_requests()
 
 
 @needs_vllm
 def test_new_weights_arrive_whole_and_pruned_ones_do_not(loaded):
-    model, config = loaded
-    assert_samples_from(base := textbook.load(config.model.name), model, config)
+    engine, config = loaded
+    assert_samples_from(base := textbook.load(config.model.name), engine, config)
     first = publish(random_model(1), config, Version().next())
-    assert engines.load_weights(model, first, config)
-    assert_samples_from(textbook.load(versions.folder(config.output_dir, 1)), model, config)
+    assert load_version(engine, RunDir(config), first)
+    assert_samples_from(textbook.load(RunDir(config).weights(1)), engine, config)
 
-    assert not engines.load_weights(model, Version(1, "abandoned-1"), config)
-    shutil.rmtree(versions.folder(config.output_dir, 1))
-    assert not engines.load_weights(model, first, config)
+    assert not load_version(engine, RunDir(config), Version(1, "abandoned-1"))
+    shutil.rmtree(RunDir(config).weights(1))
+    assert not load_version(engine, RunDir(config), first)
     untied = random_model(2)
     untied.lm_head.weight = torch.nn.Parameter(torch.randn_like(untied.lm_head.weight))
     untied.config.tie_word_embeddings = False
     with pytest.raises(UserError, match="tie_word_embeddings"):
-        engines.load_weights(model, publish(untied, config, first.next()), config)
-    assert engines.load_weights(model, Version(), config)
-    assert_samples_from(base, model, config)
+        load_version(engine, RunDir(config), publish(untied, config, first.next()))
+    assert load_version(engine, RunDir(config), Version())
+    assert_samples_from(base, engine, config)
 
 
 @needs_vllm
@@ -181,16 +184,16 @@ def test_adapters_as_the_model_are_merged(tmp_path):
     reference = peft.get_peft_model(AutoModelForCausalLM.from_pretrained(save_model(tmp_path / "base")), settings)
     reference.eval().save_pretrained(tmp_path / "adapters")
     config = load_config([tiny.write_config(tmp_path, tmp_path / "adapters"), *VLLM])
-    model = engines.load(config, in_run=True)
-    assert sampling.end_tokens(model, tiny.make_tokenizer()) == {tiny.EOS, SECOND_END}
-    assert_samples_from(reference, model, config)
-    assert engines.load_weights(model, publish(random_model(1), config, Version().next()), config)
-    assert engines.load_weights(model, Version(), config)
-    assert_samples_from(reference, model, config)
+    engine = load(config, in_run=True)
+    assert engine.end_tokens == {tiny.EOS, SECOND_END}
+    assert_samples_from(reference, engine, config)
+    assert load_version(engine, RunDir(config), publish(random_model(1), config, Version().next()))
+    assert load_version(engine, RunDir(config), Version())
+    assert_samples_from(reference, engine, config)
 
 
 @needs_vllm
-def test_the_example_serves_a_trainer_that_knows_nothing_of_it(tmp_path):
+def test_a_sampler_serves_a_trainer_that_knows_nothing_of_it(tmp_path):
     tensors = load_file(path := save_model(tmp_path / "model") / "model.safetensors")
     tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].clone()  # tied, and stored twice
     save_file(tensors, path, {"format": "pt"})
