@@ -9,7 +9,10 @@ import math
 import os
 import shutil
 import uuid
+from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import reduce
+from itertools import product
 from pathlib import Path
 
 from flatgrpo.errors import UserError, log
@@ -27,12 +30,13 @@ class Candidate:
     step: int
     eval_hash: str | None  # results with equal hashes can be compared
     result: Result
+    has_weights: bool = True
     folder: Path | None = None  # in best_steps/
 
     @staticmethod
     def read(folder: Path) -> "Candidate":
         stored = read_json(folder / BEST_FILE, f"Move {folder} away.")
-        return Candidate(stored["step"], stored["measure"], stored["result"], folder)
+        return Candidate(stored["step"], stored["measure"], stored["result"], folder=folder)
 
 
 def unmerged_folders(out: Path) -> list[Path]:
@@ -48,11 +52,7 @@ def beats(result: Result, other: Result) -> bool:
 
 def argmax(candidates: list[Candidate]) -> Candidate:
     """A tie keeps the earlier."""
-    best = candidates[0]
-    for candidate in candidates:
-        if beats(candidate.result, best.result):
-            best = candidate
-    return best
+    return reduce(lambda best, other: other if beats(other.result, best.result) else best, candidates)
 
 
 class BestWeights:
@@ -65,39 +65,33 @@ class BestWeights:
         A `new` result is judged before it is in evals/, so that no kill leaves a recorded best without its weights.
         """
         self._restore_link()
-        kept = [Candidate.read(folder) for folder in unmerged_folders(self.run.path)]
-        abandoned = [old for old in kept if not version.descends_from(old.result["weights_id"])]
-        candidates = self._candidates([old for old in kept if old not in abandoned], version, new)
-        with_weights = [x for x in candidates if self._has_weights(x)]
-
-        def best_of(eval_hash: str | None, before: float = math.inf) -> Candidate | None:
-            comparable = [x for x in candidates if x.eval_hash == eval_hash and x.step < before]
-            if comparable and self._has_weights(argmax(comparable)):
-                return argmax(comparable)
-            comparable = [x for x in comparable if self._has_weights(x)]
-            return argmax(comparable) if comparable else None
+        kept, abandoned = [], []
+        for folder in unmerged_folders(self.run.path):
+            old = Candidate.read(folder)
+            if version.descends_from(old.result["weights_id"]):
+                kept.append(old)
+            else:
+                abandoned.append(folder)
+        candidates = self._candidates(kept, version, new)
 
         target, needed = None, set()
-        if with_weights:
+        if with_weights := [x for x in candidates if x.has_weights]:
             latest = with_weights[-1]
             comparable = [x for x in candidates if x.eval_hash == latest.eval_hash]
-            best, top = best_of(latest.eval_hash), argmax(comparable)
-            assert best is not None
-            if top is not best and (new is None or new == top.result):
-                log(f"trainer: step {top.step} had the best held-out result, but its weights are gone.")
-            if new and len(comparable) == 1 and any(x.folder for x in candidates if x is not best):
+            best = argmax(comparable)
+            if not best.has_weights:
+                if new in (None, best.result):  # say it at the start, and not at every later evaluation
+                    log(f"trainer: step {best.step} had the best held-out result, but its weights are gone.")
+                best = argmax([x for x in comparable if x.has_weights])
+            if kept and not any(x.folder for x in comparable) and new:
                 log("The held-out prompts or their scoring have changed, so best/ starts anew. The old one stays.")
             target = best.folder = best.folder or self._keep(best)
             if self.run.config.lora.merge and (new["step"] if new else version.number) >= self.run.config.steps:
                 target = self._merged(best.folder)
-            # A resume goes back to a checkpoint, and may evaluate that step again with a lower result.
-            returns = [*(numbered(self.run.path / "checkpoints") or [0]), latest.step]
-            ends = [*returns, *(step + 1 for step in returns)]
-            bests = [best_of(x.eval_hash, end) for x in candidates if x.folder for end in ends]
-            needed = {target, *(x.folder for x in bests if x)}
+            needed = {target, *self._may_return(candidates, latest.step)}
 
         self._point(target)  # only then may its old folder go
-        self.run.set_aside([old.folder for old in abandoned if old.folder])
+        self.run.set_aside(abandoned)
         discard([*self.store.glob(".*"), *(folder for folder in self.store.glob("step_*") if folder not in needed)])
 
     def _candidates(self, kept: list[Candidate], version: Version, new: Result | None) -> list[Candidate]:
@@ -106,23 +100,32 @@ class BestWeights:
         A resume with other rewards evaluates the checkpoint's step again. If that step was the best so far, its old
         result then lives on only in best_steps/. So the results there count too, until a comparable one replaces them.
         """
-        out = self.run.path
-        results = [read_json(path, "Move it away.") for path in numbered(out / "evals").values()]
-        current = []
-        for result in filter(None, [*results, new]):
-            if version.descends_from(result["weights_id"]):
-                same = [old for old in kept if old.result == result]
-                current.append(same[0] if same else Candidate(result["step"], result.get("eval_hash"), result))
-        candidates = sorted([old for old in kept if old not in current] + current, key=lambda x: x.step)
+        run = self.run
+        recorded = [read_json(path, "Move it away.") for path in numbered(run.path / "evals").values()]
+        results = [x for x in [*recorded, new] if x and version.descends_from(x["weights_id"])]
+        candidates = [old for old in kept if old.result not in results]
+        for result in results:
+            step = result["step"]
+            fresh = Candidate(step, result.get("eval_hash"), result, step == 0 or run.weights(step).exists())
+            candidates.append(next((old for old in kept if old.result == result), fresh))
+        candidates.sort(key=lambda x: x.step)
 
-        changed_at = {note["step"] for note in history.notes(out) if history.may_change_evaluation(note)}
+        changed_at = {note["step"] for note in history.notes(run.path) if history.may_change_evaluation(note)}
         migrate.guess_eval_hashes(candidates, changed_at)
         # Before the first step even the model may change, so only one result of step 0 stands.
         standing = {(x.step, x.eval_hash if x.step else None): x for x in candidates}
         return [x for x in standing.values() if x.result["accuracy"] is not None or x.result["reward"] is not None]
 
-    def _has_weights(self, candidate: Candidate) -> bool:
-        return bool(candidate.folder) or candidate.step == 0 or self.run.weights(candidate.step).exists()
+    def _may_return(self, candidates: list[Candidate], step: int) -> Iterator[Path | None]:
+        """The folders that could be the best again, after a resume or under their own eval_hash.
+
+        A resume goes back to a checkpoint, which `step` may still get, and may evaluate it again with a lower result.
+        """
+        for checkpoint in [*(numbered(self.run.path / "checkpoints") or [0]), step]:
+            for end, eval_hash in product((checkpoint, checkpoint + 1), {x.eval_hash for x in candidates}):
+                earlier = [x for x in candidates if x.folder and x.eval_hash == eval_hash and x.step < end]
+                if earlier:
+                    yield earlier[-1].folder  # only a new best gets a folder, so the last is the best
 
     def _new_folder(self, step: int) -> Path:
         """Never one that is there, since best/ may lead to that."""

@@ -5,7 +5,6 @@ import os
 import runpy
 import shutil
 import signal
-import threading
 
 import pytest
 import torch
@@ -15,14 +14,14 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from flatgrpo import rollouts
 from flatgrpo.config import Config
 from flatgrpo.errors import UserError
-from flatgrpo.model import embeddings
-from flatgrpo.runs import borrowed, resume, storage, versions
-from flatgrpo.runs.versions import Version
-from flatgrpo.trainer import checkpoint, inbox, optimize
-from flatgrpo.trainer.distributed import World
-from flatgrpo.trainer.forward_backward import Policy
+from flatgrpo.files import numbered
+from flatgrpo.model.state_dict import untie
+from flatgrpo.runs.migrate import as_begun
+from flatgrpo.runs.resume import Progress, Resume, register_sampler
+from flatgrpo.runs.run_dir import RunDir, Version
 
 import forks
+import saved
 import textbook
 import tiny
 
@@ -34,7 +33,7 @@ def untimed(out):
 
 
 def steps_in(folder):
-    return list(storage.numbered(folder))
+    return list(numbered(folder))
 
 
 def gated(tmp_path, model, after):
@@ -179,42 +178,46 @@ def test_a_changed_model_or_data_setting_is_refused_and_nothing_is_lost(model_fo
 
 def test_rolling_back_keeps_other_writers_files_and_those_of_live_weights(tmp_path):
     config = Config(model={"name": "m"}, output_dir=tmp_path)
-    resume.begin(config)
+    Resume(RunDir(config)).begin()
     (folder := tmp_path / "checkpoints" / "step_000004").mkdir(parents=True)
     version = {"number": 4, "id": "b-4", "history": {"a": 2, "b": 4}}
     (folder / "progress.json").write_text(json.dumps({"format_version": 1, "version": version}))
     ids = [None, "base", "a-2", "b-4", "a-3", "b-5", "c-1", "other"]
     for part, weights_id in enumerate(ids):
-        rollouts.write(rollouts.part_path(tmp_path, 5, part, 8), [], {"weights_id": weights_id} if weights_id else {})
+        path = RunDir(config).rollouts(5) / f"part-00{part}-of-008.parquet"
+        rollouts.write(path, [], {"weights_id": weights_id} if weights_id else {})
 
     def left(root):
         return [rollouts.metadata(path, "weights_id") for path in sorted(root.glob("rollouts/*/part-*"))]
 
-    for weights_id in ("b-4", "b-8"):
-        (tmp_path / "evals" / f".shares-{weights_id}").mkdir(parents=True)
-    assert resume.begin(config).step == 4 and versions.newest(tmp_path) is None
-    assert os.listdir(tmp_path / "evals") == [".shares-b-4"]
+    for step in (4, 8):
+        rollouts.write(RunDir(config).eval_parts(step) / "part-000-of-002.parquet", [], {"weights_id": f"b-{step}"})
+    (tmp_path / "evals" / ".shares-b-4").mkdir(parents=True)  # of an older release
+    assert Resume(RunDir(config)).begin().step == 4 and RunDir(config).latest() is None
+    assert [path.parent.name for path in tmp_path.glob("eval_parts/*/*")] == ["step_000004"]
+    assert not os.listdir(tmp_path / "evals")
     assert (left(tmp_path), left(tmp_path / "abandoned")) == (ids[:4], ids[4:])
     config.infer.temperature = 0.5
-    resume.begin(config)
-    assert left(tmp_path) == [None]
+    Resume(RunDir(config)).begin()
+    assert left(tmp_path) == [None] and not list(tmp_path.glob("eval_parts/*/*"))
     (folder / "progress.json").write_text(json.dumps({"format_version": 2}))
     with pytest.raises(UserError, match="format 2"):
-        resume.begin(config)
+        Resume(RunDir(config)).begin()
 
 
 def test_a_step_waits_for_all_its_parts_from_live_weights(tmp_path):
-    paths = [rollouts.part_path(tmp_path, 0, part, 2) for part in range(2)]
+    run = RunDir(Config(model={"name": "x"}, output_dir=tmp_path))
+    paths = [run.rollouts(0) / f"part-00{part}-of-002.parquet" for part in range(2)]
     rollouts.write(paths[1], [])
-    assert rollouts.complete_parts(paths[1].parent) is None
+    assert run.ready_rollouts(Version()) is None
     rollouts.write(paths[0], [], {"weights_id": "abandoned-1"})
-    threading.Timer(0.2, rollouts.write, [paths[0], [], {"weights_id": "base"}]).start()
-    assert inbox.wait(Config(model={"name": "x"}, output_dir=tmp_path), Version(), 10, World()) == paths
-    assert rollouts.metadata(paths[0], "weights_id") == "base"
+    assert run.ready_rollouts(Version()) is None
+    rollouts.write(paths[0], [], {"weights_id": "base"})
+    assert run.ready_rollouts(Version()) == paths
 
-    rollouts.write(rollouts.part_path(tmp_path, 0, 0, 1), [])
+    rollouts.write(run.rollouts(0) / "part-000-of-001.parquet", [])
     with pytest.raises(UserError, match="do not belong together"):
-        rollouts.complete_parts(paths[0].parent)
+        run.ready_rollouts(Version())
 
 
 def test_pruning_keeps_the_last_and_every_kth_over_restarts(model_folder, tmp_path):
@@ -241,7 +244,7 @@ def test_a_write_that_fails_part_way_is_named_and_the_run_resumes(model_folder, 
     result = tiny.script(tmp_path / "cramped.py", *flags, "--steps", 4, check=False)
     assert result.returncode == 1 and result.stdout.splitlines()[-1].startswith(f"Cannot write {out / failing}")
     assert "Make room" not in result.stdout  # the disk is not full
-    assert os.listdir(out / "checkpoints") == ["step_000002"] and versions.read(out / "final").number == 2
+    assert os.listdir(out / "checkpoints") == ["step_000002"] and Version.read(out / "final").number == 2
     tiny.script("train.py", *flags, "--steps", 4)
     assert [m["step"] for m in untimed(out)] == [0, 1, 2, 3] and os.listdir(out / "checkpoints") == ["step_000004"]
 
@@ -273,12 +276,11 @@ def test_the_stored_format_1_run_opens_and_resumes(tmp_path):
 def test_a_run_from_before_images_goes_on_without_them_and_a_newer_one_keeps_its_column(tmp_path):
     def go_on(out, column):
         config = Config(model={"name": "m"}, data={"image_column": column}, output_dir=tmp_path / out)
-        resume.begin(config)
+        Resume(RunDir(config)).begin()
         (config.output_dir / "metrics.jsonl").touch()
-        (config.output_dir / "rollouts" / "step_000000").mkdir(parents=True, exist_ok=True)
-        rollouts.write(rollouts.part_path(config.output_dir, 0, 0, 1), [])
-        resume.check_sampler(config, "rows")
-        return borrowed.resolved(config).data.image_column
+        rollouts.write(RunDir(config).rollouts(0) / "part-000-of-001.parquet", [])
+        register_sampler(RunDir(config), "rows")
+        return as_begun(config).data.image_column
 
     (tmp_path / "old").mkdir()
     for name in ("config.json", "sampler.json", "metrics.jsonl"):
@@ -293,16 +295,17 @@ def test_a_run_from_before_images_goes_on_without_them_and_a_newer_one_keeps_its
 
 def test_a_checkpoint_from_when_the_output_layer_was_tied_fills_both_matrices(model_folder, tmp_path):
     config = Config(model={"name": model_folder("qwen3")}, output_dir=tmp_path)
-    old, new = (Policy(textbook.load(config.model.name), torch.float32) for _ in "ab")
-    embeddings.untie(new.model)
-    before, after = (optimize.make_optimizer(policy, config.train) for policy in (old, new))
-    old.model.lm_head.weight.grad += 1
+    old, new = (textbook.load(config.model.name) for _ in "ab")
+    untie(new)
+    before, after = (torch.optim.AdamW(model.parameters()) for model in (old, new))
+    tiny.zero_gradients(old)
+    old.lm_head.weight.grad += 1
     before.step()
     (tmp_path / "metrics.jsonl").touch()
-    checkpoint.save(old.model, before, progress := resume.Progress(Version().next()), config, World())
-    checkpoint.load(new.model, after, progress, config, World())
-    for weight in (new.model.lm_head.weight, new.model.get_input_embeddings().weight):
-        assert torch.equal(weight, old.model.lm_head.weight) and after.state[weight]["exp_avg"].mean() == approx(0.1)
+    saved.checkpoint(old, before, progress := Progress(Version().next()), config)
+    saved.restore(new, after, progress, config)
+    for weight in (new.lm_head.weight, new.get_input_embeddings().weight):
+        assert torch.equal(weight, old.lm_head.weight) and after.state[weight]["exp_avg"].mean() == approx(0.1)
 
 
 def test_random_kills_leave_no_orphan_torn_file_or_wrong_step(tmp_path):

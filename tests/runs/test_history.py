@@ -13,14 +13,16 @@ import pytest
 import torch
 from pytest import approx
 
-from flatgrpo import rollouts
 from flatgrpo.config import load_config
 from flatgrpo.errors import UserError
 from flatgrpo.files import writing
-from flatgrpo.runs import history, resume
+from flatgrpo.runs import history
+from flatgrpo.runs.resume import Resume
+from flatgrpo.runs.run_dir import RunDir
 from report import read_changes, step_groups
 
 import forks
+import stepping
 import tiny
 
 ON_POLICY = ["--infer.max_staleness", 0]
@@ -28,6 +30,10 @@ ON_POLICY = ["--infer.max_staleness", 0]
 
 def rows(out, step):
     return pq.read_table(out / "rollouts" / f"step_{step:06d}").to_pylist()
+
+
+def part(out, step):
+    return out / "rollouts" / f"step_{step:06d}" / "part-000-of-001.parquet"
 
 
 def settings(*flags):
@@ -53,7 +59,7 @@ def copy(finished, tmp_path):
 def test_a_resume_takes_the_advised_fixes_and_says_and_records_what_changed(model_folder, tmp_path):
     config, out = tiny.write_config(tmp_path, model_folder()), tmp_path / "out"
     tiny.run(config, "--steps", 2)
-    rollouts.write(rollouts.part_path(out, 2, 0, 1), rows(out, 1), {"weights_id": "base"})  # sampled ahead
+    stepping.write_records(part(out, 2), rows(out, 1), {"weights_id": "base"})  # sampled ahead
     tiny.write_config(tmp_path, model_folder(), prompts=["new rows", "", "more"])
     rewards = [{"name": f"{tmp_path}/rewards.py:{name}"} for name in ("count_a", "by_step")]
     flags = ["--data.bad_prompts", "skip", "--infer.reward_timeout", 5, "--rewards", json.dumps(rewards)]
@@ -72,7 +78,7 @@ def test_a_resume_takes_the_advised_fixes_and_says_and_records_what_changed(mode
 )
 def test_a_resume_still_refuses_another_model_or_experiment(copy, flags):
     with pytest.raises(UserError, match=f"holds another run: {flags.split()[0][2:]} was"):
-        resume.begin(settings(*copy, "--steps", 9, *flags.split()))
+        Resume(RunDir(settings(*copy, "--steps", 9, *flags.split()))).begin()
 
 
 def test_a_sweep_in_one_folder_is_refused_and_other_hardware_is_not(copy, tmp_path):
@@ -80,8 +86,8 @@ def test_a_sweep_in_one_folder_is_refused_and_other_hardware_is_not(copy, tmp_pa
     result = tiny.script("run.py", *copy, "--train.lr", 0.5, check=False)
     assert result.returncode == 1 and "train.lr was 0.01 and is now 0.5. Set another output_dir" in result.stdout
     with pytest.raises(UserError, match=r"finished run with other settings: the rows of .* have changed"):
-        resume.begin(settings(*copy), data_digest="of other rows")
-    assert resume.begin(settings(*copy, "--train.ranks", 4, "--checkpoint.every", 7)) is None
+        Resume(RunDir(settings(*copy))).begin(data_digest="of other rows")
+    assert Resume(RunDir(settings(*copy, "--train.ranks", 4, "--checkpoint.every", 7))).begin() is None
     assert (tmp_path / "out" / "config.json").read_text() == before
 
 
@@ -124,7 +130,7 @@ def test_a_run_keeps_its_code_and_shows_what_it_trained_on_after_an_edit(model_f
     assert not step_groups(out, 0, settings(*flags), None, 10**6)["recorded"]
 
     (tmp_path / "judges" / "scale.py").write_text("BY = 22")
-    rollouts.write(rollouts.part_path(out, 1, 0, 1), rows(out, 0), {"weights_id": "base"})  # with the old reward
+    stepping.write_records(part(out, 1), rows(out, 0), {"weights_id": "base"})  # with the old reward
     printed = tiny.run(*flags, "--steps", 2).stdout
     assert f"The code has changed since this run last started: scripts/data.py, user{tmp_path}/judges/scale" in printed
     assert next((out / "code" / "2").rglob("scale.py")).read_text() == "BY = 22"
@@ -147,10 +153,10 @@ def test_a_branch_resumes_after_its_parent_has_moved_on(copy, model_folder, tmp_
 
 def test_a_run_that_was_copied_with_its_links_followed_and_has_a_torn_rollout_file_resumes(copy, tmp_path):
     subprocess.run(["cp", "-rL", tmp_path / "out", other := tmp_path / "other"], check=True)
-    whole = rollouts.part_path(other, 2, 0, 1).read_bytes()
+    whole = part(other, 2).read_bytes()
     for step, damaged in ((3, whole[: len(whole) // 2]), (4, whole[:4] + bytes(200) + whole[204:])):
-        rollouts.part_path(other, step, 0, 1).parent.mkdir()
-        rollouts.part_path(other, step, 0, 1).write_bytes(damaged)
+        part(other, step).parent.mkdir()
+        part(other, step).write_bytes(damaged)
     assert tiny.run(*copy, "--steps", 5, "--output_dir", other).stdout.count("is sampled again") == 2
     tiny.run(*copy, "--steps", 5)
     assert torch.equal(tiny.flat(other / "final"), tiny.flat(tmp_path / "out" / "final"))
@@ -170,10 +176,10 @@ def test_an_output_dir_is_only_a_path(model_folder, tmp_path, name):
 def test_the_writer_keeps_every_column_of_uneven_records(tmp_path):
     records = [{"input_ids": [1], "reward": True}, {"input_ids": [2], "reward": np.float32(0.5), "note": "x"}]
     records[1] |= {"reward_parts": [0.5, 1.0], "reward_model": {"style": "rule"}, "reward_reason": "good"}
-    rollouts.write(tmp_path / "a.parquet", records)
+    stepping.write_records(tmp_path / "a.parquet", records)
     assert pq.read_table(tmp_path / "a.parquet").to_pylist() == [dict.fromkeys(records[1]) | records[0], records[1]]
     with pytest.raises(UserError, match='cannot store the column "note"'):
-        rollouts.write(tmp_path / "a.parquet", [{"note": 1}, {"note": "x"}])
+        stepping.write_records(tmp_path / "a.parquet", [{"note": 1}, {"note": "x"}])
 
 
 @pytest.mark.parametrize(

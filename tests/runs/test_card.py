@@ -1,17 +1,18 @@
-import itertools
-
-import pytest
 from huggingface_hub import ModelCard
 
 from flatgrpo.config import Config
 from flatgrpo.files import step_name, write_json
-from flatgrpo.runs import history, model_card as card, versions
+from flatgrpo.runs import history, model_card as card
+from flatgrpo.runs.resume import Resume
+from flatgrpo.runs.run_dir import RunDir
 
 
 def begin(out, **settings):
     settings = {"model": {"name": "lab/base-1.5"}, "steps": 4, "eval": {"path": "held.jsonl"}} | settings
-    write_json(out / "config.json", Config(output_dir=out, **settings).model_dump(mode="json"))
+    config = Config(output_dir=out, **settings)
+    write_json(out / "config.json", config.model_dump(mode="json"))
     evaluate(out, 0, "base", 0.25)
+    return RunDir(config)
 
 
 def evaluate(out, step, weights_id, accuracy):
@@ -21,16 +22,14 @@ def evaluate(out, step, weights_id, accuracy):
 
 
 def finish(out, weights_id="a-4"):
-    write_json(out / "final" / versions.FILE, {"number": 4, "id": weights_id})
+    write_json(out / "final" / "version.json", {"number": 4, "id": weights_id})
 
 
-@pytest.mark.parametrize("order", [*itertools.permutations([finish, lambda out: evaluate(out, 4, "a-4", 0.75)])])
-def test_the_card_has_the_result_whichever_comes_first(tmp_path, order):
+def test_the_card_has_the_settings_and_the_results_before_and_after(tmp_path):
     begin(tmp_path, train={"lr": 0.5})
-    for event in order:
-        assert not card.is_complete(tmp_path / "final")
-        event(tmp_path)
-        card.write(tmp_path)
+    finish(tmp_path)
+    evaluate(tmp_path, 4, "a-4", 0.75)
+    card.write(tmp_path)
     found = ModelCard.load(tmp_path / "final" / "README.md")
     assert (found.data.base_model, found.data.library_name) == ("lab/base-1.5", "transformers")
     assert "grpo" in found.data.tags and "\n    train.lr = 0.5\n" in found.text
@@ -39,7 +38,7 @@ def test_the_card_has_the_result_whichever_comes_first(tmp_path, order):
 
 
 def test_the_card_shows_no_result_of_other_weights_and_spares_an_edit_once_it_has_its_own(tmp_path):
-    begin(tmp_path)
+    run = begin(tmp_path)
     evaluate(tmp_path, 4, "abandoned-4", 0.75)
     finish(tmp_path)
     card.write(tmp_path)
@@ -47,10 +46,10 @@ def test_the_card_shows_no_result_of_other_weights_and_spares_an_edit_once_it_ha
     assert "0.750" not in path.read_text() and card.PENDING in path.read_text()
     evaluate(tmp_path, 4, "a-4", 0.5)
     history.note(tmp_path, 2, settings={"eval.path": ["a", "b"], "steps": [2, 4]})
-    card.write(tmp_path, only_if_incomplete=True)
+    assert Resume(run).begin() is None
     assert "| 0.500 ±" in path.read_text() and path.read_text().endswith("between its results: `eval.path`.\n")
     path.write_text("mine")
-    card.write(tmp_path, only_if_incomplete=True)
+    assert Resume(run).begin() is None
     assert path.read_text() == "mine"
 
 

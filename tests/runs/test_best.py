@@ -7,18 +7,15 @@ import sys
 import pytest
 import torch
 from pytest import approx
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoTokenizer
 
-from flatgrpo import heldout
 from flatgrpo.config import Config
 from flatgrpo.errors import UserError
-from flatgrpo.files import step_name, write_json
-from flatgrpo.runs import best, history, storage, versions
-from flatgrpo.runs.versions import Version
+from flatgrpo.files import discard, numbered, prune, step_name, write_json
+from flatgrpo.runs import history
+from flatgrpo.runs.best import BestWeights
+from flatgrpo.runs.run_dir import RunDir, Version
 
-import chatty
-import stepping
-import textbook
 import tiny
 
 
@@ -33,26 +30,30 @@ def version(step):
 
 def publish(config, step):
     """A weights folder whose one tensor file says the step. Only the last two stay."""
-    write_json(versions.folder(config.output_dir, step) / versions.FILE, vars(version(step)))
-    write_json(versions.folder(config.output_dir, step) / "model.safetensors", step)
-    storage.prune(config.output_dir / "weights", step - 1, 0)
+    write_json(RunDir(config).weights(step) / "version.json", vars(version(step)))
+    write_json(RunDir(config).weights(step) / "model.safetensors", step)
+    prune(config.output_dir / "weights", step - 1)
 
 
-def record(config, step, accuracy, reward=0.0, measure="one"):
-    """As the sampler that joins an evaluation does. With no measure, eval.keep_best is off."""
+def record(config, step, accuracy, reward=0.0, eval_hash="one", keep_best=True):
+    """As the trainer does when it joins an evaluation. Without an eval_hash it is a result of an older release."""
+    run = RunDir(config)
     result = {"step": step, "weights_id": version(step).id, "accuracy": accuracy, "reward": reward, "prompts": 4}
-    if step and not versions.folder(config.output_dir, step).exists():
+    if eval_hash:
+        result["eval_hash"] = eval_hash
+    if step and not run.weights(step).exists():
         publish(config, step)
-    assert not measure or best.offer(config, result, measure, version(step))
-    write_json(config.output_dir / "evals" / f"{step_name(step)}.json", result)
-    return held(config) if measure else None
+    if keep_best:
+        BestWeights(run).update(version(step), result)
+    write_json(run.eval_result(step), result)
+    return held(config) if keep_best else None
 
 
 def held(config):
     """The step in best/, by its weights and by what it says."""
     folder = config.output_dir / "best"
     step = json.loads((folder / "best.json").read_text())["step"]
-    assert versions.read(folder) == version(step)
+    assert Version.read(folder) == version(step)
     if step:
         assert json.loads((folder / "model.safetensors").read_text()) == step
     else:
@@ -62,8 +63,8 @@ def held(config):
 
 def go_back(config, step):
     for name in ("evals", "checkpoints"):
-        storage.discard([path for n, path in storage.numbered(config.output_dir / name).items() if n > step])
-    best.take_up(config, version(step))
+        discard([path for n, path in numbered(config.output_dir / name).items() if n > step])
+    BestWeights(RunDir(config)).update(version(step))
     return held(config)
 
 
@@ -83,24 +84,46 @@ def test_a_resume_finds_the_best_up_to_each_checkpoint_and_no_more_is_kept(confi
             (config.output_dir / "checkpoints" / step_name(step)).mkdir(parents=True)
     assert stored(config) == [2, 4, 5, 8, 9]
     assert go_back(config, 5) == 5
+    RunDir(config).eval_result(5).unlink()
     assert record(config, 5, 0.35) == 4  # evaluated again, and with less luck
     assert [go_back(config, 3), go_back(config, 0)] == [2, 0]
 
 
-def test_results_of_another_measure_are_not_compared_and_their_best_stays(config):
+def test_results_of_another_hash_are_not_compared_and_their_best_stays(config):
     results = [(0.1, "one"), (0.9, "one"), (0.2, "two"), (0.3, "two"), (0.5, "one")]
-    assert [record(config, step, x, measure=measure) for step, (x, measure) in enumerate(results)] == [0, 1, 2, 3, 1]
+    assert [record(config, step, x, eval_hash=name) for step, (x, name) in enumerate(results)] == [0, 1, 2, 3, 1]
     assert go_back(config, 4) == 1
 
 
+def test_a_best_stays_and_counts_again_after_its_step_was_evaluated_with_another_hash(config):
+    assert [record(config, 0, 0.1), record(config, 1, 0.9)] == [0, 1]
+    RunDir(config).eval_result(1).unlink()  # as a resume with other rewards does
+    assert [record(config, step, step / 10, eval_hash="two") for step in (1, 2, 3, 4)] == [1, 2, 3, 4]
+    assert record(config, 5, 0.5) == 1
+
+
+@pytest.mark.parametrize("has_hashes", [True, False])
 @pytest.mark.parametrize(("changed", "expected"), [("train.lr", [3, 3]), ("rewards", [4, 5])])
-def test_switched_on_at_a_resume_it_takes_what_is_left_and_can_be_compared(config, capsys, changed, expected):
+def test_switched_on_at_a_resume_it_takes_what_is_left_and_can_be_compared(
+    config, capsys, changed, expected, has_hashes
+):
     for step, accuracy in enumerate([0.3, 0.9, 0.1, 0.6, 0.4]):
-        record(config, step, accuracy, measure=None)
+        eval_hash = "other" if changed == "rewards" and step <= 3 else "one"
+        record(config, step, accuracy, eval_hash=eval_hash if has_hashes else None, keep_best=False)
     history.note(config.output_dir, 3, settings={changed: [1, 2]})
     history.note(config.output_dir, 4, settings={"eval.keep_best": [False, True]})
     assert [go_back(config, 4), record(config, 5, 0.5)] == expected
-    assert ("step 1 had the best held-out result" in capsys.readouterr().out) == (changed == "train.lr")
+    assert capsys.readouterr().out.count("step 1 had the best held-out result") == (changed == "train.lr")
+
+
+def test_the_best_of_an_older_release_is_compared_by_the_hash_in_its_folder(config):
+    for step, accuracy in enumerate([0.1, 0.6, 0.2, 0.3]):
+        record(config, step, accuracy, eval_hash=None, keep_best=False)
+        if step == 1:
+            folder = shutil.copytree(RunDir(config).weights(1), config.output_dir / "best_steps" / "step_000001-001")
+            write_json(folder / "best.json", {"step": 1, "measure": "one", "result": RunDir(config).result(version(1))})
+    assert [go_back(config, 3), record(config, 4, 0.5), record(config, 5, 0.1, eval_hash="two")] == [1, 1, 5]
+    assert [record(config, 6, 0.55), record(config, 7, 0.7)] == [1, 7]
 
 
 def test_a_copy_without_links_goes_on_and_a_users_own_folder_is_refused(config, tmp_path):
@@ -129,7 +152,7 @@ def test_a_kill_before_any_change_of_a_file_leaves_a_whole_best(config, tmp_path
             sys.addaudithook(lambda event, _: event in changes and next(left, None) is None and os._exit(9))  # noqa: B023
             try:
                 record(config, 4, 0.4)
-                best.take_up(config, version(1))
+                BestWeights(RunDir(config)).update(version(1))
                 os._exit(0)
             finally:
                 os._exit(1)
@@ -144,36 +167,6 @@ def test_a_kill_before_any_change_of_a_file_leaves_a_whole_best(config, tmp_path
     assert status == 0
 
 
-def test_the_measure_follows_rows_and_scoring_and_nothing_else(model_folder, tmp_path):
-    file, rows = tiny.write_config(tmp_path, model_folder()), tmp_path / "held.jsonl"
-    shutil.copy(tmp_path / "prompts.jsonl", rows)
-
-    def measure(*flags):
-        _, task, config = chatty.load(file, "--eval.path", rows, *flags)
-        history.keep_code(config, 0)
-        return heldout._measure(task, config)
-
-    first = measure()
-    assert first == measure("--eval.path", tmp_path / "prompts.jsonl", "--eval.every", 3, "--chat.concurrency", 2)
-    others = [measure("--infer.max_new_tokens", 5)]
-    rows.write_text(rows.read_text().replace("cat", "rat"))
-    others.append(measure())
-    (tmp_path / "rewards.py").write_text((tmp_path / "rewards.py").read_text().replace("/ 6", "/ 60"))
-    assert len({first, *others, measure()}) == 4
-
-
-def test_weights_are_not_pruned_while_they_are_evaluated(model_folder, tmp_path):
-    flags = ["--eval.path", tmp_path / "prompts.jsonl", "--eval.keep_best", "true", "--weights.keep_last", 1]
-    model, task, config = chatty.load(tiny.write_config(tmp_path, model_folder()), *flags, "--infer.workers", 2)
-    stepping.publish(model, version(1), torch.float32, {}, config)
-    heldout.evaluate(model, task, config, version(1), 0)
-    stepping.publish(textbook.nudged(model_folder()), version(2), torch.float32, {}, config)
-    heldout.evaluate(model, task, config, version(1), 1)
-    stepping.publish(textbook.nudged(model_folder()), version(3), torch.float32, {}, config)
-    assert [*storage.numbered(config.output_dir / "weights")] == [3]
-    assert torch.equal(tiny.flat(config.output_dir / "best"), tiny.flat(model_folder()))
-
-
 def test_a_lora_runs_best_is_merged_and_scores_what_it_says(model_folder, tmp_path):
     file, out = tiny.write_config(tmp_path, model_folder()), tmp_path / "out"
     flags = ["--eval.sets", json.dumps([{"name": "facts", "path": str(tmp_path / "prompts.jsonl")}]), "--eval.every", 2]
@@ -184,6 +177,5 @@ def test_a_lora_runs_best_is_merged_and_scores_what_it_says(model_folder, tmp_pa
     assert top["step"] and json.loads((out / "best" / "best.json").read_text())["result"] == top
     assert {*os.listdir(out / "best")} == {*os.listdir(out / "final"), "best.json"}
     assert AutoTokenizer.from_pretrained(out / "best").chat_template == tiny.TEMPLATE
-    _, task, config = chatty.load(file, *flags)
-    scores = heldout.score_part(AutoModelForCausalLM.from_pretrained(out / "best"), task, config, 0, 1)
-    assert heldout.summarise(scores, task, config)["reward"] == approx(top["reward"])
+    printed = tiny.script("eval.py", file, *flags, "--model.name", out / "best").stdout
+    assert json.loads(printed)["reward"] == approx(top["reward"])

@@ -5,7 +5,10 @@ import shutil
 
 import torch
 
-from flatgrpo.runs import outcomes, storage
+from flatgrpo.config import Config
+from flatgrpo.files import numbered
+from flatgrpo.prompts.curriculum import read_outcomes
+from flatgrpo.runs.run_dir import RunDir
 
 import forks
 import tiny
@@ -18,7 +21,11 @@ def mounted(out, script, *arguments, late=0.15):
 
 
 def evaluations(out):
-    return {step: json.loads(path.read_text())["reward"] for step, path in storage.numbered(out / "evals").items()}
+    return {step: json.loads(path.read_text())["reward"] for step, path in numbered(out / "evals").items()}
+
+
+def outcomes(out):
+    return [read_outcomes(RunDir(Config(model={"name": "m"}, output_dir=out)), step) for step in range(4)]
 
 
 def test_a_run_over_four_machines_resumes_and_ends_as_on_one(model_folder, tmp_path):
@@ -36,7 +43,7 @@ def test_a_run_over_four_machines_resumes_and_ends_as_on_one(model_folder, tmp_p
     assert torch.equal(tiny.flat(out / "final"), tiny.flat(local / "final"))
     assert "after 4 steps |" in (out / "final" / "README.md").read_text()
     assert evaluations(out) == evaluations(local) and list(evaluations(out)) == [0, 2, 4]
-    assert [outcomes.read(out, step) for step in range(4)] == [outcomes.read(local, step) for step in range(4)]
+    assert outcomes(out) == outcomes(local)
 
 
 def test_a_rank_waits_until_the_name_leads_to_the_file_that_rank_zero_sees(model_folder, tmp_path):

@@ -5,16 +5,18 @@ import os
 import shutil
 import sqlite3
 import struct
-from contextlib import closing
+from contextlib import closing, suppress
 
 import psutil
 import pytest
 
-from flatgrpo.config import Config
+from flatgrpo.config import Config, LogConfig
 from flatgrpo.errors import UserError
 from flatgrpo.files import write_json
-from flatgrpo.runs import follower, resume, trackers
-from flatgrpo.runs.versions import Version
+from flatgrpo.runs import loggers
+from flatgrpo.runs.loggers import TrackerFeed, Trackers, check_trackers
+from flatgrpo.runs.resume import Progress
+from flatgrpo.runs.run_dir import RunDir, Version
 
 import forks
 import tiny
@@ -78,12 +80,21 @@ def test_a_run_without_a_launcher_sends_its_settings_every_step_and_the_last_res
     assert all(f"| {x['reward']:.3f} ± " in card for x in evals)
 
 
+def is_feed(process):
+    with suppress(psutil.NoSuchProcess):
+        return loggers.START_FEED in process.cmdline()
+
+
+def are_behind(config):
+    return all(any(TrackerFeed(name, config.output_dir, "flatgrpo").unsent()) for name in config.log.trackers)
+
+
 def followers():
-    return [child for child in psutil.Process().children() if tiny.script_of(child) == "follower.py"]
+    return [child for child in psutil.Process().children() if is_feed(child)]
 
 
 def at(step):
-    return resume.Progress(Version(step))
+    return Progress(Version(step))
 
 
 def write_steps(out, rewards):
@@ -93,30 +104,30 @@ def write_steps(out, rewards):
 
 
 def follow_by_fork(config, progress):
-    """As `following` does, without its seconds of imports."""
+    """As `Trackers` does, without its seconds of imports."""
     out = config.output_dir
-    order = trackers.prepare(config, "trackio", progress) | {"kwargs": {"auto_log_cpu": False}}
-    (out / "order").write_text(json.dumps(order) + "\nfinish\n")
+    (out / "order").write_text(json.dumps(Trackers(RunDir(config), progress).order("trackio")) + "\nfinish\n")
     (out / "start.py").write_text(
-        f"import os, runpy; os.dup2(os.open('order', os.O_RDONLY), 0)\n"
-        f"runpy.run_path({follower.__file__!r}, run_name='__main__')"
+        "import os, sys; os.dup2(os.open('order', os.O_RDONLY), 0)\n"
+        f"sys.argv.append({str(tiny.ROOT)!r}){loggers.START_FEED}"
     )
     forks.finish([forks.start(out / "start.py", cwd=out)])
 
 
 def test_a_resume_continues_its_tracked_run_and_an_emptied_folder_begins_another(tmp_path):
-    config = Config(model={"name": "m"}, output_dir=(out := tmp_path / "out"), log={"trackers": ["trackio"]})
+    log = {"trackers": ["trackio"], "kwargs": {"trackio": {"auto_log_cpu": False}}}
+    config = Config(model={"name": "m"}, output_dir=(out := tmp_path / "out"), log=log)
     write_steps(out, [0, 1, 2])
     write_json(out / "evals" / "step_000000.json", {"step": 0, "reward": 5, "sets": {"a": {"reward": 6}}})
     follow_by_fork(config, at(0))
-    assert not trackers.are_behind(config)
+    assert not are_behind(config)
     shutil.move(out, tmp_path / "aside")
     write_steps(out, [7])
     follow_by_fork(config, at(0))
     shutil.rmtree(out)
     shutil.move(tmp_path / "aside", out)
     write_steps(out, [0, 1, 20, 30])  # it went back to a checkpoint after two steps
-    assert trackers.are_behind(config)
+    assert are_behind(config)
     follow_by_fork(config, at(2))
 
     logged, settings = in_trackio(tmp_path)
@@ -132,24 +143,23 @@ def test_a_resume_continues_its_tracked_run_and_an_emptied_folder_begins_another
 def test_a_tracker_that_fails_or_hangs_costs_one_warning_and_is_owed_the_rest(tmp_path, monkeypatch, capsys):
     config = Config(model={"name": "m"}, output_dir=tmp_path, log={"trackers": ["wandb", "trackio"]})
     write_steps(tmp_path, [0])
-    monkeypatch.setattr(trackers, "CLOSE_SECONDS", 0.2)
+    monkeypatch.setattr(loggers, "CLOSE_SECONDS", 0.2)
     (tmp_path / "broken").mkdir()
     (tmp_path / "broken" / "accelerate.py").write_text(  # a broken installation: the first fails, the second hangs
         "import os, time\nif os.readlink('/proc/self/fd/2').endswith('wandb.log'): raise OSError('no\\nroute')\n"
         "time.sleep(1000)"
     )
     monkeypatch.setenv("PYTHONPATH", str(tmp_path / "broken"))
-    with trackers.following(config, at(0)):
+    with Trackers(RunDir(config), at(0)):
         tiny.until(lambda: "FAILED" in (tmp_path / "trackers" / "wandb.log").read_text() and len(followers()) == 1)
     failed, hung = capsys.readouterr().out.splitlines()
     assert failed.startswith("warning: wandb has failed (OSError: no route)")
-    assert hung.startswith("warning: trackio did not answer") and not followers() and trackers.are_behind(config)
+    assert hung.startswith("warning: trackio did not answer") and not followers() and are_behind(config)
 
 
 def test_an_unknown_or_missing_tracker_is_named_at_the_start(monkeypatch):
     with pytest.raises(UserError, match=r'log.trackers names "wanb". Use "wandb" or "trackio"'):
-        trackers.check(Config(model={"name": "m"}, log={"trackers": ["wanb"]}))
-    config = Config(model={"name": "m"}, log={"trackers": ["trackio"]})
+        check_trackers(LogConfig(trackers=["wanb"]))
     monkeypatch.setattr("sys.path", [])
     with pytest.raises(UserError, match=r"pip install 'flatgrpo\[trackio\]'"):
-        trackers.check(config)
+        check_trackers(LogConfig(trackers=["trackio"]))
