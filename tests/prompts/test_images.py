@@ -11,19 +11,24 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import torch
 from PIL import Image
 
-import data
 import infer
 from examples import shapes
-from flatgrpo import heldout, images, preview, rollouts
-from flatgrpo.chat import supervised, transcript
+from flatgrpo import images, preview, rollouts
+from flatgrpo.chat import supervised
 from flatgrpo.config import Config
-from flatgrpo.engine import sampling
+from flatgrpo.engine import Request, SamplingParams, make_engine
+from flatgrpo.engine.vllm import VllmEngine
+from flatgrpo.episode import Episode
 from flatgrpo.errors import UserError
-from flatgrpo.model import loading as models
-from flatgrpo.prompts import pictures, tables
-from flatgrpo.task import load_task
+from flatgrpo.model import loading
+from flatgrpo.prompts import tables
+from flatgrpo.prompts.curriculum import Curriculum
+from flatgrpo.runs.evaluation import Evaluator
+from flatgrpo.task import Task
+from flatgrpo.trainer.policy import Policy
 from report import step_groups
 
 import pictured
@@ -58,7 +63,18 @@ def configure(model, tmp_path, rows, reading=(), **more):
 
 
 def source(config, context=None):
-    return sourcing.sources(config, models.load_chat_tokenizer(config), context)[0]
+    return sourcing.sources(config, loading.load_chat_tokenizer(config), context)[0]
+
+
+def load_engine(task):
+    model = loading.load_model(task.config.model.name, torch.float32, tiny.CPU)
+    return make_engine(model, task.tokenizer, task.config.infer, task.config.compaction)
+
+
+def evaluate(task, engine, part, tmp_path):
+    """The records of one of two parts of the held-out prompts."""
+    Evaluator(task, task.config).play(tmp_path / "eval.parquet", engine, infer.run_episode, part=part, parts=2)
+    return pq.read_table(tmp_path / "eval.parquet").to_pylist()
 
 
 def pixels(file):
@@ -208,8 +224,10 @@ def test_a_size_in_a_part_and_a_folder_of_images_are_refused_with_the_way_out(fo
 
 def test_an_evaluator_reads_only_its_own_images_even_if_the_first_rows_have_none(folder, tmp_path):
     rows = [{"prompt": "a"}] * 60 + [{"prompt": user(BARE | {"path": name}, ASKED)} for name in ("1.png", "gone.png")]
-    portions = heldout._portions(source(configure(folder, tmp_path, rows)), 0, 2, 100)
-    assert [prompt.id for portion in portions for prompt in portion] == list(range(0, 62, 2))
+    more = {"rewards": [{"name": "length"}], "eval": {"path": str(tmp_path / "p.jsonl")}}
+    task = Task(configure(folder, tmp_path, rows, **more), check_prompts=False)
+    records = evaluate(task, load_engine(task), 0, tmp_path)
+    assert [record["prompt_id"] for record in records] == list(range(0, 62, 2))
 
 
 def test_a_template_that_leaves_images_out_is_refused(folder, tmp_path):
@@ -252,45 +270,45 @@ def test_a_step_stores_each_image_once_and_the_trainer_gets_it_back(folder, tmp_
     more = {"rewards": [{"name": f"{tmp_path / 'r.py'}:wide"}], "eval": {"path": str(tmp_path / "p.jsonl")}}
     config = configure(folder, tmp_path, rows, **more)
     config.infer.prompts_per_step = 3
-    task, model = load_task(config, check_prompts=True), models.load_for_sampling(config.model)
-    records = infer.roll_out(model, task, config, 0, 0, {})
-    rollouts.write(path := rollouts.part_path(tmp_path, 0, 0, 1), records)
+    task = Task(config)
+    engine = load_engine(task)
+    samples, _ = infer.sample_step(engine, task, Curriculum(config, task.train), 0, 0, {})
+    rollouts.write(path := tmp_path / "rollouts" / "step_000000" / "part-000-of-001.parquet", samples)
     stored = pq.read_table(path)
     assert sorted(file for files in stored["image_files"].to_pylist() for file in files) == sorted([ONE, other])
     assert stored.schema.metadata[b"format_version"] == b"2"
 
     batch, _ = stepping.read_batch([path], LIMITS, config, 0, 1, tiny.CPU)
-    expected = [[(ONE,), (other,), ()][record["prompt_id"]] for record in records]
-    assert [row.images for row in batch.rows] == expected
-    assert [record["reward"] for record in records] == [24 * bool(x) + i % 3 for i, x in enumerate(expected)]
-    assert len({row.prompt for row in data.read_step([path], LIMITS, config, 0)}) == 3  # two have equal tokens
+    expected = [[(ONE,), (other,), ()][sample.extra["prompt_id"]] for sample in samples]
+    assert [sample.image_files for sample in batch.samples] == expected
+    assert [sample.reward for sample in samples] == [24 * bool(x) + i % 3 for i, x in enumerate(expected)]
+    # Two prompts have equal tokens and different images. The trainer must not take them for one.
+    policy = Policy(loading.load_model(folder, torch.float32, tiny.CPU), torch.float32)
+    assert torch.allclose(policy.logprobs(batch, 64), batch.old_logprobs, atol=1e-4)
 
-    scores = [score for part in range(2) for score in heldout.score_part(model, task, config, part, 2)]
-    assert {score["prompt_id"]: score["samples"][0]["reward"] // 24 for score in scores} == {0: 1, 1: 1, 2: 0}
-    preview.show([record for record in records if record["prompt_id"] == 0], task, config)
+    records = [record for part in range(2) for record in evaluate(task, engine, part, tmp_path)]
+    assert {record["prompt_id"]: record["reward"] // 24 for record in records} == {0: 1, 1: 1, 2: 0}
+    preview.show([sample for sample in samples if sample.extra["prompt_id"] == 0], task.train[0], task)
     assert re.search(r"\[<\|image_pad\|> x 6\].*Images: 24 x 16 pixels, in 6 tokens", capsys.readouterr().out, re.S)
     groups = step_groups(tmp_path, 0, config, None, 10**6)["groups"]
     shown = {g["prompt_id"]: [pixels(base64.b64decode(x["jpeg"])).shape for x in g.get("images", ())] for g in groups}
     assert shown == {"0": [(16, 24, 3)], "1": [(16, 24, 3)], "2": []}
 
 
-def test_vllm_refuses_images(folder):
-    config, tokenizer = Config(model={"name": folder}), models.load_tokenizer(folder)
+def test_vllm_refuses_images():
     with pytest.raises(UserError, match="not passed to vLLM"):
-        sampling.sample(object.__new__(sampling.Vllm), tokenizer, [[3]], [[0]], config.infer, images=[(ONE,)])
+        object.__new__(VllmEngine).submit(Request([3], SamplingParams(), np.zeros(3), (ONE,)))
 
 
-def test_a_rewritten_history_has_its_images_tokens_and_keeps_sampled_placeholders(folder):
-    config, tokenizer = Config(model={"name": folder}), models.load_tokenizer(folder)
-    rows = [transcript.start("old", [3], (ONE,))]
+def test_a_rewritten_history_has_its_images_tokens_and_keeps_sampled_placeholders(folder, tmp_path):
+    loaded = source(configure(folder, tmp_path, [{"prompt": "old", "image": "1.png"}]))
+    (prompt,) = loaded.take([0])
+    episode = Episode(prompt, loaded.encoder)
+    episode.start(prompt)
     context = f"<s>user: {pictured.FAMILIES['qwen3_vl']['image']}what is it?\nassistant: <|video_pad|><|image_pad|>"
-
-    def with_images(text):
-        return pictures.encode(text, (ONE,), config, "here", exact=False)
-
-    assert transcript.move_on(rows, context, tokenizer, None, (ONE,), with_images)
-    assert rows[1].ids == [*pictured.prompt(folder, [ONE]), pictured.PLACEHOLDER + 1, pictured.PLACEHOLDER]
-    assert rows[1].images == (ONE,)
+    assert episode.set_context(context, (ONE,), exact=False)
+    assert episode.rows[1].ids == [*pictured.prompt(folder, [ONE]), pictured.PLACEHOLDER + 1, pictured.PLACEHOLDER]
+    assert episode.rows[1].images == (ONE,)
 
 
 def test_a_supervised_conversation_starts_a_row_at_each_further_image(folder, tmp_path):
@@ -298,12 +316,12 @@ def test_a_supervised_conversation_starts_a_row_at_each_further_image(folder, tm
     conversation = [{"role": ("user", "assistant")[i % 2], "content": text} for i, text in enumerate(said)]
     rows = [{"messages": conversation, "images": ["1.png", "2.png"]}]
     config = configure(folder, tmp_path, rows, {"messages_column": "messages"})
-    tokenizer = models.load_chat_tokenizer(config)
-    first, second = supervised.take(supervised.load(config, tokenizer, None, True), 0)
-    assert (first["image_files"], second["image_files"]) == ((ONE,), (ONE, TWO))
-    assert first["input_ids"][: first["prompt_len"]] == pictured.prompt(folder, [ONE])
-    assert second["input_ids"].count(pictured.PLACEHOLDER) == 6 + 8
-    trained = [tokenizer.decode(np.array(row["input_ids"])[row["loss_mask"]]) for row in (first, second)]
+    tokenizer = loading.load_chat_tokenizer(config)
+    first, second = supervised.samples(source(config), 0, stop=[])
+    assert (first.image_files, second.image_files) == ((ONE,), (ONE, TWO))
+    assert first.input_ids[: first.prompt_len].tolist() == pictured.prompt(folder, [ONE])
+    assert (second.input_ids == pictured.PLACEHOLDER).sum() == 6 + 8
+    trained = [tokenizer.decode(sample.input_ids[sample.loss_mask]) for sample in (first, second)]
     assert trained == ["a</s>b</s>", "c</s>"]
 
 
@@ -317,9 +335,9 @@ def test_no_term_scores_an_image(folder, tmp_path):
     ids = [*pictured.prompt(folder, [ONE]), pictured.PLACEHOLDER, 5]
     files = foreign(tmp_path, 2, input_ids=ids, prompt_len=len(ids) - 2, image_files=[ONE])
     config = Config(model={"name": folder}, loss={"primary": {"function": "sft", "mask": "all"}})
-    (row,) = stepping.read_batch(files, LIMITS, config, 0, 1, tiny.CPU)[0].rows
-    assert row.images == (ONE,)
-    assert row.scored.tolist() == list(range(ids.index(pictured.PLACEHOLDER + 3) + 1, len(ids)))
+    batch, _ = stepping.read_batch(files, LIMITS, config, 0, 1, tiny.CPU)
+    assert [sample.image_files for sample in batch.samples] == [(ONE,)]
+    assert batch.scored[0].tolist() == list(range(ids.index(pictured.PLACEHOLDER + 3) + 1, len(ids)))
 
 
 @pytest.mark.parametrize(

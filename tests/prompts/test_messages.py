@@ -84,10 +84,11 @@ def save(rows, path):
 def load(tmp_path, rows, name="p.jsonl", template=TEMPLATE, vocab_size=None, **data):
     config = Config(model={"name": "x"}, data={"path": save(rows, tmp_path / name)} | data)
     tokenizer = chatty.make_tokenizer(template)
-    if config.data.messages_column:
-        return supervised.load(config, tokenizer, None, True, vocab_size)
     (loaded,) = sourcing.sources(config, tokenizer, vocab_size=vocab_size)
-    loaded.check()
+    if config.data.messages_column:
+        supervised.check(loaded, stop=[])
+    else:
+        loaded.check()
     return loaded
 
 
@@ -108,7 +109,7 @@ def test_a_conversation_has_the_same_tokens_from_every_source_as_a_prompt_and_as
     assert [prompt.content for prompt in taken] == [row["prompt"] for row in CLEAN]  # as rewards get it
     source = load(tmp_path, rows, name, messages_column="prompt", bad_prompts="skip")
     for index, row in enumerate(CLEAN[:3]):
-        assert [r["input_ids"] for r in supervised.take(source, index)] == [expected(row["prompt"][:-1], row)]
+        assert [x.input_ids.tolist() for x in supervised.samples(source, index, [])] == [expected(row["prompt"][:-1], row)]
 
 
 @pytest.mark.parametrize(
