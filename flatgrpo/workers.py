@@ -72,7 +72,7 @@ class Thread:
 
 
 class MainThread(Thread):
-    """Its jobs are done by `run`."""
+    """Its jobs are done by `run`, which may have to come out of the loop for that."""
 
     def _wake(self) -> None:
         event_loop().stop()
@@ -125,16 +125,13 @@ def run(coroutine: Coroutine[Any, Any, T], background: bool = False) -> T:
     task = loop.create_task(coroutine)
     task.add_done_callback(lambda _: loop.stop())
 
-    def run_loop() -> None:
-        with suppress(SystemExit):  # asyncio lets it out of a user's task, and `call` reports it
-            loop.run_forever()
-
-    def run_loop_to_the_end() -> None:
+    def run_in_background() -> None:
         while not task.done():
-            run_loop()
+            with suppress(SystemExit, KeyboardInterrupt):  # asyncio lets these out of a task, but the task has them too
+                loop.run_forever()
         MAIN.jobs.put(lambda: None)  # wakes the main thread
 
-    loop_thread = threading.Thread(target=run_loop_to_the_end, daemon=True)
+    loop_thread = threading.Thread(target=run_in_background, daemon=True)
     if background:
         MAIN.jobs.put(loop_thread.start)
     interrupt = None
@@ -143,7 +140,8 @@ def run(coroutine: Coroutine[Any, Any, T], background: bool = False) -> T:
             if background or not MAIN.jobs.empty():
                 MAIN.jobs.get()()
             else:
-                run_loop()
+                with suppress(SystemExit):
+                    loop.run_forever()  # until the task is done or MAIN has a job
         except KeyboardInterrupt as error:
             if interrupt is None:
                 interrupt = error
@@ -160,7 +158,9 @@ def run(coroutine: Coroutine[Any, Any, T], background: bool = False) -> T:
 class Overdue(TimeoutError):
     """A call did not return in time."""
 
-    variables: Sequence[Any] = ()  # if it was interrupted, the values of its local variables, innermost first
+    def __init__(self, message: str = "", variables: Sequence[Any] = ()) -> None:
+        super().__init__(message)
+        self.variables = variables  # if it was interrupted, the values of its local variables, innermost first
 
 
 class Interrupted(BaseException):
@@ -170,7 +170,7 @@ class Interrupted(BaseException):
 @dataclass
 class TimeLimit:
     deadline: float
-    variables: Sequence[Any] = ()
+    variables: Sequence[Any] = ()  # for Overdue, once the call has been interrupted
 
 
 # The limits of the calls that the running code is part of. A task that a user's function starts inherits them.
@@ -191,27 +191,23 @@ async def call(
     the `notes` and kills us. A time limit on MAIN does not work under `run(background=True)`.
     """
 
-    async def in_time(start: Callable[[], asyncio.Future[Any]]) -> Any:
+    async def in_time(start: Callable[[], asyncio.Future[Any]], can_block_us: bool) -> Any:
         limit = TimeLimit(time.monotonic() + (timeout or math.inf))
         outside = _limits.set((*_limits.get(), limit))
         future = start()
         _limits.reset(outside)
         try:
-            with watchdog.watching(limit.deadline, printable(what), notes) if timeout else nullcontext():
+            with (
+                watchdog.watching(limit.deadline, printable(what), notes) if timeout and can_block_us else nullcontext()
+            ):
                 await asyncio.wait([future], timeout=timeout)
-            if time.monotonic() >= limit.deadline:  # even with a result: a bare `except:` may have made that up
-                if isinstance(future, asyncio.Task) and future.done():
-                    log(f"warning: {what} It blocks the event loop and all other calls. Make it a plain function.")
-                overdue = Overdue(f"no answer in {timeout:g} s")
-                overdue.variables = limit.variables
-                raise overdue
-            if future.cancelled() or isinstance(future.exception(), asyncio.CancelledError):
-                raise RuntimeError("it was cancelled")
-            if isinstance(future.exception(), Overdue):  # of a call inside this one, which has a limit of its own
-                raise TimeoutError(future.exception())
-            return future.result()
-        except SystemExit as error:
-            raise RuntimeError(f"exit({error.code!r})") from error
+            blocked_loop = isinstance(future, asyncio.Task) and future.done() and time.monotonic() > limit.deadline
+            if blocked_loop:
+                log(f"warning: {what} It blocks the event loop and all other calls. Make it a plain function.")
+            # An interrupted function is late even if it has a result: a bare `except:` may have made that up.
+            if blocked_loop or limit.variables or not future.done():
+                raise Overdue(f"no answer in {timeout:g} s", limit.variables)
+            return _result(future)
         finally:
             limit.deadline = math.inf
             future.cancel()
@@ -220,12 +216,24 @@ async def call(
         result = function()
     else:
         async with thread.turn:
-            result = await in_time(lambda: asyncio.wrap_future(thread.submit(function)))
+            result = await in_time(lambda: asyncio.wrap_future(thread.submit(function)), can_block_us=thread is MAIN)
         if not inspect.isawaitable(result):
             return result
         async with thread.turn:
             pass  # Plain calls that wait for MAIN go first. They pause the loop, which would use up this call's time.
-    return await in_time(partial(asyncio.ensure_future, result))
+    return await in_time(partial(asyncio.ensure_future, result), can_block_us=True)
+
+
+def _result(future: asyncio.Future[T]) -> T:
+    """With an Exception in place of whatever the caller would take for its own cancellation, exit or lateness."""
+    try:
+        return future.result()
+    except asyncio.CancelledError as error:
+        raise RuntimeError("it was cancelled") from error
+    except SystemExit as error:
+        raise RuntimeError(f"exit({error.code!r})") from error
+    except Overdue as error:  # of a call inside this one
+        raise TimeoutError(error) from error
 
 
 def _interrupt(_: int, frame: Any) -> None:
@@ -387,7 +395,7 @@ def serve_forks() -> None:
     """The fork server of a ProcessPool. It is sent None to start a worker, and a process id to stop one."""
     control = Connection(os.dup(0))
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    workers = set()
+    workers: set[int] = set()
 
     def stop(pid: int) -> int:
         workers.remove(pid)

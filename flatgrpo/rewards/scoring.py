@@ -30,6 +30,8 @@ HOPELESS = 16  # samples that time out alone, with nothing scored yet, before th
 
 @dataclass
 class Scorer:
+    """A run's rewards, with the [infer] settings for their time limit, retries and failures."""
+
     rewards: list[Reward]
     infer: InferConfig
     notes: Path | None = None  # a folder for the count of fatal attempts, if this process will be started again
@@ -142,7 +144,10 @@ class BatchScoring:
 
         outcomes: dict[int, Score | str] = {}
         for call in calls:
-            outcomes |= zip(call.rows, call.scores or [self._report(call)], strict=True)
+            if call.scores:
+                outcomes |= zip(call.rows, call.scores, strict=True)
+            else:
+                outcomes[call.rows[0]] = self._report(call)
         if causes := [outcome for outcome in outcomes.values() if isinstance(outcome, str)]:
             log(f"warning: {len(causes)} of {len(outcomes)} samples could not be scored. {causes[0]:.1000}")
         return outcomes

@@ -69,6 +69,16 @@ def test_a_late_call_is_abandoned_and_a_new_thread_takes_over():
     workers.run(workers.call(release.set, thread, timeout=20), background=True)
 
 
+def test_a_call_that_ended_in_time_is_not_late_because_the_loop_was_busy():
+    async def busy():
+        time.sleep(0.3)
+
+    async def both():
+        return await asyncio.gather(workers.call(int, next(workers.thread_pool()), timeout=0.1), busy())
+
+    assert workers.run(both(), background=True) == [0, None]
+
+
 async def deaf():
     try:
         await asyncio.sleep(100)
