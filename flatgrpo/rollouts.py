@@ -11,7 +11,7 @@ import math
 import re
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
-from numbers import Real
+from numbers import Integral, Real
 from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
@@ -336,8 +336,9 @@ def _kind(kind: pa.DataType) -> str:
 
 
 def _cells(column: pa.Array) -> list[Any]:
-    """A column's values. Lists become numpy arrays, except for lists of structs."""
-    if _kind(column.type).startswith("list") and not pa.types.is_struct(column.type.value_type):
+    """A column's values. Lists become numpy arrays, except for lists of structs or of nothing."""
+    kind = _kind(column.type)
+    if kind.startswith("list") and not kind.startswith(("list of {", "list of null")):
         return [cell.values.to_numpy(zero_copy_only=False) if cell.is_valid else None for cell in column]
     return column.to_pylist()
 
@@ -346,8 +347,8 @@ def _images_of(row: dict[str, Any], images: list[bytes], where: str) -> tuple[by
     """Add the images that the row stores to the file's, and return the ones that it uses."""
     before = len(images)
     images.extend(row.pop("image_files", ()))
-    indices = row.pop("image_indices", np.arange(before, len(images))).tolist()
-    if not all(isinstance(i, int) and 0 <= i < len(images) and images[i] for i in indices):
+    indices = row.pop("image_indices", range(before, len(images)))
+    if not all(isinstance(i, Integral) and 0 <= i < len(images) and images[i] for i in indices):
         raise UserError(
             f"{where}: an image is null, or image_indices names none of the {len(images)} so far. {FIX_THE_WRITER}"
         )

@@ -28,6 +28,10 @@ from flatgrpo.trainer.prefix_tree import SHORT, MicroBatch, Node
 
 BLOCK_TOKENS = 256  # short nodes share an SDPA call up to this size: fewer calls, but more masked-out work
 MOST_PADDING = 0.25  # of the tokens in one call of a recurrent layer
+# torch 2.11 takes fewer key heads than query heads without being told, and later versions must be told.
+GROUPED_HEADS: dict[str, Any] = (
+    {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
+)
 # What a segment leaves for later ones: an attention layer's keys and values [T, Hkv, D], or a recurrent layer's state.
 States = dict[Layer | Mixer, tuple[Tensor, ...]]
 Past = dict[Node, States]  # the segments above a micro-batch, from the top
@@ -63,10 +67,10 @@ class TreeAttention:
 
     def __call__(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         """query [1, H, T, D], key and value [1, Hkv, T, D] -> [1, H, T, D]"""
-        kernel = None if self.evicts else flash_kernel(layer, query, value)
-        kind = layer.reach, layer.softcap, kernel is None
+        varlen = not self.evicts and can_use_varlen(layer, query, value)
+        kind = layer.reach, layer.softcap, varlen
         if kind not in self.blocks:
-            self.blocks[kind] = self._lay_out(layer, query, varlen=kernel is not None)
+            self.blocks[kind] = self._lay_out(layer, query, varlen)
         blocks = self.blocks[kind]
 
         own = key[0].transpose(0, 1), value[0].transpose(0, 1)
@@ -74,9 +78,9 @@ class TreeAttention:
             self.states[layer] = own
         earlier = [self.past[node][layer] for node in blocks.ancestors]
         keys, values = (_gather(torch.cat(parts), blocks.keys) for parts in zip(*earlier, own, strict=True))
-        if kernel:
+        if varlen:
             longest = max(blocks.query_counts), max(blocks.key_counts)
-            output = kernel(query[0].transpose(0, 1), keys, values, *blocks.bounds, *longest)
+            output = _varlen(layer, query[0].transpose(0, 1), keys, values, *blocks.bounds, *longest)
             return output.transpose(0, 1)[None]
         by_block = (x.transpose(0, 1)[None].split(blocks.key_counts, 2) for x in (keys, values))
         outputs = map(
@@ -136,20 +140,16 @@ def _blocks(nodes: list[Node], varlen: bool) -> list[list[Node]]:
     return blocks
 
 
-def flash_kernel(layer: Layer, query: Tensor, value: Tensor) -> Callable[..., Any] | None:
-    """torch's `varlen_attn` with this layer's options, or None for SDPA. Its causal mask ends at the last key."""
+def can_use_varlen(layer: Layer, query: Tensor, value: Tensor) -> bool:
     fits = query.is_cuda and query.dtype == torch.bfloat16 and query.shape[-1] == value.shape[-1] <= 256
     if not fits or layer.softcap or layer.chunk or layer.sinks is not None:
-        return None
-    if not varlen_works(query.device, query.shape[1], value.shape[1], query.shape[-1], bool(layer.window)):
-        return None
-    return _varlen(layer)
+        return False
+    return varlen_works(query.device, query.shape[1], value.shape[1], query.shape[-1], bool(layer.window))
 
 
-def _varlen(layer: Layer) -> Callable[..., Any]:
-    # torch 2.11 takes fewer key heads without being told, and later versions must be told.
-    grouped = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
-    return partial(varlen_attn, scale=layer.scale, window_size=((layer.window or 0) - 1, 0), **grouped)
+def _varlen(layer: Layer, *arguments: Any) -> Any:
+    """torch's `varlen_attn`. Its causal mask ends at a sequence's last key, so ancestors' keys can come first."""
+    return varlen_attn(*arguments, scale=layer.scale, window_size=((layer.window or 0) - 1, 0), **GROUPED_HEADS)
 
 
 @cache
@@ -170,7 +170,7 @@ def varlen_works(device: torch.device, heads: int, key_heads: int, head_size: in
 
     def flash(*qkv: Tensor) -> Tensor:
         bounds = torch.tensor([[0, 7], [0, 12]], dtype=torch.int32, device=device)
-        return _varlen(layer)(*qkv, *bounds, 7, 12).float()
+        return _varlen(layer, *qkv, *bounds, 7, 12).float()
 
     @torch.enable_grad()
     def results(function: Callable[..., Tensor]) -> list[Tensor]:
