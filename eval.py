@@ -21,13 +21,14 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from flatgrpo import heldout, launch
+from flatgrpo import launch
 from flatgrpo.config import Config, check_sampling, load_config
-from flatgrpo.engine import earlier, engines
+from flatgrpo.engine import load_engine
 from flatgrpo.errors import UserError, log
 from flatgrpo.runs import evaluation, kept
 from flatgrpo.runs.evaluation import Result
-from flatgrpo.task import load_task
+from flatgrpo.task import Task
+from infer import run_episode
 
 
 def main() -> None:
@@ -68,11 +69,16 @@ def main() -> None:
 
 def evaluate(config: Config, step: int | None, target: Path, rank: int, ranks: int) -> Result:
     """On rank zero the result, whose records go to `target`."""
-    evaluator = heldout.evaluator(load_task(config, check_prompts=True), config)
-    engine, version = (engines.load(config), None) if step is None else earlier.load(config, step)
+    task, version = Task(config), None
+    evaluator = evaluation.Evaluator(task, config)
+    engine = load_engine(config, task.tokenizer, in_run=step is not None and bool(config.lora.rank))
+    if step is not None:
+        saved = kept.find(config, step)
+        saved.load_into(engine)
+        version = saved.version
     with tempfile.TemporaryDirectory() as folder:
         parts = [Path(folder, f"part-{part}.parquet") for part in range(ranks)]
-        evaluator.play(parts[rank], engine, None, version, rank, ranks)
+        evaluator.play(parts[rank], engine, run_episode, version, rank, ranks)
         if ranks > 1:  # they may share no disk
             dist.init_process_group("gloo", timeout=timedelta(days=30))  # another rank may need hours more
             contents = [b""] * ranks

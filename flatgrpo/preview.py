@@ -1,124 +1,139 @@
-"""For `run.py CONFIG --check`: show the memory and one group's rows, and warn about what would waste the run."""
+"""Look at a task before it runs: measure its prompts, and for `run.py --check` show one group and warn about it."""
 
 import json
 from contextlib import suppress
 from itertools import groupby
 from typing import Any
 
-from flatgrpo import images, rollouts
+from flatgrpo import images, memory, rollouts
 from flatgrpo.chat import supervised
 from flatgrpo.config import Config
 from flatgrpo.errors import UserError, log
-from flatgrpo.memory import facts, plan
-from flatgrpo.memory.estimate import Job
-from flatgrpo.memory.facts import Facts
-from flatgrpo.model import processors
-from flatgrpo.prompts import sources as prompts
+from flatgrpo.model import vision
+from flatgrpo.prompts.curriculum import Curriculum
+from flatgrpo.prompts.source import Source
+from flatgrpo.rollouts import Sample
 from flatgrpo.task import Task
 
 MEASURED_PROMPTS = 32  # of each source
 
 
-def survey(task: Task | None, config: Config) -> Facts:
-    """The free memory, and the lengths of some prompts from all over the data."""
-    lengths: list[int] = []
-    for source in ([*task.mix.values()] or [task.train]) if task else ():
-        rows = range(0, len(source.dataset), -(-len(source.dataset) // MEASURED_PROMPTS))
+def check_task(config: Config) -> tuple[str, list[int]]:
+    """Refuse whatever is wrong with the data or the user's files. Returns the data's digest and `prompt_lengths`."""
+    task = Task(config)
+    return Curriculum(config, task.train).digest, prompt_lengths(task)
+
+
+def prompt_lengths(task: Task) -> list[int]:
+    """The lengths of some prompts from all over the data, for the memory estimate."""
+    lengths = []
+    for source in task.train:
+        rows = range(0, len(source), -(-len(source) // MEASURED_PROMPTS))
         with suppress(UserError):  # a bad row is refused when its turn comes
-            if config.data.messages_column:
-                lengths += [len(row["input_ids"]) for index in rows for row in supervised.take(source, index)]
+            if source.has_conversations:
+                for row in rows:
+                    lengths += [len(x.input_ids) for x in supervised.samples(source, row, task.config.infer.stop)]
             else:
-                lengths += [len(prompt.ids) for prompt in prompts.take(source, rows)]
-    return facts.before_start(config, lengths)
+                lengths += [len(prompt.ids) for prompt in source.take(rows)]
+    return lengths
 
 
-def show_memory(task: Task, config: Config) -> None:
-    log(plan.report(Job(config, survey(task, config))) + "\n")
+def show_memory(task: Task) -> None:
+    log(memory.report(task.config, prompt_lengths(task)) + "\n")
 
 
-def show(rows: list[dict[str, Any]], task: Task, config: Config) -> None:
-    if not rows:
+def show(samples: list[Sample], source: Source, task: Task) -> None:
+    """Print a group's prompt, each episode with its rewards, and warnings about what would waste the run."""
+    if not samples:
         raise UserError("The first conversation is skipped, so there is nothing to show. Try another --seed.")
-    first = rows[0]
-    source = prompts.where(task.mix.get(first.get("source", ""), task.train), first["prompt_id"])
-    log(f"Prompt, as the model gets it ({source}, {first['prompt_len']} tokens):")
-    log(_prompt(first, task, config))
+    first = samples[0]
+    if source.name:
+        log(f'\nSource "{source.name}"')
+    log(f"Prompt, as the model gets it ({source.where(first.extra['prompt_id'])}, {first.prompt_len} tokens):")
+    log(_prompt(first, task))
 
-    # An episode whose history is rewritten has several rows. Its last tells how it ended.
-    samples = list({row["episode_id"]: row for row in rows}.values())
-    for number, sample in enumerate(samples, 1):
-        own = [row for row in rows if row["episode_id"] == sample["episode_id"]]
-        ending = f"{sum(sum(row['loss_mask']) for row in own)} tokens, ended by {sample.get('finish_reason', 'stop')}"
-        log(f"\nCompletion {number}: {_rewards(sample)}{ending}\n{_details(own)}{_text(sample)}")
-    log("\n" + ("\n".join(f"Warning: {text}" for text in warnings(samples, task, config)) or "No warnings."))
+    episodes = []  # an episode whose history was rewritten has several rows, which share its scores
+    for number, (_, rows) in enumerate(groupby(samples, lambda sample: sample.episode_id), 1):
+        episodes.append(_show_episode(number, list(rows)))
+    log("\n" + ("\n".join(f"Warning: {text}" for text in _warnings(episodes, task)) or "No warnings."))
 
 
-def warnings(samples: list[dict[str, Any]], task: Task, config: Config) -> list[str]:
-    found = []
-    scored = [sample["reward"] for sample in samples if sample.get("reward") is not None]
-    if len(set(scored)) == 1:
-        lesson = "only by where the scores lie" if any("scores_by_token" in x for x in samples) else "nothing"
-        found.append(
-            f"all rewards are equal ({scored[0]:g}), so this group teaches {lesson}. If other values of --seed give "
-            "the same, check the reward, or use prompts that the model solves some of the time."
-        )
-    sound = [sample for sample in samples if "scoring_error" not in sample]
-    if len(sound) < len(samples):
-        found.append(f"{len(samples) - len(sound)} of {len(samples)} completions could not be scored. See why above.")
-    for reward in task.rewards:
-        if sound and all(sample.get(f"reward_{reward.name}", 0) is None for sample in samples):
-            found.append(f"{reward.name} gave None to every completion. Check that it can read this row's answer.")
-    cut = sum(sample.get("finish_reason", "stop") in ("length", "turns") for sample in samples)
-    if cut > len(samples) / 2:
-        found.append(
-            f"{cut} of {len(samples)} completions were cut off. If they should end by themselves, raise "
-            f"infer.max_new_tokens ({config.infer.max_new_tokens}), or chat.max_turns for those ended by turns."
-        )
-    prompt = samples[0]["input_ids"][: samples[0]["prompt_len"]]
-    start = task.tokenizer.bos_token_id
-    if prompt[:2] == [start, start]:
-        found.append(
-            f"the prompt starts with two BOS tokens ({task.tokenizer.bos_token}). Remove one from the data, "
-            "data.prompt_template or the chat template."
-        )
-    return found
-
-
-def _prompt(row: dict[str, Any], task: Task, config: Config) -> str:
+def _prompt(sample: Sample, task: Task) -> str:
     """A run of an image's placeholders is shown as one, with their number."""
-    ids = row["input_ids"][: row["prompt_len"]]
-    if "image_files" not in row:
-        return str(task.tokenizer.decode(ids))
-    placeholder, text = processors.load(config.model.name, config.model.processor_kwargs).placeholder, ""
+    ids, decode = sample.input_ids[: sample.prompt_len].tolist(), task.tokenizer.decode
+    if not sample.image_files:
+        return str(decode(ids))
+    model, text = task.config.model, ""
+    placeholder = vision.load_processor(model.name, model.processor_kwargs).placeholder
     for is_image, tokens in groupby(ids, lambda token: token == placeholder):
         run = list(tokens)
-        text += f"[{task.tokenizer.decode(run[:1])} x {len(run)}]" if is_image else str(task.tokenizer.decode(run))
-    sizes = ", ".join("{} x {}".format(*images.decoded(file).size) for file in row["image_files"])
+        text += f"[{decode(run[:1])} x {len(run)}]" if is_image else str(decode(run))
+    sizes = ", ".join("{} x {}".format(*images.decoded(file).size) for file in sample.image_files)
     return f"{text}\n\nImages: {sizes} pixels, in {ids.count(placeholder)} tokens."
 
 
-def _rewards(sample: dict[str, Any]) -> str:
-    """Supervised rows have none."""
-    shown = {name: "None" if x is None else f"{x:.4g}" for name, x in sample.items() if name.startswith("reward")}
-    parts = ", ".join(f"{name.removeprefix('reward_')} {value}" for name, value in shown.items() if name != "reward")
-    return f"reward {shown['reward']}{f' ({parts})' if parts else ''}; " if shown else ""
+def _show_episode(number: int, rows: list[Sample]) -> dict[str, Any]:
+    """Print its rewards, its metrics and its text. Returns the columns of its last row."""
+    last = rows[-1]
+    columns = last.columns()
+    title = f"\nCompletion {number}: "
+    each = [f"{name[7:]} {_shown(value)}" for name, value in last.extra.items() if name.startswith("reward_")]
+    if each:  # a supervised conversation has no reward
+        title += f"reward {_shown(last.reward)} ({', '.join(each)}); "
+    log(f"{title}{sum(sum(row.loss_mask) for row in rows)} tokens, ended by {last.finish_reason or 'stop'}")
+
+    for name, value in last.extra.items():
+        if rollouts.is_figure(name) or name.startswith("text/"):
+            log(f"  {name}: {_shown(value)}")
+    if last.scores_by_token:
+        by_turn = [sum(row.scores_by_token[turn]) for row in rows for turn in row.turns()]
+        log(f"  scores by turn: {', '.join(map(_shown, by_turn))}")
+    if "scoring_error" in columns:
+        log(f"  not scored: {_shown(columns['scoring_error'])}")
+
+    if "messages" not in columns:
+        log(columns["completion"])
+    for message in json.loads(columns.get("messages", "[]")):
+        log(f"[{message['role']}] {message.get('content') or ''}{message.get('tool_calls') or ''}")
+    return columns
 
 
-def _details(rows: list[dict[str, Any]]) -> str:
-    """A line for each of an episode's figures, for its scores by turn, and for why it was not scored."""
-    shown = {name: x for name, x in rows[-1].items() if rollouts.is_figure(name) or name.startswith("text/")}
-    if "scores_by_token" in rows[-1]:
-        turns = [row["scores_by_token"][turn] for row in rows for turn in rollouts.turns(row["loss_mask"])]
-        shown["scores by turn"] = ", ".join(f"{sum(turn):.4g}" for turn in turns)
-    if "scoring_error" in rows[-1]:
-        shown["not scored"] = rows[-1]["scoring_error"]
-    return "".join(f"  {name}: {x:{'.1000' if isinstance(x, str) else '.4g'}}\n" for name, x in shown.items())
+def _shown(value: float | str | None) -> str:
+    return f"{value!s:.1000}" if isinstance(value, str | None) else f"{value:.4g}"
 
 
-def _text(sample: dict[str, Any]) -> str:
-    if "messages" not in sample:
-        return sample["completion"]
-    return "\n".join(
-        f"[{message['role']}] {message.get('content') or ''}{message.get('tool_calls') or ''}"
-        for message in json.loads(sample["messages"])
-    )
+def _warnings(episodes: list[dict[str, Any]], task: Task) -> list[str]:
+    warnings, count = [], len(episodes)
+    rewards = {episode.get("reward") for episode in episodes} - {None}
+    if len(rewards) == 1:
+        lesson = "only by where the scores lie" if any("scores_by_token" in x for x in episodes) else "nothing"
+        warnings.append(
+            f"all rewards are equal ({rewards.pop():g}), so this group teaches {lesson}. If other values of --seed "
+            "give the same, check the reward, or use prompts that the model solves some of the time."
+        )
+    failed = sum("scoring_error" in episode for episode in episodes)
+    if failed:
+        warnings.append(f"{failed} of {count} completions could not be scored. See why above.")
+    for reward in task.rewards:
+        values = {episode.get(f"reward_{reward.name}") for episode in episodes}
+        if values == {None} and failed < count and not task.config.data.messages_column:
+            warnings.append(f"{reward.name} gave None to every completion. Check that it can read this row's answer.")
+    cut = sum(episode.get("finish_reason") in ("length", "turns") for episode in episodes)
+    if cut > count / 2:
+        warnings.append(
+            f"{cut} of {count} completions were cut off. If they should end by themselves, raise "
+            f"infer.max_new_tokens ({task.config.infer.max_new_tokens}), or chat.max_turns for those ended by turns."
+        )
+    prompt_ids = episodes[0]["input_ids"][: episodes[0]["prompt_len"]].tolist()
+    if prompt_ids[:2] == [task.tokenizer.bos_token_id] * 2:
+        warnings.append(
+            f"the prompt starts with two BOS tokens ({task.tokenizer.bos_token}). Remove one from the data, "
+            "data.prompt_template or the chat template."
+        )
+    return warnings
+
+
+def survey(task: None, config: Config) -> Any:  # TRANSITION, for run.py
+    from flatgrpo.memory import facts
+
+    return facts.before_start(config, [])

@@ -1,150 +1,204 @@
-"""What the policy is asked and how it is judged: tokenizer, prompts, tools and rewards, loaded and checked."""
+"""What the policy is asked and how it is judged: prompts, chat template, environment and rewards."""
 
-import inspect
-import re
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from functools import partial
-from pathlib import Path
-from typing import Any
+import asyncio
+import json
+from collections.abc import Awaitable, Callable, Sequence
+from itertools import chain
 
-from transformers import PreTrainedTokenizerBase as Tokenizer
+from flatgrpo import workers
+from flatgrpo.chat import supervised
+from flatgrpo.chat.replies import ReplyParser
+from flatgrpo.chat.template import ChatTemplate
+from flatgrpo.config import Config, EvalConfig, InferConfig, truncates
+from flatgrpo.engine import NO_SUPPORT_SIZES, Engine, SamplingParams, draw_uniforms
+from flatgrpo.envs.environment import Environment, EnvironmentFailed, EnvironmentPool
+from flatgrpo.episode import AsyncEngine, Episode
+from flatgrpo.errors import UserError, log, printable
+from flatgrpo.model import loading
+from flatgrpo.prompts.source import Encoder, Prompt, load_sources
+from flatgrpo.rewards import gym
+from flatgrpo.rewards.reward import Reward, load_rewards
+from flatgrpo.rewards.scoring import Scorer
+from flatgrpo.rollouts import Sample
 
-from flatgrpo.chat import parsing as toolcalls, rendering as chat, supervised, syntaxes, templates
-from flatgrpo.chat.parsing import Message, Tool
-from flatgrpo.config import Config, with_source
-from flatgrpo.envs import environment, instances as environments
-from flatgrpo.envs.environment import Kind
-from flatgrpo.envs.instances import Stage
-from flatgrpo.errors import UserError
-from flatgrpo.model import loading as models
-from flatgrpo.prompts import sources as prompts, tables
-from flatgrpo.prompts.sources import Prompts
-from flatgrpo.rewards import graders, scoring as rewards
-from flatgrpo.rewards.scoring import Reward
-from flatgrpo.user_code import load_function, required
+TRAIN_STREAM, EVAL_STREAM = 1, 2  # part of each seed, so that training and evaluation never share random numbers
+EVAL_BATCHES_AT_ONCE = 16  # so that the engine can refill its batch as episodes end
+Group = list[Episode]  # the episodes of one prompt
+RunEpisode = Callable[[AsyncEngine, Environment, Episode], Awaitable[None]]  # infer.py has it
 
 
-@dataclass
 class Task:
-    tokenizer: Tokenizer
-    rewards: list[Reward]
-    train: Prompts  # with data.messages_column, conversations. Of a mix, the first.
-    held_out: Prompts | None  # of several sets, the first
-    tools: dict[str, Tool]
-    environment: Callable[..., Any] | None  # that of chat.environment. The class is the stage's.
-    max_tokens: int | None  # in a row
-    stuck_notes: Path | None = None  # see scoring/retries.py
-    mix: dict[str, Prompts] = field(default_factory=dict)  # by name; empty without data.mix
-    sets: dict[str, Prompts] = field(default_factory=dict)  # by name; empty without eval.sets
-    columns: list[str] = field(default_factory=list)  # all that a mix has. A row that lacks one gives rewards None.
-    stage: Stage = field(default_factory=Stage)
+    """Everything that a sampler needs but the weights. Whatever is wrong with the user's files shows on loading.
 
-    @property
-    def multi_turn(self) -> bool:
-        return bool(self.tools or self.environment or self.stage.kind)
+    `check_prompts` also reads every row of the data, which a run does only once.
+    """
 
+    def __init__(self, config: Config, check_prompts: bool = True):
+        self.config = config
+        self.environment = environment = EnvironmentPool(config)
+        self.multi_turn = bool(environment.tools or environment.user or environment.has_class)
+        self.rewards = self._load_rewards()
+        self.scorer = Scorer(self.rewards, config.infer)
+        if check_prompts and any(reward.name == "reasoning_gym" for reward in config.rewards):
+            gym.check_sources([config.data, *config.data.mix, config.eval, *config.eval.sets])
 
-def load_task(config: Config, check_prompts: bool) -> Task:
-    """Everything a sampler needs but the weights. Whatever is wrong with the data or the user's files shows here."""
-    imitates = config.data.messages_column or config.loss.primary.function in ("sft", "opd")
-    stage = environments.make_stage(kind := environment.load(config), config)
-    scores_itself = kind is not None and "get_reward" in kind.methods
-    needs_rewards = (config.eval.on or not imitates) and not scores_itself
-    if kind and needs_rewards and not config.rewards:
-        raise UserError(f"The run has no reward. Give {kind.name} a method get_reward, or add a [[rewards]] table.")
-    functions = rewards.load(config.rewards) if config.rewards or needs_rewards else []
-    if check_prompts:
-        graders.check_reasoning_gym(config)
-    if kind and scores_itself:
-        name = kind.name + "_own" * any(reward.name == kind.name for reward in functions)
-        functions.append(Reward(name, partial(environments.own_rewards, stage), 1.0, {}))
-    tools = environment.all_tools(config)
-    user = load_function(config.chat.environment, "chat.environment") if config.chat.environment else None
-    if user and kind and "reply" in kind.methods:
-        raise UserError(f"chat.environment and {kind.name}.reply would both write the user's turns. Remove one.")
-    model_config = models.load_model_config(config.model.name)
-    context, vocab_size = models.context_length(model_config), model_config.get_text_config().vocab_size
-    max_tokens = min(filter(None, (context, config.chat.max_tokens)), default=None)
-    tokenizer = models.load_chat_tokenizer(config)
-    if tools:
-        _check_template(tools, tokenizer, config)
+        model_config = loading.load_model_config(config.model.name)
+        self.tokenizer = loading.load_chat_tokenizer(config)
+        schemas = [tool.schema for tool in environment.tools.values()]
+        self.template = ChatTemplate(self.tokenizer, schemas, config.data.chat_template_kwargs, config.chat)
+        if schemas:
+            self.template.check_tools(f"{config.data.system_prompt} {config.data.prompt_template}")
+        if not self.multi_turn:  # rewards get a single turn as the model wrote it
+            self.template.parser = ReplyParser(self.tokenizer)
+        max_tokens = min(filter(None, (loading.context_length(model_config), config.chat.max_tokens)), default=None)
+        self.encoder = Encoder(config, self.template, max_tokens, model_config.get_text_config().vocab_size)
 
-    def load(section: str, own: Config = config, label: str = "") -> Prompts:
+        self.train = load_sources(config, "data", self.encoder)
+        self.held_out = load_sources(config, "eval", self.encoder)
+        # A reward may name a column that only some sources of a mix have. The rows of the others give it None.
+        self.mix_columns = [name for source in self.train if source.name for name in source.reward_columns]
+        for source in self.train + self.held_out:
+            if source.has_conversations:
+                if check_prompts:
+                    supervised.check(source, config.infer.stop)
+                continue
+            columns = list(dict.fromkeys([*source.reward_columns, *self.mix_columns]))
+            for reward in self.rewards:
+                reward.check_columns(columns, source.path, environment.has_class)
+            environment.check_columns(source)
+            if check_prompts:
+                source.check()
+
+        # An evaluation scores a batch at a time, for which a reward has its time limit, and plays several at once.
+        # But an episode holds its instance of an environment class until it is scored.
+        self.eval_scoring_size = max(1, config.infer.batch_size // config.eval.samples)
+        self.eval_batch_size = self.eval_scoring_size * (1 if environment.has_class else EVAL_BATCHES_AT_ONCE)
+
+    def _load_rewards(self) -> list[Reward]:
+        config, environment = self.config, self.environment
+        imitates = config.data.messages_column or config.loss.primary.function in ("sft", "opd")
+        scores_itself = "get_reward" in environment.methods
+        needs_rewards = (config.eval.on or not imitates) and not scores_itself
+        name = environment.class_name
+        if name and needs_rewards and not config.rewards:
+            raise UserError(f"The run has no reward. Give {name} a method get_reward, or add a [[rewards]] table.")
+        rewards = load_rewards(config.rewards) if config.rewards or needs_rewards else []
+        if scores_itself:
+            if any(reward.name == name for reward in rewards):
+                name += "_own"
+            rewards.append(Reward(name, environment.get_rewards))
+        return rewards
+
+    def play(
+        self,
+        engine: Engine,
+        prompts: list[Prompt],
+        seeds: Sequence[tuple[int, ...]],
+        run_episode: RunEpisode,
+        is_eval: bool = False,
+    ) -> list[Group]:
+        """A group of finished episodes for each prompt. Their random numbers follow from the prompt's seed alone.
+
+        Play and score them within `with task.environment.closing()`.
+        """
+        config, pool = self.config, self.environment
+        settings: InferConfig | EvalConfig = config.eval if is_eval else config.infer
+        group_size = config.eval.samples if is_eval else config.infer.group_size
+        stop_token_ids = frozenset(self.template.stop_token_ids(engine.end_tokens))
+        params = SamplingParams(
+            settings.temperature, settings.top_k, settings.top_p, tuple(config.infer.stop), stop_token_ids
+        )
+        max_turns = config.chat.max_turns if self.multi_turn else 1
+        groups = []
+        for prompt, seed in zip(prompts, seeds, strict=True):
+            members = enumerate(draw_uniforms(seed, group_size, config.infer.max_new_tokens))
+            groups.append([Episode(prompt, self.encoder, max_turns, (*seed, i), uniforms) for i, uniforms in members])
+        episodes = list(chain(*groups))
+        pool.open(episodes, self.encoder)
+        async_engine = AsyncEngine(engine, params, len(episodes), lockstep=not pool.concurrent)
+
+        async def play_one(episode: Episode) -> None:
+            try:
+                await run_episode(async_engine, pool.environments[episode], episode)
+            except EnvironmentFailed as error:
+                if config.infer.on_reward_error == "stop":
+                    raise
+                episode.fail(printable(f"{error!s:.1000}"))
+            async_engine.end_episode(episode)
+
+        async def play_all() -> None:
+            async with asyncio.TaskGroup() as tasks:  # the first error cancels the others
+                for episode in episodes:
+                    tasks.create_task(play_one(episode))
+                await async_engine.serve()
+
         try:
-            if section == "data" and own.data.messages_column:
-                loaded = supervised.load(own, tokenizer, max_tokens, check_prompts, vocab_size)
-            else:
-                loaded = prompts.load(own, section, tokenizer, max_tokens, vocab_size)
-        except UserError as error:
-            if label:
-                raise UserError(f'{error} The source "{label}" can have such a key in its own table.') from None
-            raise
-        loaded.label = label
-        return loaded
+            workers.run(play_all(), background=pool.concurrent)
+        except ExceptionGroup as errors:
+            first = errors.exceptions[0]
+            if isinstance(first, EnvironmentFailed):
+                log('To go on without the episodes whose environment fails, set infer.on_reward_error = "invalid".')
+            raise first from first.__cause__
+        failures = [episode.error for episode in episodes if episode.error]
+        if failures:
+            log(f"warning: the environment failed in {len(failures)} of {len(episodes)} episodes. {failures[0]}")
+        return groups
 
-    mix = {x.name: load("data", with_source(config, "data", x), x.name) for x in config.data.mix}
-    sets = {x.name: load("eval", with_source(config, "eval", x), x.name) for x in config.eval.sets}
-    train = [*mix.values()] or [load("data")]
-    held_out = [load("eval")] if config.eval.path else [*sets.values()]
-    sampled = [] if config.data.messages_column else train
-    shared = list(dict.fromkeys(name for source in sampled if mix for name in prompts.reward_columns(source)))
-    for source in (*sampled, *held_out):
-        columns = list(prompts.reward_columns(source))
-        rewards.check_columns(
-            functions, list(dict.fromkeys(columns + shared + ["environments"] * bool(kind))), source.name
-        )
-        if user:
-            _check_environment(user, columns, source.name)
-        if kind:
-            _check_reset(kind, columns, source)
-        if check_prompts:
-            prompts.check_all(source)
-    first_set = next(iter(held_out), None)
-    return Task(tokenizer, functions, train[0], first_set, tools, user, max_tokens, None, mix, sets, shared, stage)
+    def score(self, groups: list[Group], step: int) -> None:
+        """Fill in the episodes' `scores`: their rewards, and their metrics."""
+        environments, episodes = self.environment.environments, []
+        for episode in chain(*groups):
+            if self.multi_turn:
+                episode.scores |= {"turns": len(episode.calls)} | environments[episode].metrics
+            if episode.error:
+                unscored = dict.fromkeys(["reward", *(f"reward_{reward.name}" for reward in self.rewards)])
+                episode.scores |= unscored | {"scoring_error": episode.error}
+            elif self.rewards:
+                episodes.append(episode)
+            else:  # the loss needs no reward
+                episode.scores["advantages"] = 0.0
 
+        prompts = [episode.prompt for episode in episodes]
+        names = dict.fromkeys(chain(*(prompt.columns for prompt in prompts), self.mix_columns))
+        columns = {name: [prompt.columns.get(name) for prompt in prompts] for name in names}
+        columns |= {
+            "prompts": [prompt.content for prompt in prompts],
+            "rendered_prompt": [prompt.text for prompt in prompts],
+            "completions": [e.completion if isinstance(e.prompt.content, str) else e.messages for e in episodes],
+            "completion_ids": [episode.completion_ids for episode in episodes],
+        }
+        turns = [[len(call.ids) for call in episode.calls] for episode in episodes]
+        instances = [environments[episode].instance for episode in episodes] if self.environment.has_class else None
+        scores = self.scorer.score(columns, turns, instances, global_step=step, max_steps=self.config.steps)
+        for episode, own in zip(episodes, scores, strict=True):
+            episode.scores |= own
 
-def _check_template(tools: dict[str, Tool], tokenizer: Tokenizer, config: Config) -> None:
-    """Many templates ignore tools or their results without a word, and the model would be trained blind."""
-    opening: list[Message] = [{"role": "user", "content": f"{config.data.system_prompt} {config.data.prompt_template}"}]
-    described = chat.render(opening, tokenizer, config, "chat.tools")
-    if unseen := [name for name in tools if name not in described]:
-        raise UserError(
-            f'The chat template does not tell the model about "{unseen[0]}", which is a tool. '
-            "Set chat.template to one that lists `tools`, or describe the tool in data.system_prompt."
-        )
-    call: dict[str, Any] = {"name": next(iter(tools)), "arguments": {"x": "probe-argument"}}
-    turn = {"role": "assistant", "content": "", "tool_calls": [{"type": "function", "function": call}]}
-    syntax = templates.habits(tokenizer).syntax
-    if syntax is syntaxes.CHANNELS:  # flags that cannot keep this reasoning are refused now, not at the first call
-        turn["thinking"] = "probe-reasoning"
-    result = {"role": "tool", "name": call["name"], "content": "probe-result"}
-    text = chat.render([*opening, turn, result], tokenizer, config, "chat.tools")
-    if "probe-result" not in text:
-        raise UserError('The chat template leaves out messages of the role "tool". Set chat.template to another.')
-    readable = re.search(syntax.probe, text) if syntax else call in toolcalls.hermes_calls(text)
-    if "probe-argument" in text and not readable and not toolcalls.parses_itself(tokenizer):
-        raise UserError(
-            "The chat template does not write calls as JSON in <tool_call> tags, or as those of Qwen3.5, Llama 3.1, "
-            "gpt-oss or GLM-4.5 do, so the model's would go unnoticed. "
-            "Set chat.template to one that does, or save a tokenizer with a response_template."
-        )
+    def evaluate(self, engine: Engine, prompts: list[Prompt], run_episode: RunEpisode) -> list[Group]:
+        """Play and score up to `eval_batch_size` held-out prompts. A reward with a schedule is judged at its end."""
+        seeds = [(self.config.seed, EVAL_STREAM, 0, prompt.id) for prompt in prompts]
+        with self.environment.closing():
+            groups = self.play(engine, prompts, seeds, run_episode, is_eval=True)
+            for first in range(0, len(groups), self.eval_scoring_size):
+                self.score(groups[first : first + self.eval_scoring_size], self.config.steps)
+        return groups
 
-
-def _check_reset(kind: Kind, columns: list[str], source: Prompts) -> None:
-    given = [*columns, *prompts.prompt_column(source)]
-    for name in required(partial(kind.methods["reset"], None)):  # None stands for the instance
-        if name not in given:
-            way_out = f"{kind.name}.reset needs it. Add it, or rename the argument."
-            raise tables.no_column(source.name, source.dataset, name, way_out)
+    def samples(self, group: Group, group_id: int, **columns: float | None) -> list[Sample]:
+        """A scored group as the trainer gets it, with these further columns."""
+        infer, samples = self.config.infer, []
+        for episode_id, episode in enumerate(group, group_id * infer.group_size):
+            if truncates(infer) and not all(call.support_sizes for call in episode.calls):
+                raise UserError(NO_SUPPORT_SIZES)
+            messages = json.dumps(episode.messages, default=str) if self.multi_turn else None
+            samples += episode.samples(
+                group_id=group_id, episode_id=episode_id, temperature=infer.temperature, messages=messages, **columns
+            )
+        return samples
 
 
-def _check_environment(user: Callable[..., Any], columns: list[str], source: str) -> None:
-    signature = inspect.signature(user)
-    try:
-        signature.bind(**dict.fromkeys({"messages"} | signature.parameters.keys() & set(columns)))
-    except TypeError as error:
-        raise UserError(
-            f"chat.environment cannot be called ({error}). It must take `messages`, and may take these columns of "
-            f"{source}: {', '.join(columns) or 'none'}."
-        ) from None
+def load_task(config: Config, check_prompts: bool) -> None:  # TRANSITION, for run.py
+    import os
+
+    from flatgrpo import memory, preview
+
+    os.environ["FLATGRPO_ROWS"], lengths = preview.check_task(config)
+    os.environ.update(memory.plan_run(config, lengths))

@@ -1,7 +1,11 @@
-"""A tiny random model that often reasons, calls tools and ends its turn, and a task for it."""
+"""Play and score episodes in a test, with a tiny random model or with a script in the model's place.
+
+The model of `write_config` often reasons, calls tools and ends its turn.
+"""
 
 import json
 import string
+from collections import Counter
 
 import torch
 from tokenizers import Tokenizer, decoders
@@ -9,9 +13,13 @@ from tokenizers.models import BPE
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 import infer
+from flatgrpo import workers as event_loop
 from flatgrpo.config import check_sampling, load_config
-from flatgrpo.model import loading as models
-from flatgrpo.task import load_task
+from flatgrpo.engine import Engine, make_engine
+from flatgrpo.envs.environment import Environment
+from flatgrpo.model import loading
+from flatgrpo.prompts.curriculum import Curriculum
+from flatgrpo.task import Task
 
 import tiny
 
@@ -110,18 +118,66 @@ def write_config(folder):
 PROMPTS = ["one", "and two", "3", "four?", "fifth"]
 
 
-def load(*arguments):
-    """The model, task and config, in the order that the product takes them."""
+class ScriptedEngine(Engine):
+    """Every episode writes these turns. The script runs on after each, unless the engine's rules stop it."""
+
+    def __init__(self, tokenizer, turns):
+        super().__init__(tokenizer, {tokenizer.eos_token_id})
+        self.script = [tokenizer.encode(turn + "?" * 500, add_special_tokens=False) for turn in turns]
+        self.played = Counter()
+
+    def step(self):
+        finished = [self.waiting.popleft() for _ in range(len(self.waiting))]
+        for request in finished:
+            episode = request.session or request
+            any(self.add_token(request, token, -1.0) for token in self.script[self.played[episode]])
+            self.played[episode] += 1
+        return finished
+
+
+def load_task(*arguments):
     config = load_config(list(map(str, arguments)))
     check_sampling(config)
-    task = load_task(config, check_prompts=True)
-    return models.load_model(config.model.name, torch.float32, tiny.CPU), task, config
+    return Task(config)
+
+
+def load(*arguments):
+    """The engine, task and config of a command line. `engine.model` is the HF model."""
+    config = (task := load_task(*arguments)).config
+    model = loading.load_model(config.model.name, torch.float32, tiny.CPU)
+    return make_engine(model, task.tokenizer, config.infer, config.compaction), task, config
+
+
+def sample(engine, task, config=None, step=0, worker=0, timings=None):
+    """A worker's rows of a step, as dicts by column. `config` may be left out, since the task has it."""
+    timings = {} if timings is None else timings
+    samples, _ = infer.sample_step(engine, task, Curriculum(task.config, task.train), step, worker, timings)
+    timings |= engine.take_metrics()
+    rows = [sample.columns() for sample in samples]
+    for row in rows:
+        row |= {"input_ids": row["input_ids"].tolist(), "loss_mask": row["loss_mask"].tolist()}
+        if "advantages" not in row:
+            row.setdefault("reward", None)
+    return rows
 
 
 def roll_out(*arguments, step=0, workers=1):
+    """All rows of a step, for a command line."""
     loaded = load(*arguments, "--infer.workers", workers)
-    records = [record for worker in range(workers) for record in infer.roll_out(*loaded, step, worker, {})]
+    records = [record for worker in range(workers) for record in sample(*loaded, step, worker)]
     return sorted(records, key=lambda record: record["episode_id"])
+
+
+def play(task, script):
+    """The rows of a step in which every episode writes the turns of the script."""
+    return sample(ScriptedEngine(task.tokenizer, script), task)
+
+
+def answers(task, text, end="</s>", context=""):
+    """A turn as the task's parser reads it, and the messages with which its tools answer."""
+    reply = task.template.parser.parse(text, end, context)
+    env = Environment(task.environment, *task.train[0].take([0]), task.encoder, event_loop.MAIN)
+    return reply, event_loop.run(env.step(reply, [])) if reply.calls else []
 
 
 def turns(record):

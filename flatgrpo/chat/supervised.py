@@ -1,96 +1,66 @@
-"""Supervised warm-up: the conversations of `data.messages_column` as rows, as if the model had written them."""
+"""Supervised warm-up: a conversation of `data.messages_column` as an episode, as if the model had written its turns."""
 
 import json
-from functools import partial
-from typing import Any
 
 from transformers import PreTrainedTokenizerBase as Tokenizer
 
-from flatgrpo.chat import rendering as chat, transcript
-from flatgrpo.chat.transcript import Transcript
-from flatgrpo.config import Config
+from flatgrpo.chat.template import encode_after
+from flatgrpo.episode import Call, Episode
 from flatgrpo.errors import UserError, log
-from flatgrpo.images import BadImage
-from flatgrpo.prompts import messages, pictures, sources as prompts, tables
-from flatgrpo.prompts.mixing import Pick
-from flatgrpo.prompts.sources import Prompts
-
-NOT_A_CONVERSATION = "a conversation must be {}. Check data.messages_column."
+from flatgrpo.prompts import images
+from flatgrpo.prompts.source import BadPrompt, Source
+from flatgrpo.rollouts import Sample
 
 
-def load(
-    config: Config, tokenizer: Tokenizer, max_tokens: int | None, check: bool, vocab_size: int | None = None
-) -> Prompts:
-    dataset, column = tables.load(config.data, "data", [config.data.messages_column]), config.data.messages_column
-    if column not in dataset.column_names:
-        raise tables.no_column(config.data.path, dataset, column, "Set data.messages_column.")
-    source = prompts.with_images(Prompts(config.data.path, dataset, config, tokenizer, max_tokens, vocab_size))
-    if check:
-        prompts.note_unseen_images(source)
-    skipped = [index + 1 for index in range(len(dataset)) if check and not take(source, index)]  # now, not hours in
-    if len(skipped) == len(dataset):
-        raise UserError(f'{source.name} has no usable conversation. Set data.bad_prompts to "refuse" to see why.')
-    if skipped:
-        log(f"{source.name}: skipping {len(skipped)} conversations that are bad, the first in row {skipped[0]}.")
-    return source
-
-
-def records(picks: list[Pick], group_ids: list[int]) -> list[dict[str, Any]]:
-    """Some groups of a step in the rollout format. Each is one conversation."""
-    common = {"temperature": 1.0, "advantages": 0.0}
-    rows = ((i, row) for i in group_ids for row in take(picks[i].source, picks[i].row))
-    return [row | common | {"group_id": i, "episode_id": i} for i, row in rows]
-
-
-def take(source: Prompts, index: int) -> list[dict[str, Any]]:
-    """One conversation's rows: none if it is empty, too long or unreadable and `data.bad_prompts` skips it."""
+def samples(source: Source, index: int, stop: list[str], group_id: int = 0) -> list[Sample]:
+    """The samples of one conversation, or none if `data.bad_prompts` skips it. `stop` is `infer.stop`."""
     try:
-        return _rows(source, index)
-    except BadImage as error:
-        return _bad(source, f"{prompts.where(source, index)}: it {error}")
+        episode = _replay(source, index, stop)
+    except BadPrompt as error:
+        if source.settings.bad_prompts == "skip":
+            return []
+        way_out = 'Fix or remove the row, or set data.bad_prompts to "skip".'
+        raise UserError(f"{source.where(index)}: it {error}. {way_out}") from None
+    messages = json.dumps(episode.messages, default=str)
+    return episode.samples(group_id=group_id, episode_id=group_id, temperature=1.0, advantages=0.0, messages=messages)
 
 
-def _rows(source: Prompts, index: int) -> list[dict[str, Any]]:
-    tokenizer, where, table = source.tokenizer, prompts.where(source, index), source.dataset[index : index + 1]
-    (cell,), (tools,) = table[source.config.data.messages_column], prompts.tools_of(source, table, [index], [[]])
-    given: Any = [] if messages.is_blank(cell) else messages.checked(cell, tokenizer, where, NOT_A_CONVERSATION, True)
-    given, sources = prompts.place_images(source, given, prompts.image_cells(source, table)[0], index)
-    files = pictures.read(sources, source.name, source.config)
-    conversation, config = prompts.with_system_prompt(source, given), chat.with_tools(source.config, tools)
-    turns = [i for i, message in enumerate(conversation) if i > 0 and message["role"] == "assistant"]
-    rows: list[Transcript] = []
+def check(source: Source, stop: list[str]) -> None:
+    """Find bad conversations now, not hours into the run."""
+    source.log_unused_images()
+    skipped = [index for index in range(len(source)) if not samples(source, index, stop)]
+    if len(skipped) == len(source):
+        raise UserError(f'{source.path} has no usable conversation. Set data.bad_prompts to "refuse" to see why.')
+    if skipped:
+        log(f"{source.path}: skipping {len(skipped)} conversations that are bad, the first in row {skipped[0] + 1}.")
+
+
+def _replay(source: Source, index: int, stop: list[str]) -> Episode:
+    prompt, encoder = source.conversation(index), source.encoder
+    assert isinstance(prompt.content, list)
+    messages, episode = prompt.content, Episode(prompt, encoder)
+    turns = [i for i, message in enumerate(messages) if i and message["role"] == "assistant"]
+    if not turns:
+        raise BadPrompt("has nothing to train on: the assistant never replies")
     for turn in turns:
-        if conversation[turn - 1]["role"] == "assistant":
-            raise UserError(f"{where}: messages {turn} and {turn + 1} are both the assistant's. Join them.")
-        context, text = chat.render_turn(conversation[: turn + 1], tokenizer, config, where)
-        chat.check_described(tools, context, where)
-        if fault := prompts.fault(source, context + text):
-            return _bad(source, f"{where}: it {fault}")
-        text = _ended(text, tokenizer, config.infer.stop)
-        shown = files[: pictures.count(conversation[:turn])]
-        with_images = partial(pictures.encode, files=shown, config=config, where=where)
-        transcript.move_on(rows, context, tokenizer, None, shown, with_images)
-        transcript.append(rows[-1], text, transcript.encode_after(context, text, tokenizer), trained=True)
-        rows[-1].turns.append(text)
+        if messages[turn - 1]["role"] == "assistant":
+            raise UserError(f"{prompt.where}: messages {turn} and {turn + 1} are both the assistant's. Join them.")
+        context, text = encoder.template.render_turn(messages[: turn + 1], prompt.where, prompt.tools)
+        encoder.check_text(context + text)
+        text = _with_end(text, encoder.tokenizer, stop)
+        episode.set_context(context, prompt.images[: images.count(messages[:turn])])
+        episode.record(Call(encode_after(context, text, encoder.tokenizer), text), text)
 
-    if not rows:
-        return _bad(source, f"{where}: the assistant never replies")
-    if (longest := max(len(row.ids) for row in rows)) > (source.context or longest):
-        return _bad(source, f"{where}: {longest} tokens exceed the limit of {source.context}")
-    if fault := prompts.fault(source, ids=[max(row.ids) for row in rows]):
-        return _bad(source, f"{where}: it {fault}")
-    common = {"prompt_id": index, "messages": json.dumps(conversation[turns[0] :], default=str)}
-    common |= {"source": source.label} if source.label else {}
-    return [transcript.columns(row) | common for row in rows]
+    longest = max(len(row.ids) for row in episode.rows)
+    if encoder.max_tokens and longest > encoder.max_tokens:
+        raise BadPrompt(f"is too long: {longest} tokens exceed the limit of {encoder.max_tokens}")
+    for row in episode.rows:
+        encoder.check_ids(row.ids)
+    episode.messages = messages[turns[0] :]
+    return episode
 
 
-def _bad(source: Prompts, problem: str) -> list[dict[str, Any]]:
-    if source.config.data.bad_prompts == "refuse":
-        raise UserError(f'{problem}. Fix or remove the row, or set data.bad_prompts to "skip".')
-    return []
-
-
-def _ended(text: str, tokenizer: Tokenizer, stop: list[str]) -> str:
+def _with_end(text: str, tokenizer: Tokenizer, stop: list[str]) -> str:
     """A turn up to where sampling would stop. If the template writes no end of turn, the model still needs one."""
     special = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
     ends = (*special, *tokenizer.all_special_tokens, *stop)

@@ -1,4 +1,4 @@
-"""Tools: describe a user's function to the model, check the arguments that the model wrote, and spell out the result."""
+"""Tools: describe a function to the model, check the arguments that the model wrote, and spell out the result."""
 
 import inspect
 import json

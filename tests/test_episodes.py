@@ -7,7 +7,6 @@ from statistics import fmean
 import pytest
 from pytest import approx
 
-import infer
 from flatgrpo.errors import UserError
 
 import chatty
@@ -80,7 +79,7 @@ def test_a_template_with_no_end_of_turn_still_teaches_the_model_to_stop(tmp_path
         ("<s>user: q\nassistant:", " a\n</s>")
     ]
     with pytest.raises(UserError, match="row 1: the chat template leaves out tool_calls"):
-        chatty.load(*warm_up(tmp_path, [CONVERSATION]), *flags)
+        chatty.load_task(*warm_up(tmp_path, [CONVERSATION]), *flags)
 
 
 @pytest.mark.parametrize(
@@ -90,17 +89,17 @@ def test_a_template_with_no_end_of_turn_still_teaches_the_model_to_stop(tmp_path
         (SHORT, ["--data.messages_column", "chat"], 'no column "chat". Its columns: talk'),
         (SHORT, ["--infer.resample_rounds", "1"], "infer.resample_rounds"),
         (SHORT, ["--eval.path", "x.jsonl"], "no reward"),
-        (SHORT[:1], [], "row 2: the assistant never replies"),
+        (SHORT[:1], [], "row 2: .* the assistant never replies"),
         ([*SHORT, SHORT[1]], [], "row 2: messages 2 and 3 are both the assistant's"),
         ([{"role": "human", "content": "q"}, SHORT[1]], [], 'row 2 has the role "human"'),
         ([{"content": "q"}], [], "row 2: a conversation must be a list"),
-        (CONVERSATION, ["--chat.max_tokens", "40"], r"row 2: \d+ tokens exceed the limit of 40"),
+        (CONVERSATION, ["--chat.max_tokens", "40"], r"row 2: .* \d+ tokens exceed the limit of 40"),
     ],
     ids=range(9),
 )
 def test_bad_conversations_are_explained_before_the_run(tmp_path, second, flags, message):
     with pytest.raises(UserError, match=message):
-        chatty.load(*warm_up(tmp_path, [SHORT, second]), *flags)
+        chatty.load_task(*warm_up(tmp_path, [SHORT, second]), *flags)
 
 
 def test_a_role_in_capitals_is_read_as_in_a_prompt(tmp_path):
@@ -127,7 +126,7 @@ def test_only_a_loss_that_needs_no_reward_samples_without_one(model_folder, tmp_
     records = chatty.roll_out(*flags, "--loss.primary.function", "sft")
     assert len(records) == 12 and all(r["advantages"] == 0 and "reward" not in r and r["logprobs"] for r in records)
     with pytest.raises(UserError, match="no reward"):
-        chatty.load(*flags)
+        chatty.load_task(*flags)
 
 
 def test_groups_of_equal_rewards_are_replaced_from_fresh_prompts(model_folder, tmp_path):
@@ -151,5 +150,5 @@ def test_groups_of_equal_rewards_are_replaced_from_fresh_prompts(model_folder, t
         assert [r["input_ids"] for r in records] == [r["input_ids"] for group in expected for r in group]
         first = fmean(r["reward"] for group in attempts[:12] for r in group)
         assert fmean(r["reward_before_resampling"] for r in records) == approx(first)
-    infer.roll_out(*chatty.load(*flags), 1, 0, timings := {})
+    chatty.sample(*chatty.load(*flags), step=1, timings=(timings := {}))
     assert timings["resample_rounds"] == 2

@@ -1,18 +1,17 @@
 import re
 
+import infer
 import report
-import run
-from flatgrpo import episode as episodes, preview, rollouts
-from flatgrpo.chat import transcript
+from flatgrpo import preview, rollouts
 from flatgrpo.config import load_config
-from flatgrpo.prompts import sources as prompts
-from flatgrpo.task import load_task
+from flatgrpo.prompts.curriculum import Curriculum
 
+import chatty
 import tiny
 
 
 def run_check(tmp_path, capsys, model, *flags, **files):
-    run.check_one_group(load_config([tiny.write_config(tmp_path, model, **files), *flags], ""))
+    infer.check(load_config([tiny.write_config(tmp_path, model, **files), *flags], ""))
     assert not (tmp_path / "out").exists()
     return capsys.readouterr().out
 
@@ -72,19 +71,19 @@ def test_a_step_of_episodes_that_never_began_is_shown_and_trains_nothing(tmp_pat
         "--compaction.window_size=4",
         "--compaction.stride=2",
     ]
-    task = load_task(config := load_config(flags), check_prompts=False)
-    (prompt,) = prompts.take(task.mix["b"], [0])
-    start = [transcript.start(prompt.text, prompt.ids)]
-    failed = [episodes.Episode(prompt, "", (), start, [], failure="reset \ud83d", figures={"turns": 0})] * 2
-    records = episodes.records([*zip(failed, episodes.score(failed, task, config, 0), strict=True)], 0, task, config)
+    (tmp_path / "env.py").write_text("class Broken:\n    def reset(self):\n        raise OSError('\\ud83d')")
+    failing = [f"--environment.name={tmp_path}/env.py:Broken", "--infer.on_reward_error=invalid"]
+    task = chatty.load_task(*flags, *failing, "--infer.prompts_per_step=1", "--infer.group_size=2")
+    config, source, engine = task.config, task.train[1], chatty.ScriptedEngine(task.tokenizer, [])
+    samples, _ = infer.sample_step(engine, task, Curriculum(config, [source]), 0, 0, {})
 
-    preview.show(records, task, config)
+    preview.show(samples, source, task)
     printed = capsys.readouterr().out
-    assert "other.jsonl, row 1" in printed and "not scored: reset \\ud83d" in printed
+    assert "other.jsonl, row 1" in printed and re.search(r"not scored: Broken.reset .*: \\ud83d", printed)
     assert re.findall("Warning: (.*?) See", printed) == ["2 of 2 completions could not be scored."]
     assert printed.count("Warning") == 1
 
-    rollouts.write(rollouts.part_path(out, 0, 0, 1), records)
+    rollouts.write(out / "rollouts/step_000000/part-000-of-001.parquet", samples)
     tiny.script("train.py", *flags)
     expected = {"invalid_frac": 1, "reward_error_frac": 1, "turns": 0, "reward/b": None, "share/b": 1, "grad_norm": 0}
     assert tiny.read_metrics(out)[0].items() >= expected.items()

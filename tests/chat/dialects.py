@@ -3,17 +3,11 @@
 import json
 import re
 
-import torch
 from tokenizers import Tokenizer, decoders, pre_tokenizers
 from tokenizers.models import BPE
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, PreTrainedTokenizerFast
 
-import infer
-from flatgrpo.config import load_config
-from flatgrpo.engine import rows, sampling
-from flatgrpo.model import loading as models
-from flatgrpo.task import load_task
-
+import chatty
 import tiny
 
 LISTED = "{% for tool in tools or [] %}[{{ tool.function.name }}]{% endfor %}"
@@ -100,6 +94,9 @@ def show(code: str, flag: bool, items: list[int], share: float, table: dict | No
 def again(messages):
     return "again" if sum(m["role"] == "user" for m in messages) < 2 else None
 
+def more(messages):
+    return "more"
+
 def nothing(completions, **_):
     return [0] * len(completions)
 '''
@@ -117,11 +114,10 @@ def make_tokenizer(template):
 
 
 def load(folder, template, *flags, row=None):
-    """The model, task and config, in the order that the product takes them."""
+    """A task with this template. Its model has no weights, so play it with `chatty.play`."""
     tokenizer = make_tokenizer(template)
-    ends = dict(vocab_size=len(tokenizer), eos_token_id=tokenizer.eos_token_id, max_position_embeddings=8192)
-    model_config = AutoConfig.for_model("llama", **tiny.COMMON | tiny.SHAPE | ends)
-    AutoModelForCausalLM.from_config(model_config).save_pretrained(folder / "model")
+    ends = dict(vocab_size=len(tokenizer), eos_token_id=tokenizer.eos_token_id, max_position_embeddings=65536)
+    AutoConfig.for_model("llama", **tiny.COMMON | tiny.SHAPE | ends).save_pretrained(folder / "model")
     tokenizer.save_pretrained(folder / "model")
     (folder / "functions.py").write_text(FUNCTIONS)
     (folder / "rows.jsonl").write_text(json.dumps(row or {"prompt": "q"}))
@@ -134,25 +130,7 @@ def load(folder, template, *flags, row=None):
         chat = {{ tools = ["{folder}/functions.py:repeat", "{folder}/functions.py:show"], max_turns = 20 }}
         """
     )
-    config = load_config([f"{folder}/run.toml", *flags])
-    task = load_task(config, check_prompts=True)
-    return models.load_model(config.model.name, torch.float32, tiny.CPU), task, config
-
-
-def play(monkeypatch, loaded, script):
-    """The rows of an episode with these turns. The script runs on after each, unless the sampler stops it."""
-    tokenizer, turns = loaded[1].tokenizer, iter(script)
-
-    def recite(model, waiting, rules, settings, answers):
-        (row,) = waiting
-        while row:
-            for token in tokenizer.encode(next(turns) + "?" * 500, add_special_tokens=False):
-                if rows.add_token(row, token, -1.0, token in rules.end_tokens, rules):
-                    break
-            ((_, row),) = answers([row], True)
-
-    monkeypatch.setattr(sampling, "_generate_paged", recite)
-    return infer.roll_out(*loaded, 0, 0, {})
+    return chatty.load_task(folder / "run.toml", *flags)
 
 
 def turns(records, tokenizer):

@@ -4,13 +4,14 @@ import json
 import random
 import re
 import time
+from functools import cache
 
 import pytest
 
-import infer
-from flatgrpo.chat import parsing as toolcalls, rendering as chat
+from flatgrpo.chat.template import ChatTemplate
 from flatgrpo.errors import UserError
 
+import chatty
 import dialects
 from dialects import GLM, HARMONY, LLAMA, QWEN, QWEN_APART
 
@@ -63,34 +64,33 @@ def conversation(family):
 
 
 @pytest.fixture(scope="module")
-def tools(tmp_path_factory):
-    path = tmp_path_factory.mktemp("tools") / "functions.py"
-    path.write_text(dialects.FUNCTIONS)
-    return toolcalls.load([f"{path}:repeat", f"{path}:show"])
+def task_with(tmp_path_factory):
+    """template -> a task, which the tests share"""
+    return cache(lambda template: dialects.load(tmp_path_factory.mktemp("task"), template))
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_an_episode_is_one_row_and_the_same_as_its_conversation_rendered_or_given(tmp_path, monkeypatch, tools, family):
+def test_an_episode_is_one_row_and_the_same_as_its_conversation_rendered_or_given(tmp_path, family):
     (template, call, _, done), messages = FAMILIES[family], conversation(family)
-    loaded = dialects.load(tmp_path, template)
-    (row,), tokenizer = dialects.play(monkeypatch, loaded, [call, call, done]), loaded[1].tokenizer
+    task = dialects.load(tmp_path, template)
+    (row,), tokenizer = chatty.play(task, [call, call, done]), task.tokenizer
     assert json.loads(row["messages"]) == messages[1:] and row["finish_reason"] == "stop"
     assert [text for _, text in dialects.turns([row], tokenizer)] == [call, call, done]
     shown = [m | {"thinking": "why"} if "reasoning_content" in m else m for m in messages]
-    options = dict(tools=[tool.schema for tool in tools.values()], add_generation_prompt=True, tokenize=False)
+    options = dict(tools=task.template.tools, add_generation_prompt=True, tokenize=False)
     assert row["input_ids"] == tokenizer.encode(tokenizer.apply_chat_template(shown[:-1], **options) + done)
 
     flags = ["--data.messages_column", "talk", "--loss.primary.function", "sft"]
-    (given,) = infer.roll_out(*dialects.load(tmp_path, template, *flags, row={"talk": messages}), 0, 0, {})
+    (given,) = chatty.play(dialects.load(tmp_path, template, *flags, row={"talk": messages}), [])
     assert (given["input_ids"], given["loss_mask"]) == (row["input_ids"], row["loss_mask"])
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_a_broken_call_gets_an_error_and_the_episode_goes_on_to_the_user(tmp_path, monkeypatch, family):
+def test_a_broken_call_gets_an_error_and_the_episode_goes_on_to_the_user(tmp_path, family):
     template, call, broken, done = FAMILIES[family]
-    loaded = dialects.load(tmp_path, template, "--chat.environment", f"{tmp_path}/functions.py:again")
-    rows = dialects.play(monkeypatch, loaded, [broken, call, done, done])
-    contexts, texts = zip(*dialects.turns(rows, loaded[1].tokenizer), strict=True)
+    task = dialects.load(tmp_path, template, "--chat.environment", f"{tmp_path}/functions.py:again")
+    rows = chatty.play(task, [broken, call, done, done])
+    contexts, texts = zip(*dialects.turns(rows, task.tokenizer), strict=True)
     assert texts == (broken, call, done, done) and rows[0]["finish_reason"] == "stop"
     messages = json.loads(rows[0]["messages"])
     assert [m["role"] for m in messages[1::2]] == ["tool", "tool", "user"] and "tool_calls" not in messages[0]
@@ -99,11 +99,11 @@ def test_a_broken_call_gets_an_error_and_the_episode_goes_on_to_the_user(tmp_pat
 
 
 @pytest.mark.parametrize("family", ["qwen", "qwen_apart", "glm"])
-def test_preserved_reasoning_keeps_an_episode_in_one_row_past_the_users_turn(tmp_path, monkeypatch, family):
+def test_preserved_reasoning_keeps_an_episode_in_one_row_past_the_users_turn(tmp_path, family):
     template, call, _, done = FAMILIES[family]
     flags = ["--chat.environment", f"{tmp_path}/functions.py:again"]
     for keep, count in (([], 2), (["--chat.preserve_all_thinking"], 1)):
-        rows = dialects.play(monkeypatch, dialects.load(tmp_path, template, *flags, *keep), [call, done, call, done])
+        rows = chatty.play(dialects.load(tmp_path, template, *flags, *keep), [call, done, call, done])
         assert len(rows) == count
 
 
@@ -121,21 +121,19 @@ def test_preserved_reasoning_keeps_an_episode_in_one_row_past_the_users_turn(tmp
     ],
     ids=["llama", "glm", "harmony"],
 )
-def test_a_call_that_the_template_would_write_otherwise_is_made_and_starts_a_row(
-    tmp_path, monkeypatch, family, written, shown
-):
+def test_a_call_that_the_template_would_write_otherwise_is_made_and_starts_a_row(tmp_path, family, written, shown):
     template, *_, done = FAMILIES[family]
-    loaded = dialects.load(tmp_path, template)
-    rows = dialects.play(monkeypatch, loaded, [written, done])
-    (start, text), (context, _) = dialects.turns(rows, loaded[1].tokenizer)
+    task = dialects.load(tmp_path, template)
+    rows = chatty.play(task, [written, done])
+    (start, text), (context, _) = dialects.turns(rows, task.tokenizer)
     assert len(rows) == 2 and text == written and context.startswith(start + shown) and "1212" in context
 
 
-def test_channels_need_no_tools_and_may_be_begun_by_the_prompt(tmp_path, monkeypatch):
+def test_channels_need_no_tools_and_may_be_begun_by_the_prompt(tmp_path):
     flags = ["--chat.tools", "[]", "--chat.environment", f"{tmp_path}/functions.py:again"]
     prompt = [{"role": "user", "content": "q"}, {"role": "assistant", "content": "well "}]
-    loaded = dialects.load(tmp_path, HARMONY, *flags, row={"prompt": prompt})
-    rows = dialects.play(monkeypatch, loaded, ["yes<|return|>", FAMILIES["harmony"][-1]])
+    task = dialects.load(tmp_path, HARMONY, *flags, row={"prompt": prompt})
+    rows = chatty.play(task, ["yes<|return|>", FAMILIES["harmony"][-1]])
     assert [m["content"] for m in json.loads(rows[0]["messages"])] == ["yes", "again", "done"]
     assert "final<|message|>well yes<|end|><|start|>user" in rows[1]["prompt"]
 
@@ -155,11 +153,12 @@ def test_a_syntax_that_only_resembles_a_known_one_is_refused(tmp_path, template)
         dialects.load(tmp_path, template)
 
 
-def test_a_known_syntax_is_read_in_the_same_way_if_the_tokenizer_has_a_response_template(tools):
+def test_a_known_syntax_is_read_in_the_same_way_if_the_tokenizer_has_a_response_template(task_with):
     tokenizer = dialects.make_tokenizer(HARMONY)
     tokenizer.response_template = {"start_anchor": "<|start|>assistant", "fields": {"content": {}}}
-    assert toolcalls.parse(HARMONY_CALL, "<|call|>", "", tools, tokenizer).calls == [CALL["function"]]
-    assert toolcalls.answer(None, tools, tokenizer)["role"] == "tool"
+    parser = ChatTemplate(tokenizer, task_with(HARMONY).template.tools).parser
+    assert parser.parse(HARMONY_CALL, "<|call|>", "").calls == [CALL["function"]]
+    assert parser.malformed_notice["role"] == "tool"
 
 
 VALUES = dict(code="  if a < b:\n    [1]\n", flag="true", items="[1, 2]", share="0.5", table='{"a": null}')
@@ -194,25 +193,70 @@ READINGS = [
 
 
 @pytest.mark.parametrize(("template", "text", "end", "answers"), READINGS, ids=range(len(READINGS)))
-def test_each_call_gets_its_answer(tools, template, text, end, answers):
-    tokenizer = dialects.make_tokenizer(template)
-    calls = toolcalls.parse(text, end, "", tools, tokenizer).calls
-    found = [toolcalls.answer(call, tools, tokenizer)["content"] for call in calls]
+def test_each_call_gets_its_answer(task_with, template, text, end, answers):
+    found = [message["content"] for message in chatty.answers(task_with(template), text, end)[1]]
     assert len(found) == len(answers) and all(map(str.startswith, found, answers))
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_whatever_the_model_writes_has_a_next_context_and_is_read_quickly(tmp_path, family):
+def test_whatever_the_model_writes_has_a_next_context_and_is_read_quickly(task_with, family):
     template, *turns = FAMILIES[family]
-    _, task, config = dialects.load(tmp_path, template)
+    task = task_with(template)
     asked, draw = conversation(family)[:1], random.Random(0)
-    context, pieces = chat.render(asked, task.tokenizer, config, ""), re.split(r"(<[^<>]*>)", "".join(turns))
+    context, pieces = task.template.render(asked, ""), re.split(r"(<[^<>]*>)", "".join(turns))
     texts = [turns[0].replace("12", "\\ud800"), *(piece * 20_000 for piece in set(pieces) if "<" in piece)]
     texts += ["".join(x if draw.random() < 0.8 else draw.choice(pieces) for x in pieces[:n]) for n in range(60)]
     started = time.process_time()
     for text in texts:
-        reply = toolcalls.parse(text, "", context, task.tools, task.tokenizer)
-        answers = [toolcalls.answer(call, task.tools, task.tokenizer) for call in reply.calls[:3]]
-        following = chat.render([*asked, reply.for_template, *(answers or asked)], task.tokenizer, config, "")
+        reply, answers = chatty.answers(task, text, "", context)
+        following = task.template.render([*asked, reply.for_template, *(answers[:3] or asked)], "")
         assert following.encode().endswith(context[-10:].encode())
     assert time.process_time() - started < 10
+
+
+# Templates for which what a turn adds depends on turns long ago.
+NUMBERED = LLAMA.replace("<|end_header_id|>{% if", "<|end_header_id|>{{ loop.index }}{% if").replace(
+    "assistant<|end_header_id|>'", "assistant<|end_header_id|>' ~ (messages | length + 1)"
+)
+FORGETFUL = LLAMA.replace("m.content | tojson if", "(m.content if loop.revindex < 25 else 'cut') | tojson if")
+
+
+@pytest.mark.parametrize(
+    ("family", "template", "flags"),
+    [
+        *((family, FAMILIES[family][0], []) for family in FAMILIES),
+        ("qwen", QWEN, ["--chat.preserve_all_thinking"]),
+        ("qwen", QWEN, ["--chat.preserve_thinking_between_tool_calls"]),
+        ("llama", NUMBERED, []),
+        ("llama", FORGETFUL, []),
+    ],
+    ids=range(9),
+)
+def test_each_turn_of_a_long_episode_has_the_context_of_the_whole_conversation(tmp_path, family, template, flags):
+    _, call, _, done = FAMILIES[family]
+    script = [call] * 11 + [done] * 10 + [call, call, done, done]
+    more = ["--chat.environment", f"{tmp_path}/functions.py:more", "--chat.max_turns", len(script)]
+    task = dialects.load(tmp_path, template, *more, *flags)
+    rows = chatty.play(task, script)
+    messages = conversation(family)[:1] + json.loads(rows[0]["messages"])
+    expected = [task.template.render(messages[:end], "") for end in range(1, len(messages), 2)]
+    assert dialects.turns(rows, task.tokenizer) == list(zip(expected, script, strict=True))
+
+
+@pytest.mark.parametrize("turn", [1, 3], ids=["tools", "user"])
+def test_ten_times_the_turns_take_about_ten_times_the_cpu(tmp_path, turn):
+    def seconds(turns, repeats):
+        flags = ["--chat.environment", f"{tmp_path}/functions.py:more", "--chat.preserve_all_thinking"]
+        task = dialects.load(tmp_path, QWEN, *flags, "--chat.max_turns", turns, "--infer.group_size", 2)
+        times = []
+        for _ in range(repeats):
+            engine, started = (
+                chatty.ScriptedEngine(task.tokenizer, [FAMILIES["qwen"][turn]] * turns),
+                time.process_time(),
+            )
+            rows = chatty.sample(engine, task)
+            times.append(time.process_time() - started)
+            assert [row["turns"] for row in rows] == [turns] * 2
+        return min(times)
+
+    assert seconds(100, repeats=2) < 20 * seconds(10, repeats=3)

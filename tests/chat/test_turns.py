@@ -7,8 +7,8 @@ from tokenizers import Tokenizer, decoders, pre_tokenizers
 from tokenizers.models import BPE
 from transformers import PreTrainedTokenizerFast
 
-from flatgrpo.chat import parsing as toolcalls, rendering as chat, transcript
-from flatgrpo.config import Config
+from flatgrpo.chat.template import ChatTemplate, decode_after, encode_after
+from flatgrpo.config import ChatConfig
 from flatgrpo.errors import UserError
 
 import chatty
@@ -28,10 +28,9 @@ def config(tmp_path):
     return chatty.write_config(tmp_path)
 
 
-@pytest.fixture
-def tools(tmp_path):
-    (tmp_path / "functions.py").write_text(chatty.FUNCTIONS)
-    return toolcalls.load([f"{tmp_path}/functions.py:add"])
+@pytest.fixture(scope="module")
+def task(tmp_path_factory):
+    return chatty.load_task(chatty.write_config(tmp_path_factory.mktemp("task")))
 
 
 def by_episode(records):
@@ -39,7 +38,7 @@ def by_episode(records):
 
 
 @pytest.mark.parametrize("keep", FLAGS)
-def test_every_turn_is_trained_in_the_context_that_the_flags_ask_for(config, tmp_path, tools, keep):
+def test_every_turn_is_trained_in_the_context_that_the_flags_ask_for(config, tmp_path, task, keep):
     played = by_episode(chatty.roll_out(config, *FLAGS[keep]))
     tokenizer, model = chatty.make_tokenizer(), textbook.load(tmp_path / "model")
     for rows in played:
@@ -48,7 +47,7 @@ def test_every_turn_is_trained_in_the_context_that_the_flags_ask_for(config, tmp
         for message in messages:
             if message["role"] == "assistant":
                 context, text = next(turns)
-                options = dict(tools=[tools["add"].schema], keep=keep, add_generation_prompt=True, tokenize=False)
+                options = dict(tools=task.template.tools, keep=keep, add_generation_prompt=True, tokenize=False)
                 assert context == tokenizer.apply_chat_template(history, **options)
                 message = {"role": "assistant", "content": text.removesuffix("</s>")}
             history.append(message)
@@ -70,7 +69,7 @@ def test_every_turn_is_trained_in_the_context_that_the_flags_ask_for(config, tmp
     assert any(rows[0]["reward_sums"] for rows in played)
 
 
-@pytest.mark.parametrize("keep", FLAGS)
+@pytest.mark.parametrize("keep", ["since_user", "all"])  # episodes of several rows, and of one
 def test_the_trainer_agrees_with_the_sampler_over_several_turns(config, tmp_path, keep):
     tiny.run(config, *FLAGS[keep], "--infer.prompts_per_step", 2, "--steps", 1)
     (step,) = tiny.read_metrics(tmp_path / "out")
@@ -131,30 +130,32 @@ def test_a_turn_that_the_prompt_began_or_a_stop_string_ended_stays_in_one_row(co
     ],
     ids=range(11),
 )
-def test_each_call_gets_an_answer_in_text(tools, text, context, answers):
-    reply = toolcalls.parse(text, "</s>", context, tools, chatty.make_tokenizer())
-    found = [toolcalls.answer(call, tools, chatty.make_tokenizer())["content"] for call in reply.calls]
+def test_each_call_gets_an_answer_in_text(task, text, context, answers):
+    reply, results = chatty.answers(task, text, context=context)
+    found = [message["content"] for message in results]
     assert len(found) == len(answers) and all(map(str.startswith, found, answers))
     assert reply.for_template == {"role": "assistant", "content": text}
 
 
-def test_rewards_get_calls_apart_from_content(tools):
+def test_rewards_get_calls_apart_from_content(task):
     call = {"type": "function", "function": {"name": "add", "arguments": {"a": 1, "b": 2}}}
-    reply = toolcalls.parse(f"so\n{CALL}", "</s>", "", tools, chatty.make_tokenizer())
+    reply = task.template.parser.parse(f"so\n{CALL}", "</s>", "")
     assert reply.message == {"role": "assistant", "content": "so", "tool_calls": [call]}
 
 
-def test_a_tokenizer_with_a_response_template_parses_its_own_syntax(tools):
+def test_a_tokenizer_with_a_response_template_parses_its_own_syntax(config, tmp_path):
     tokenizer = chatty.make_tokenizer()
     call = {"type": "function", "function": {"name": "{name}", "arguments": "{content}"}}
     field = {"open_pattern": r"@(?P<name>\w+)", "close": ";", "content": "json", "repeats": True, "transform": call}
     fields = {"tool_calls": field, "content": {"close": "</s>"}}
     tokenizer.response_template = {"start_anchor": "assistant:", "fields": fields}
-    reply = toolcalls.parse('so @add{"a": 4, "b": 5};', "</s>", "assistant:", tools, tokenizer)
-    assert [toolcalls.answer(call, tools, tokenizer)["content"] for call in reply.calls] == ["9"]
+    tokenizer.save_pretrained(tmp_path / "model")
+    task = chatty.load_task(config)
+    reply, results = chatty.answers(task, 'so @add{"a": 4, "b": 5};', context="assistant:")
+    assert [message["content"] for message in results] == ["9"]
     assert reply.for_template["content"] == "so" and len(reply.for_template["tool_calls"]) == 1
-    assert toolcalls.parse("@add{oh;", "</s>", "assistant:", tools, tokenizer).calls == [None]
-    assert toolcalls.parse("done", "</s>", "assistant:", tools, tokenizer).calls == []
+    assert task.template.parser.parse("@add{oh;", "</s>", "assistant:").calls == [None]
+    assert task.template.parser.parse("done", "</s>", "assistant:").calls == []
 
 
 # Like some real ones, this opens the reasoning for the model, and writes a block of its own into every finished turn.
@@ -175,10 +176,10 @@ OPENING = (
     ],
 )
 def test_preserved_reasoning_has_one_pair_of_tags(message, quick, expected):
-    data = {"chat_template_kwargs": {"quick": quick}}
-    config = Config(model={"name": "x"}, chat={"preserve_all_thinking": True}, data=data)
+    settings = ChatConfig(preserve_all_thinking=True)
+    template = ChatTemplate(chatty.make_tokenizer(OPENING), kwargs={"quick": quick}, settings=settings)
     messages = [{"role": "user", "content": "q"}, {"role": "assistant"} | message, {"role": "user", "content": "r"}]
-    text = chat.render(messages, chatty.make_tokenizer(OPENING), config, "here")
+    text = template.render(messages, "here")
     assert text.startswith(f"user:q</s>assistant:{expected}</s>user:r</s>")
 
 
@@ -186,8 +187,8 @@ def test_a_tokenizer_that_marks_the_start_of_text_neither_gains_nor_loses_a_spac
     backend = Tokenizer(BPE({"▁": 0, "a": 1, "b": 2, "▁b": 3}, [("▁", "b")]))
     backend.pre_tokenizer, backend.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend)
-    assert transcript.encode_after("a", "b", tokenizer) == [2]
-    assert transcript.decode_after([0, 1], [3], tokenizer) == " b"
+    assert encode_after("a", "b", tokenizer) == [2]
+    assert decode_after([0, 1], [3], tokenizer) == " b"
 
 
 @pytest.mark.parametrize(

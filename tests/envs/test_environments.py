@@ -6,23 +6,21 @@ import sys
 import threading
 import time
 from collections import Counter
-from typing import Literal
 
 import pytest
 from pytest import approx
 
-from flatgrpo import turns, workers as errands
-from flatgrpo.chat import parsing as toolcalls
 from flatgrpo.errors import UserError
-from flatgrpo.prompts import sources as prompts
 from flatgrpo.user_code import load_function
 
 import chatty
 import textbook
 import tiny
 
+CALL = chatty.CALL + "</s>"
 CLASSES = '''
 import asyncio, itertools, multiprocessing, os, pathlib, signal, sqlite3, subprocess, threading, time, weakref
+from typing import Literal
 
 EVENTS, LOOPS, NUMBERS = [], set(), itertools.count()
 
@@ -118,7 +116,7 @@ class AsyncStuck(Plain):
 
 class Blocking(Plain):
     async def _block(self):
-        time.sleep(20)
+        time.sleep(0.6)
     add = adding(_block)
 
 class Wordy(Plain):
@@ -223,6 +221,40 @@ class Shell:
 def in_a_helper(solution_str):
     return 1
 
+def typed(n: int, x: float = 1, side: Literal["left", "right"] = "left", names: list[str] = None):
+    """Show the arguments.
+
+    Args:
+        n: A.
+        x: B.
+        side: C.
+        names: D.
+    """
+    return repr((n, x, side, names))
+
+async def ask() -> str:
+    """Use the loop of the first call."""
+    LOOPS.add(asyncio.get_running_loop())
+    (loop,) = LOOPS
+    loop.call_soon((answer := loop.create_future()).set_result, "fine")
+    return await answer
+
+class Crowd:
+    def reset(self):
+        self.thread = threading.current_thread()
+    def _check(self):
+        EVENTS.append(threading.active_count())
+        return self.thread is threading.current_thread()
+    add = adding(_check)
+    def get_reward(self):
+        return self._check()
+
+class Slow(Plain):
+    add = adding(lambda self: time.sleep(1))
+
+class Jittery(Plain):
+    add = adding(lambda self: asyncio.sleep(os.urandom(1)[0] / 1e5))
+
 class NoReset:
     pass
 
@@ -250,6 +282,7 @@ def play(tmp_path):
         return chatty.roll_out(*flags(*arguments, **options), step=step)
 
     play.folder = tmp_path
+    play.task = lambda *arguments, **options: chatty.load_task(*flags(*arguments, **options))
     play.flags, play.module = flags, sys.modules[load_function(f"{file}:calls", "").__module__]
     return play
 
@@ -308,10 +341,22 @@ def test_an_overdue_call_is_abandoned_and_the_model_is_told(play, name, more):
     assert sum(row["tool_timeouts"] for row in last_rows(records)) == late
 
 
-def test_an_async_tool_that_blocks_the_loop_does_not_hang_the_run(play, monkeypatch, capsys):
-    monkeypatch.setattr(errands, "LOOP_GRACE_SECONDS", 0.5)
-    play("Blocking", "--environment.timeout", 0.5, "--chat.max_turns", 2, rewards=["classes.py:async_reward"])
-    assert "blocks the event loop" in capsys.readouterr().out and play.module.EVENTS == ["closed"] * 24
+def test_an_async_tool_that_blocks_the_loop_does_not_hang_the_run(play, capsys):
+    flags = [
+        "--environment.timeout",
+        0.5,
+        "--chat.max_turns",
+        2,
+        "--infer.prompts_per_step",
+        1,
+        "--infer.group_size",
+        2,
+    ]
+    chatty.play(
+        play.task("Blocking", *flags, "--infer.max_new_tokens", 100, rewards=["classes.py:async_reward"]),
+        [CALL, "</s>"],
+    )
+    assert "blocks the event loop" in capsys.readouterr().out and play.module.EVENTS == ["closed"] * 2
 
 
 def test_a_long_result_is_cut_and_turns_calls_and_errors_are_counted(play):
@@ -378,19 +423,18 @@ def test_instances_are_let_go_before_a_group_is_sampled_again(play):
 
 
 def test_a_method_is_described_without_its_instance_and_any_result_becomes_text(play):
-    tools = chatty.load(*play.flags("Board"))[1].tools
-    assert [tool.schema["function"]["parameters"]["required"] for tool in tools.values()] == [["a", "b"]] * 2
+    schemas = play.task("Board").template.tools
+    assert [schema["function"]["parameters"]["required"] for schema in schemas] == [["a", "b"]] * 2
     assert "{(1, 2): 'x'}" in [text for row in play("Board") for text in results(row)]
 
 
-def test_playing_with_plain_functions_leaves_nothing_to_close(tmp_path):
-    model, task, config = chatty.load(chatty.write_config(tmp_path), "--chat.concurrency", 4)
+def test_playing_with_plain_functions_leaves_no_thread_behind(tmp_path):
+    loaded = chatty.load(chatty.write_config(tmp_path), "--chat.concurrency", 4)
     before = set(threading.enumerate())
-    turns.play(model, task, config, task.train, prompts.take(task.train, [0]), [(0,)], config.infer)
+    chatty.sample(*loaded)
     for thread in set(threading.enumerate()) - before:
         thread.join(30)
         assert not thread.is_alive()
-    assert not task.stage.sessions
 
 
 @pytest.mark.parametrize(("name", "cause"), [("Rude", "Rude.reply raised OSError"), ("Endless", "room for 2040")])
@@ -418,10 +462,6 @@ def test_a_class_that_cannot_work_is_refused(play, arguments, message):
         play(*arguments)
 
 
-def typed(n: int, x: float = 1, side: Literal["left", "right"] = "left", names: list[str] = None):  # noqa: RUF013
-    return repr((n, x, side, names))
-
-
 @pytest.mark.parametrize(
     ("arguments", "answer"),
     [
@@ -437,9 +477,37 @@ def typed(n: int, x: float = 1, side: Literal["left", "right"] = "left", names: 
         ({}, "Error: TypeError: typed() missing 1 required positional argument: 'n'"),
     ],
 )
-def test_arguments_are_checked_against_the_hints_and_never_cast(arguments, answer):
-    call, tools = {"name": "typed", "arguments": arguments}, {"typed": toolcalls.Tool(typed, {})}
-    assert toolcalls.answer(call, tools, chatty.make_tokenizer())["content"].startswith(answer)
+def test_arguments_are_checked_against_the_hints_and_never_cast(play, arguments, answer):
+    task = play.task("Plain", "--chat.tools", json.dumps([f"{play.folder}/classes.py:typed"]))
+    _, (result,) = chatty.answers(
+        task, f"<tool_call>{json.dumps({'name': 'typed', 'arguments': arguments})}</tool_call>"
+    )
+    assert result["content"].startswith(answer)
+
+
+def test_an_async_tool_keeps_its_loop_from_call_to_call(play):
+    task = play.task("Plain", "--chat.tools", json.dumps([f"{play.folder}/classes.py:ask"]))
+    for _ in range(3):
+        assert chatty.answers(task, '<tool_call>{"name": "ask"}</tool_call>')[1][0]["content"] == "fine"
+
+
+def test_2560_episodes_share_a_bounded_pool_and_each_keeps_its_thread(play):
+    before = threading.active_count()
+    task = play.task("Crowd", "--infer.group_size", 640, "--infer.max_new_tokens", 100, rewards=[])
+    rows = chatty.play(task, [CALL, "</s>"])
+    assert [(results(row), row["reward"]) for row in rows] == [(["true"], 1)] * 2560
+    assert max(play.module.EVENTS) < before + 300
+
+
+def test_64_slow_tools_wait_side_by_side(play):
+    task, started = play.task("Slow", "--infer.group_size", 16, "--infer.max_new_tokens", 100), time.monotonic()
+    rows = chatty.play(task, [CALL, "</s>"])
+    assert [results(row) for row in rows] == [["null"]] * 64 and time.monotonic() - started < 4
+
+
+def test_at_concurrency_1_the_time_that_tools_take_changes_no_bit(play):
+    first, second = (play("Jittery", "--environment.concurrency", 1, "--infer.batch_size", 5) for _ in range(2))
+    assert first == second and any(results(row) for row in first)
 
 
 def test_the_game_gives_the_same_episodes_over_a_websocket(play):

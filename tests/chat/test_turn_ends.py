@@ -9,7 +9,7 @@ from tokenizers import Tokenizer, decoders, pre_tokenizers
 from tokenizers.models import BPE
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from flatgrpo.chat import parsing as toolcalls, templates
+from flatgrpo.chat.template import ChatTemplate
 
 import chatty
 import tiny
@@ -84,17 +84,5 @@ def test_prompt_and_completion_together_are_the_text(tmp_path):
 )
 def test_the_end_of_a_turn_is_read_off_the_template(turn, after_all, expected):
     template = "{% for m in messages %}" + turn.replace("X", "{{ m.content }}") + "{% endfor %}" + after_all
-    assert [WORDS[token] for token in templates.end_of_turn(make_tokenizer(template), {tiny.EOS})] == expected
-
-
-def test_an_async_tool_keeps_its_loop_from_call_to_call(tmp_path):
-    (tmp_path / "tools.py").write_text(
-        "import asyncio\nloops = []\n"
-        "async def ask() -> str:\n"
-        '    """Ask."""\n'
-        "    loops.append(asyncio.get_running_loop())\n"
-        "    loops[0].call_soon((answer := loops[0].create_future()).set_result, 'fine')\n"
-        "    return await answer\n"
-    )
-    tools, call = toolcalls.load([f"{tmp_path}/tools.py:ask"]), {"name": "ask", "arguments": {}}
-    assert [toolcalls.answer(call, tools, make_tokenizer())["content"] for _ in range(3)] == ["fine"] * 3
+    found = ChatTemplate(make_tokenizer(template)).stop_token_ids({tiny.EOS})
+    assert {WORDS[token] for token in found} == {"</s>", *expected}
