@@ -10,7 +10,6 @@ from unittest.mock import ANY
 import psutil
 import pyarrow.parquet as pq
 import pytest
-import torch
 from pytest import approx
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -19,11 +18,10 @@ from flatgrpo.config import Config, load_config
 from flatgrpo.errors import UserError
 from flatgrpo.model import loading as models
 from flatgrpo.reaper import alive
-from flatgrpo.runs import resume
-from flatgrpo.runs.versions import Version
+from flatgrpo.runs.run_dir import RunDir, Version
 
 import forks
-import stepping
+import saved
 import textbook
 import tiny
 
@@ -106,7 +104,7 @@ def test_a_sampler_runs_ahead_by_max_staleness_and_no_further(model_folder, tmp_
         tiny.until(lambda: rows(out, 2))
         time.sleep(1)
         assert not rows(out, 3)
-        stepping.publish(textbook.nudged(model_folder()), Version().next(), torch.float32, {}, load_config([config]))
+        saved.publish(textbook.nudged(model_folder()), Version().next(), load_config([config]))
         tiny.until(lambda: rows(out, 3))
     assert [rows(out, step)[0]["policy_version"] for step in range(4)] == [0, 0, 0, 1]
     groups = [str([row["input_ids"] for row in rows(out, step)[g : g + 4]]) for step in range(3) for g in (0, 4, 8)]
@@ -142,7 +140,7 @@ def test_when_one_process_ends_all_do(model_folder, tmp_path, victim, ranks, num
         # The launcher ends them before it exits. If it cannot, they look for it twice a second.
         tiny.until(lambda: not any(map(runs, family)), seconds=3 if status == -signal.SIGKILL else 0)
     if number != signal.SIGKILL:
-        assert resume.checkpointed_step(tmp_path / "out") == len(tiny.read_metrics(tmp_path / "out"))
+        assert RunDir(load_config([config])).checkpointed_step() == len(tiny.read_metrics(tmp_path / "out"))
     if last_line:
         assert launcher.output().splitlines()[-1].startswith(last_line)
 

@@ -10,12 +10,8 @@ import torch
 from pytest import approx
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from flatgrpo.config import Config, TrainConfig
-from flatgrpo.model import loading as models
-from flatgrpo.runs.resume import Progress
-from flatgrpo.runs.versions import Version
-from flatgrpo.trainer import optimize
-from flatgrpo.trainer.forward_backward import Policy
+import utils
+from flatgrpo.config import Config
 
 import forks
 import textbook
@@ -156,13 +152,15 @@ def test_a_step_with_nothing_to_learn_from_moves_nothing(model_folder, tmp_path,
     assert all(torch.equal(before[name], after[name]) for name in before)
 
 
-def test_the_gradient_is_clipped(model_folder):
-    policy = Policy(models.load_model(model_folder(), torch.float32, tiny.CPU), torch.float32)
-    settings = TrainConfig(optimizer="sgd", lr=1, max_grad_norm=0.5)
-    optimizer, weight = optimize.make_optimizer(policy, settings), policy.model.model.norm.weight
-    weight.grad[:2] = torch.tensor([3.0, 4.0])
-    assert optimize.update(policy, optimizer, settings, Progress(Version()))["grad_norm"] == approx(5)
-    assert weight[:3].tolist() == approx([0.7, 0.6, 1]) and not weight.grad.any()
+def test_the_gradient_is_clipped(model_folder, tmp_path):
+    records = write_steps(model_folder(), tmp_path / "out")[0]
+    tiny.script("train.py", tiny.write_config(tmp_path, model_folder()), *SGD, "--steps=1", "--train.max_grad_norm=0.5")
+    before, after = textbook.load(model_folder()), textbook.load(tmp_path / "out" / "final")
+    gradient = textbook.gradient(before, textbook.load(model_folder()), records, kl_coef=0.1)
+    norm = sum(g.square().sum() for g in gradient.values()).sqrt().item()
+    assert norm > 1 and tiny.read_metrics(tmp_path / "out")[0]["grad_norm"] == approx(norm, rel=1e-4)
+    found = {name: (p - after.get_parameter(name)).detach() / LR for name, p in before.named_parameters()}
+    assert textbook.relative_error(found, {name: g * 0.5 / norm for name, g in gradient.items()}) < 1e-4
 
 
 @pytest.mark.parametrize(
@@ -174,6 +172,6 @@ def test_the_rate_warms_up_and_decays(schedule, rates):
     optimizer = torch.optim.SGD([weight := torch.zeros(1, requires_grad=True)])
     weight.grad = -torch.ones(1)
     for step, rate in enumerate(rates):
-        assert optimize.set_lr(optimizer, config, step) == approx(rate)
+        assert utils.set_lr(optimizer, step, config.steps, config.train) == approx(rate)
         optimizer.step()
     assert weight.item() == approx(sum(rates))

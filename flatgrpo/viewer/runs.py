@@ -1,90 +1,207 @@
-"""Several runs on one page: which settings differ, which runs are seeds of one experiment, and their mean curves."""
+"""What the report reads of a run, live or finished, and how it sets several runs side by side."""
 
 import json
+import math
 from collections import defaultdict
-from dataclasses import dataclass
+from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
+from flatgrpo import rollouts
 from flatgrpo.config import Config
 from flatgrpo.errors import UserError
-from flatgrpo.runs import evaluated, history, resume
-from flatgrpo.viewer import pairs
+from flatgrpo.files import numbered, step_name
+from flatgrpo.rollouts import Sample
+from flatgrpo.runs import evaluation, history
+from flatgrpo.viewer.compare import compare
+from flatgrpo.viewer.groups import by_group
 
-INCIDENTAL = (*resume.INCIDENTAL, "seed", "eval.every")
-ONLY_LOOKS = ("scripts/report.py", "scripts/eval.py", "scripts/repetition.py", "scripts/viewer/", "scripts/compat/")
+INCIDENTAL = (*history.INCIDENTAL, "seed", "eval.every")  # runs that differ only in these are seeds of one experiment
+ONLY_LOOKS = ("report.py", "eval.py", "repetition.py", "viewer/", "flatgrpo/viewer/", "compat/")  # never trains
+
 Curves = dict[str, list[tuple[int, float]]]  # by name: each step's value
 
 
-@dataclass
 class Run:
-    folder: Path
-    name: str
-    settings: dict[str, str]  # without what its folder does not tell
-    curves: dict[str, Curves]  # "metrics", "evals", and "evals on <set>"
+    """Reading a run takes no lock, so any file may be half written or vanish meanwhile."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.name = folder, folder.resolve().name
+        self.steps = list(numbered(folder / "rollouts"))
+        self.notes: list[str] = []  # for the reader of the page
+        self.record = history.read_record(folder, way_out="Fix it, or move it aside to use the defaults.")
+        if self.record:
+            self.config = self.record.config
+        else:
+            self.notes.append("There is no config.json, so advantages and repetition use the default settings.")
+            self.config = Config.model_validate({"model": {"name": "unknown"}})
+        for change in history.notes(folder):
+            settings = change.get("settings", {}).items()
+            what = [f"{key} from {json.dumps(old)} to {json.dumps(new)}" for key, (old, new) in settings]
+            what += change.get("files", [])
+            if "data_digest" in change:
+                what.append("the data's rows")
+            if what:
+                self.notes.append(f"Changed after {change['step']} steps: {'; '.join(what)}.")
+
+    def samples(self, step: int, all_columns: bool = False) -> list[Sample]:
+        folder = self.folder / "rollouts" / step_name(step)
+        parts = rollouts.complete_parts(folder)
+        if parts is None:
+            if not folder.exists():
+                raise UserError("This step's rollouts were pruned while being read.")
+            raise UserError("Not all of this step's parts were written yet. Write the report again once they are.")
+        return [sample for part in parts for sample in rollouts.read(part, rollouts.Limits(step, step), all_columns)]
+
+    def curves(self, steps: Iterable[int]) -> dict[str, Curves]:
+        """Under "evals", "evals on <set>" and "metrics". `variety` is measured here, on the rollouts of `steps`."""
+        metrics, evals = self._metrics(), self._evals()
+        found = {"evals": evals}
+        for step, result in evals.items():
+            sets = result["sets"] if isinstance(result.get("sets"), dict) else {}
+            for name, own in sets.items():
+                if isinstance(own, dict):
+                    found.setdefault(f"evals on {name}", {})[step] = own
+        for step in steps:
+            with suppress(UserError, OSError):
+                metrics.setdefault(step, {})["variety"] = mean_variety(self.samples(step))
+        return {kind: _curves(records) for kind, records in (found | {"metrics": metrics}).items()}
+
+    def _metrics(self) -> dict[int, dict[str, Any]]:
+        path, records, broken = self.folder / "metrics.jsonl", {}, []
+        lines = path.read_bytes().splitlines(keepends=True) if path.exists() else []
+        for number, line in enumerate(lines, 1):
+            record = _json_object(line)
+            if isinstance(record.get("step"), int):
+                records[record["step"]] = record
+            elif line.strip() and line.endswith(b"\n"):  # without its newline, the trainer is still writing it
+                broken.append(number)
+        if broken:
+            self.notes.append(
+                f"Lines of metrics.jsonl that are no step's record: {len(broken)}, from line {broken[0]}."
+            )
+        return records
+
+    def _evals(self) -> dict[int, dict[str, Any]]:
+        results = {}
+        for step, path in numbered(self.folder / "evals").items():
+            with suppress(FileNotFoundError, IsADirectoryError):  # a resume has just moved it, or it is the user's
+                results[step] = _json_object(path.with_suffix(".json").read_bytes())
+                if not results[step]:
+                    self.notes.append(f"evals/{path.name} holds no results and is left out.")
+        return results
+
+    def settings(self) -> dict[str, str]:
+        """The config, and what else would make it another experiment: the base's weights, the data, the code."""
+        if not self.record:
+            return {}
+        found = history.flattened(self.config.model_dump(mode="json", exclude={"output_dir"}))
+        if self.config.train.schedule != "constant":  # `steps` then shapes the learning rate
+            found["train.schedule"] += f" over {self.config.steps} steps"
+        sampler = history.read_record(self.folder, "sampler.json")
+        for record, key in ((self.record, "model_revision"), (sampler, "data_digest")):
+            if record and record.stored.get(key):
+                found[key] = str(record.stored[key])[:16]
+        for name, digest in history.last_digests(self.folder).items():
+            if not name.removeprefix("scripts/").startswith(ONLY_LOOKS):
+                found[f"code: {name}"] = digest[:8]
+        changes = [
+            f"{key} was {json.dumps(old)} for {note['step']} steps"
+            for note in history.notes(self.folder)
+            for key, (old, _) in note.get("settings", {}).items()
+            if note["step"] and not key.startswith(INCIDENTAL)
+        ]
+        return found | {"changed along the run": "; ".join(dict.fromkeys(changes)) or "nothing"}
 
 
-def names(folders: list[Path]) -> list[str]:
-    """As much of the end of each path as tells them apart."""
-    paths = [folder.resolve().parts for folder in folders]
-    if twice := [folder for folder, parts in zip(folders, paths, strict=True) if paths.count(parts) > 1]:
-        raise UserError(f"{twice[0]} is named twice. Name each run once.")
-    depth = next(n for n in range(1, max(map(len, paths)) + 1) if len({x[-n:] for x in paths}) == len(paths))
-    return [str(Path(*parts[-depth:])) for parts in paths]
+def _json_object(raw: bytes) -> dict[str, Any]:
+    with suppress(ValueError):
+        if isinstance(value := json.loads(raw), dict):
+            return value
+    return {}
 
 
-def settings(folder: Path, config: Config) -> dict[str, str]:
-    """Beside the config, what else makes it another experiment: the base's weights, the data, the code, changes."""
-    if not (folder / "config.json").exists():
-        return {}
-    found = resume.flattened(config.model_dump(mode="json", exclude={"output_dir"}))
-    if config.train.schedule != "constant":  # `steps` then shapes the learning rate
-        found["train.schedule"] += f" over {config.steps} steps"
-    for file, key in (("config.json", "model_revision"), ("sampler.json", "data_digest")):
-        if (folder / file).exists() and (value := resume.read_json(folder / file).get(key)):
-            found[key] = str(value)[:16]
-    digests = history.last_digests(folder).items()
-    found |= {f"code: {name}": digest[:8] for name, digest in digests if not name.startswith(ONLY_LOOKS)}
-    changes = [
-        f"{key} was {json.dumps(old)} for {note['step']} steps"
-        for note in history.notes(folder)
-        for key, (old, _) in note.get("settings", {}).items()
-        if note["step"] and not key.startswith(INCIDENTAL)
-    ]
-    return found | {"changed along the run": "; ".join(dict.fromkeys(changes)) or "nothing"}
+def _curves(records: dict[int, dict[str, Any]]) -> Curves:
+    """For each name, its (step, value) wherever that is a finite number."""
+    found = defaultdict(list)
+    for step, record in sorted(records.items()):
+        for name, value in record.items():
+            if name != "step" and isinstance(value, int | float) and math.isfinite(value):
+                found[name].append((step, float(f"{value:.6g}")))
+    return found
 
 
-def arrange(runs: list[Run], score: str | None, room: float) -> dict[str, Any]:
+def variety(completions: list[NDArray[np.int64]]) -> float:
+    """Of a completion's distinct pairs of neighbouring tokens, the share that another completion of the group lacks.
+
+    The start counts as a token, so that a completion of one token has a pair.
+    """
+    # With return_counts, numpy sorts, which is several times faster than the hashing that it does without.
+    pairs = [np.unique(np.append(-1, tokens[:-1]) * 2**32 + tokens, return_counts=True)[0] for tokens in completions]
+    having = np.unique(np.concatenate(pairs), return_counts=True)[1]  # how many completions have each pair
+    return float(1 - (having * (having - 1)).sum() / (having.sum() * (len(completions) - 1)))
+
+
+def mean_variety(samples: list[Sample]) -> float | None:
+    """Over the groups of two or more episodes. It needs only tokens, so any program's rollouts have it."""
+    found = []
+    for episodes in by_group([sample for sample in samples if sample.loss_mask.any()]):
+        if len(episodes) > 1:
+            found.append(variety([np.concatenate([s.input_ids[s.loss_mask] for s in rows]) for rows in episodes]))
+    return fmean(found) if found else None
+
+
+def side_by_side(runs: list[Run], steps: list[int], score: str | None, room: float) -> dict[str, Any]:
+    """The data of runs.html. Seeds of one experiment share a line, and each run is compared with the first."""
+    _name_apart(runs)
+    settings = {run: run.settings() for run in runs}
+
+    def are_seeds(one: Run, other: Run) -> bool:
+        shared = [key for key in settings[one] if key in settings[other] and not key.startswith(INCIDENTAL)]
+        return bool(shared) and all(settings[one][key] == settings[other][key] for key in shared)
+
     lines: list[list[Run]] = []
     for run in runs:
-        if line := next((line for line in lines if all(_are_seeds(run, other) for other in line)), None):
+        line = next((line for line in lines if all(are_seeds(run, other) for other in line)), None)
+        if line:
             line.append(run)
         else:
             lines.append([run])
-    ordered = [run for line in lines for run in line]
-    keys = dict.fromkeys(key for run in runs for key in run.settings)
-    differing = [key for key in keys if len({run.settings[key] for run in runs if key in run.settings}) > 1]
+    differences = []
+    for key in dict.fromkeys(key for own in settings.values() for key in own):
+        values = [settings[run].get(key) for line in lines for run in line]
+        if len(set(values) - {None}) > 1:
+            differences.append([key, key.startswith(INCIDENTAL), values])
     return {
-        "lines": [{"runs": [run.name for run in line], "curves": _bands(line)} for line in lines],
-        "settings": [
-            [key, key.startswith(INCIDENTAL), [run.settings.get(key) for run in ordered]]
-            for key in sorted(differing, key=lambda key: key.startswith(INCIDENTAL))
-        ],
+        "lines": [{"runs": [run.name for run in line], "curves": _bands(line, steps)} for line in lines],
+        "settings": sorted(differences, key=lambda row: row[1] is True),
         "pairs": [_paired(runs[0], run, score, room / (len(runs) - 1)) for run in runs[1:]],
+        "notes": [f"{run.name}: {note}" for run in runs for note in run.notes],
     }
 
 
-def _are_seeds(one: Run, other: Run) -> bool:
-    shared = [key for key in one.settings if key in other.settings and not key.startswith(INCIDENTAL)]
-    return bool(shared) and all(one.settings[key] == other.settings[key] for key in shared)
+def _name_apart(runs: list[Run]) -> None:
+    """Name the runs by as much of the end of their paths as tells them apart."""
+    paths = [run.folder.resolve().parts for run in runs]
+    depth = 1
+    while len({parts[-depth:] for parts in paths}) < len(set(paths)):
+        depth += 1
+    for run, parts in zip(runs, paths, strict=True):
+        if paths.count(parts) > 1:
+            raise UserError(f"{run.folder} is named twice. Name each run once.")
+        run.name = str(Path(*parts[-depth:]))
 
 
-def _bands(line: list[Run]) -> dict[str, dict[str, list[list[float]]]]:
+def _bands(line: list[Run], steps: list[int]) -> dict[str, dict[str, list[list[float]]]]:
     """At each step the mean, lowest and highest value of the runs that have one, and their number."""
     values: dict[tuple[str, str], dict[int, list[float]]] = defaultdict(lambda: defaultdict(list))
     for run in line:
-        for kind, curves in run.curves.items():
+        for kind, curves in run.curves(steps).items():
             for name, points in curves.items():
                 for step, value in points:
                     values[kind, name][step].append(value)
@@ -96,11 +213,11 @@ def _bands(line: list[Run]) -> dict[str, dict[str, list[list[float]]]]:
 
 
 def _paired(first: Run, other: Run, score: str | None, room: float) -> dict[str, Any]:
-    """At the last step after the start at which both were evaluated, and else at each one's last."""
+    """At the last step after the start at which both were evaluated, and otherwise at each one's last."""
     title, folders = {"title": f"{other.name} against {first.name}"}, (first.folder, other.folder)
-    step = max({*evaluated.steps(first.folder)} & {*evaluated.steps(other.folder)}, default=0)
+    step = max(set(evaluation.recorded_steps(first.folder)) & set(evaluation.recorded_steps(other.folder)), default=0)
     try:
-        one, two = (evaluated.path(folder, step) if step else evaluated.find(folder) for folder in folders)
-        return title | pairs.compare(one, two, score, room)
+        one, two = (evaluation.records_path(x, step) if step else evaluation.find_records(x) for x in folders)
+        return title | compare(one, two, score, room)
     except UserError as error:
         return title | {"problem": str(error)}

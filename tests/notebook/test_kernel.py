@@ -15,8 +15,9 @@ from nbclient import NotebookClient
 from pytest import approx
 from test_wheel import site  # noqa: F401 (a fixture)
 
+from flatgrpo.files import numbered
 from flatgrpo.notebook import settings_from, write_config
-from flatgrpo.runs import history, resume
+from flatgrpo.runs import history
 
 import forks
 import tiny
@@ -102,7 +103,7 @@ def test_the_example_resumes_stops_at_an_interrupt_and_ends_in_a_new_kernel(cell
             assert "from a reward\n" in printed(outputs)
             untouched = "import signal, sys; print('torch' in sys.modules, signal.getsignal(signal.SIGTERM).name)"
             assert printed(execute(untouched)) == "False SIG_DFL\n"
-    stopped = resume.checkpointed_step(out)
+    stopped = max(numbered(out / "checkpoints"))
     assert stopped == len(tiny.read_metrics(out)) > 2
     for row in pq.read_table(out / "rollouts" / "step_000002").to_pylist():
         assert row["reward"] == approx(len(row["completion"]) / 2 + sum(map(row["completion"].count, "aeiou")))

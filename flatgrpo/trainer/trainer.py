@@ -1,0 +1,330 @@
+"""The state of a training run on one rank. train.py has the loop, and calls these methods in order."""
+
+import hashlib
+import math
+import sys
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.optim import Optimizer
+
+from flatgrpo import compaction, files, launch, memory, rollouts
+from flatgrpo.config import Config, check_training, truncates
+from flatgrpo.errors import UserError, log
+from flatgrpo.files import Metrics, step_name
+from flatgrpo.model import loading
+from flatgrpo.rollouts import Limits, Sample
+from flatgrpo.runs import weights
+from flatgrpo.runs.loggers import Logger, Trackers, check_trackers
+from flatgrpo.runs.resume import Resume
+from flatgrpo.runs.run_dir import RunDir
+from flatgrpo.trainer import loss_terms
+from flatgrpo.trainer.batch import Batch
+from flatgrpo.trainer.checkpoint import WeightWriter
+from flatgrpo.trainer.distributed import World
+from flatgrpo.trainer.loading import load_policies
+from flatgrpo.trainer.policy import Policy
+
+MAX_FAILED_STEPS = 5  # in a row in which a reward failed on every sample
+
+
+class Stopped(Exception):
+    """A signal has asked some rank to stop."""
+
+
+class Trainer:
+    """Use it in a `with` block. A block that ends normally writes final/."""
+
+    def __init__(self, config: Config, step_line: Callable[[Metrics], str]) -> None:
+        check_training(config)
+        check_trackers(config.log)
+        weights.snapshot_bases(config)
+        self.config = weights.with_snapshots(config)
+        loss_terms.check_sources(self.config)
+        self.run, self.world, self.step_line = RunDir(config), World.join(), step_line
+        self.held = ExitStack()  # the run's lock, and the trackers
+        self.gpu_turn = ExitStack()
+        self.can_checkpoint = False  # whether an error now would leave all ranks with the weights of a whole step
+        self.failed_steps = 0
+
+    def __enter__(self) -> Self:
+        world, resume = self.world, Resume(self.run)
+        world.on_rank_zero(lambda: bool(self.held.enter_context(self.run.claim("trainer"))))
+        progress = world.on_rank_zero(resume.begin)
+        if world.rank == 0 and not launch.launched():  # otherwise run.py starts them
+            self.held.enter_context(Trackers(self.run, progress))
+        self.finished = progress is None
+        if progress:
+            self.progress, config = progress, self.config
+            self.plan = world.on_rank_zero(lambda: memory.trainer_plan(config, world.size))
+            config.train = config.train.model_copy(update={"segment_len": self.plan.segment_len})  # it may be "auto"
+            launch.if_out_of_memory("while loading the models", memory.smaller_model(config, trains=True))
+            all_have_bfloat16 = world.min(loading.compute_dtype(config.model.dtype, world.device) == torch.bfloat16)
+            self.dtype = torch.bfloat16 if all_have_bfloat16 else torch.float32
+            self.policy, self.reference, self.teacher = load_policies(config, self.dtype, world)
+            revision = loading.revision(config.model.name)
+            facts = {"compute_dtype": str(self.dtype), "world_size": world.size, "model_revision": revision}
+            world.on_rank_zero(lambda: resume.record_facts(progress, **facts))
+        return self
+
+    def restore(self, optimizer: Optimizer) -> Optimizer:
+        """Load the newest checkpoint, if there is one, into the policy and `optimizer`."""
+        config, world, progress = self.config, self.world, self.progress
+        allocate_gradients(self.policy)
+        self.writer = WeightWriter(self.policy.model, optimizer, progress, self.dtype, config, world)
+        if progress.step:
+            self.writer.restore()
+            self.writer.publish(now=True)
+        if world.rank == 0:
+            self.logger = Logger(config, self.dtype, progress.version, self.step_line)
+            doing = f"resuming after step {progress.step} in" if progress.step else "writing to"
+            hardware = f"{world.size} x {world.device.type}"
+            log(f"trainer: {config.model.name} in {self.dtype} on {hardware}, {doing} {config.output_dir}")
+        launch.defer_sigterm()
+        return optimizer
+
+    def steps(self) -> Iterator[int]:
+        """The steps that are still to do."""
+        for step in range(self.progress.step, self.config.steps):
+            self.stopwatch, self.can_checkpoint = Stopwatch(), True
+            yield step
+
+    def wait_for_rollouts(self) -> list[Path]:
+        """This step's files. The ranks meet every second, so however slow a sampler is, no collective times out."""
+        world, folder = self.world, self.run.rollouts(self.progress.step)
+        watched = self.run.path, folder.parent, folder
+        self.stopwatch.start("time_wait")
+
+        def look_for_a_second() -> dict[Path, bytes] | None:
+            files.refresh(*watched)
+            for _ in range(round(1 / files.POLL_SECONDS)):
+                parts = self._write_fake() if self.config.data.fake else self.run.ready_rollouts(self.progress.version)
+                if parts:
+                    return _digests(parts) if world.size > 1 else dict.fromkeys(parts, b"")
+                time.sleep(files.POLL_SECONDS)
+            return None
+
+        def meet() -> dict[Path, bytes] | None:
+            # After a failed write, the rollouts that we wait for may need weights that will never come.
+            if not world.min(not (launch.asked_to_stop() or self.writer.has_failed())):
+                raise Stopped
+            return world.on_rank_zero(look_for_a_second)
+
+        quiet_seconds = 60 if self.progress.step else 1
+        message = f"trainer: waiting for {folder}/part-*-of-*.parquet"
+        found = files.wait_for(meet, message, math.inf if world.rank else quiet_seconds)
+        # On another machine a file may show late, or its name may still lead to one that a resume has abandoned.
+        if not world.min(world.rank == 0 or files.shows(lambda: _digests(found) == found, *watched)):
+            raise UserError(
+                f"Some ranks do not see the files that rank 0 sees in {folder}. Put output_dir on a file system that "
+                "all machines share, and never replace a rollout file once it has its name."
+            )
+        self.stopwatch.start("time_read")
+        return list(found)
+
+    def limits(self) -> Limits:
+        """What this step's rows must keep to."""
+        infer, model = self.config.infer, self.policy.model.config
+        sizes = model.get_text_config().vocab_size, loading.context_length(model)
+        return Limits(
+            self.progress.step, infer.max_staleness, *sizes, infer.temperature, self.config.compaction.window_size
+        )
+
+    def record(self, samples: list[Sample], batch: Batch, metrics: Metrics) -> None:
+        """Note each sample's advantage and weights for trained/, and stop if a reward has ceased to work."""
+        self.trained = rollouts.trained_table(samples, batch.term_names)
+        errors = [sample.extra["scoring_error"] for sample in samples if "scoring_error" in sample.extra]
+        self.failed_steps = self.failed_steps + 1 if errors and metrics["invalid_frac"] == 1 else 0
+        if self.failed_steps >= MAX_FAILED_STEPS:
+            raise UserError(
+                f"{self.failed_steps} steps in a row have had no valid sample, since a reward fails. {errors[0]}"
+            )
+
+    def add_reference_logprobs(self, batch: Batch) -> None:
+        """Begin the step's passes with those of the frozen models."""
+        self.stopwatch.start(None)
+        if self.plan.take_turns:  # with the samplers, on one GPU
+            self.world.on_rank_zero(lambda: bool(self.gpu_turn.enter_context(self.plan.gpu_turn(self.config))))
+        self.stopwatch.start("time_train")
+        self.can_checkpoint = self.world.size == 1  # an error in a pass leaves the other ranks inside a collective
+        if self.reference:
+            batch.ref_logprobs = self.reference.logprobs(batch, self.plan.segment_len)
+        if self.teacher:
+            batch.teacher_logprobs = self.teacher.teacher_logprobs(batch, self.plan.segment_len)
+
+    def forward_backward(self, batch: Batch, grpo_loss: Callable[..., Any], penalties: Callable[..., Any]) -> Metrics:
+        """Add this rank's part of the gradient to the policy's `.grad`. Returns the loss and metrics of all ranks."""
+        return self.policy.forward_backward(batch, grpo_loss, penalties, self.config.loss, self.config.train)
+
+    def optimizer_step(self, optimizer: Optimizer) -> float:
+        """Sum the gradient over the ranks, clip it and step. Returns its norm. One that is not finite is skipped."""
+        settings, progress = self.config.train, self.progress
+        self.can_checkpoint = False
+        self.stopwatch.start("time_publish")
+        self.writer.wait()  # it may still be writing the weights that we are about to change
+        self.stopwatch.start("time_train")
+        gradients, norm = reduce_gradients(self.policy)
+        if math.isfinite(norm):
+            if 0 < settings.max_grad_norm < norm:
+                torch._foreach_mul_(gradients, settings.max_grad_norm / norm)
+            if settings.optimizer == "adamw" and not optimizer.state:
+                self._before_first_step()
+            optimizer.step()
+            progress.skipped_in_a_row = 0
+        else:
+            progress.skipped_updates += 1
+            progress.skipped_in_a_row += 1
+            if progress.skipped_in_a_row >= settings.max_bad_gradients:
+                raise UserError(
+                    f"{progress.skipped_in_a_row} gradients in a row were not finite, the last at step "
+                    f"{progress.step}. None was applied. Check the size of the advantages, or resume with a lower "
+                    "train.lr."
+                )
+        torch._foreach_zero_(gradients)
+        return norm
+
+    def publish_weights(self) -> None:
+        """Hand the new weights to the samplers. Above staleness 0 a thread writes them, beside the next step."""
+        if self.plan.shares_gpu:
+            memory.empty_cache()
+            self.world.barrier()  # every rank has freed its memory before rank 0 lets the samplers go on
+        self.gpu_turn.close()
+        self.stopwatch.start("time_publish")
+        self.progress.version = self.progress.version.next()
+        self.stopwatch.seconds |= self.writer.publish()
+
+    def log(self, metrics: Metrics, rollout_files: list[Path], batch: Batch) -> None:
+        """Write the step's records, and then any checkpoint that is due: a resume needs the records before it."""
+        config, world, step = self.config, self.world, step_name(self.progress.step - 1)
+        metrics = metrics | self.stopwatch.stop() | {"skipped_updates": self.progress.skipped_updates}
+        if config.train.export_tokens:
+            path = self.run.path / "tokens" / step / f"part-{world.rank:03d}-of-{world.size:03d}.parquet"
+            rollouts.write_table(path, batch.token_table(truncates(config.infer)))
+        if world.rank == 0:
+            rollouts.write_table(self.run.path / "trained" / step / "rows.parquet", self.trained)
+            self.logger.log(self.progress.version, metrics | rollouts.timings(rollout_files), rollout_files)
+        if config.checkpoint.every and self.progress.step % config.checkpoint.every == 0:
+            self.writer.start_checkpoint()
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error and not isinstance(error, Stopped):
+            if isinstance(error, Exception) and hasattr(self, "writer"):
+                self.writer.save_after_error(checkpoint=self.can_checkpoint)
+            self.held.__exit__(type(error), error, error.__traceback__)
+            return
+        with self.held:
+            complete = self.finished or self._save()
+            self.world.barrier()  # once one rank has exited with a status, torchrun ends the rest
+            if dist.is_initialized():
+                dist.destroy_process_group()
+        if not complete:
+            sys.exit(launch.stop_status())
+
+    def _save(self) -> bool:
+        """Write a checkpoint, and after the last step final/. False if the run has more to do."""
+        config, complete = self.config, self.progress.step >= self.config.steps
+        self.writer.checkpoint()
+        if complete:
+            way_out = "Set lora.merge to false" if config.lora.rank and config.lora.merge else "Free some host memory"
+            launch.if_out_of_memory("while writing the final model", f"{way_out}, and run the same command again.")
+            self.writer.write_final()
+            complete = self.world.on_rank_zero(lambda: self.logger.finish(self.progress.version, launch.asked_to_stop))
+        if self.world.rank == 0 and complete:
+            log(f"trainer: done, the model is in {config.output_dir / 'final'}")
+        elif self.world.rank == 0:
+            log(f"trainer: stopped after step {self.progress.step}; the same command resumes from there")
+        return complete
+
+    def _before_first_step(self) -> None:
+        """AdamW makes its state now."""
+        model, on_gpu = self.policy.model, self.world.device.type == "cuda"
+        smaller = "lower lora.rank" if self.config.lora.rank else "set lora.rank to train adapters"
+        way_out = (
+            f'With train.optimizer "adamw" it takes {8 * model.num_parameters(only_trainable=True) / 1e9:.2g} GB. '
+            f'Set train.shard with more train.ranks, or in another output_dir {smaller} or use "sgd".'
+        )
+        launch.if_out_of_memory("for the optimizer's state", way_out, only_gpu=on_gpu)
+        if on_gpu:  # laid into the blocks that activations have left, the state would keep those taken for good
+            memory.empty_cache()
+
+    def _write_fake(self) -> list[Path]:
+        """Random tokens and rewards in a real step's shape. They lie outside rollouts/, where no real run looks."""
+        config, infer, vocab_size = self.config, self.config.infer, self.limits().vocab_size
+        random, prompt_len = np.random.default_rng([config.seed, self.progress.step]), config.data.fake_prompt_len
+        evictions = compaction.schedule(prompt_len, infer.max_new_tokens, **dict(config.compaction))
+        samples = []
+        for group in range(infer.prompts_per_step):
+            prompt = random.integers(vocab_size, size=prompt_len)
+            for _ in range(infer.group_size):
+                ids = np.concatenate([prompt, random.integers(vocab_size, size=infer.max_new_tokens)])
+                samples.append(Sample(ids, prompt_len, group_id=group, reward=random.random(), evictions=evictions))
+        rollouts.write(self.run.path / "fake_rollouts.parquet", samples)
+        return [self.run.path / "fake_rollouts.parquet"]
+
+
+class Stopwatch:
+    """Divides a step's time among its phases."""
+
+    def __init__(self) -> None:
+        self.seconds: dict[str, Any] = {}
+        self.phase: str | None = None
+        self.began = self.since = time.perf_counter()
+
+    def start(self, phase: str | None) -> None:
+        now = time.perf_counter()
+        if self.phase:
+            self.seconds[self.phase] = self.seconds.get(self.phase, 0.0) + now - self.since
+        self.phase, self.since = phase, now
+
+    def stop(self) -> Metrics:
+        self.start(None)
+        return self.seconds | {"time_step": self.since - self.began}
+
+
+def allocate_gradients(policy: Policy) -> None:
+    """Gradients exist from the start, so that a rank with no rows reduces and steps just as the others do."""
+    for parameter in policy.parameters():
+        if parameter.requires_grad:
+            parameter.grad = torch.zeros_like(parameter)
+    # A sparse embedding adds to its tokens' rows of that gradient, where each pass would make a whole second one.
+    if policy.model.device.type == "cpu" and policy.dtype == torch.float32 and not policy.sharded_over:
+        for module in policy.modules():
+            if isinstance(module, torch.nn.Embedding):
+                module.sparse = True
+
+
+def reduce_gradients(policy: Policy) -> tuple[list[Tensor], float]:
+    """This rank's gradients, summed over all ranks, and the norm of the whole, which every rank finds the same."""
+    # A sum, not a mean: the loss is already divided by the whole step's tokens.
+    gradients: list[Any] = [parameter.grad for parameter in policy.parameters() if parameter.grad is not None]
+    if policy.sharded_over:
+        gradients = [gradient.to_local() for gradient in gradients]
+        torch._foreach_mul_(gradients, policy.sharded_over.size)  # FSDP2 has averaged
+    elif dist.is_initialized():
+        for work in [dist.all_reduce(gradient, async_op=True) for gradient in gradients]:
+            work.wait()
+    # Row by row: on a CPU, one float32 norm over millions of entries is off in the third digit.
+    square = torch.stack([torch.linalg.vector_norm(g, dim=-1).double().square().sum() for g in gradients]).sum()
+    if policy.sharded_over:
+        dist.all_reduce(square)
+    return gradients, math.sqrt(square)
+
+
+@files.retried
+def _digests(paths: Iterable[Path]) -> dict[Path, bytes] | None:
+    """Of each file's content. None if one is not there."""
+    digests = {}
+    for path in paths:
+        try:
+            with path.open("rb") as file:
+                digests[path] = hashlib.file_digest(file, "sha1").digest()
+        except FileNotFoundError:
+            return None
+    return digests
