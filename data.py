@@ -187,19 +187,3 @@ def _locate_images(sample: Sample, config: Config) -> None:
         ) from None
     last = places[places < len(prompt)][-1]
     sample.images_start, sample.images_end = int(places[0]), min(int(last) + 2, len(prompt))
-
-
-# TRANSITION
-read_step, _add_advantages = read, add_advantages
-
-
-def add_advantages(samples, *arguments):  # type: ignore  # noqa
-    if len(arguments) == 1:
-        import loss
-
-        arguments = loss, arguments[0].loss, arguments[0].infer.max_new_tokens
-    _add_advantages(samples, *arguments)
-
-
-def rank_batch(samples, files, limits, config, world):  # type: ignore
-    return shard(samples, world, config.loss, config.infer.max_new_tokens), step_metrics(samples, config)

@@ -470,14 +470,6 @@ class Config(Section):
     log: LogConfig = LogConfig()
 
 
-def with_source(config: Config, section: str, source: NamedSource) -> Config:
-    """The settings as if `source` were the only one of the section "data" or "eval"."""
-    copy = config.model_copy(update={"data": config.data.model_copy(), "eval": config.eval.model_copy()})
-    for key, value in source.model_dump(exclude={"name", "weight"}, exclude_none=True).items():
-        setattr(getattr(copy, section if key in Source.model_fields else "data"), key, value)
-    return copy
-
-
 def all_keys(section: type[BaseModel] = Config, prefix: str = "") -> dict[str, Any]:
     """Every dotted key, with its type."""
     keys = {}

@@ -26,11 +26,6 @@ REFRESH_SECONDS = 0.5  # while waiting
 NFS_PATIENCE_SECONDS = 90.0  # with the default mount options, a client believes its cache for at most 60
 
 
-def common_length(one: Sequence[int], other: Sequence[int]) -> int:  # TRANSITION
-    """Of the start that two lists of tokens have in common."""
-    return next((i for i, (a, b) in enumerate(zip(one, other, strict=False)) if a != b), min(len(one), len(other)))
-
-
 def refresh(*folders: Path) -> None:
     """Make an NFS client forget which names these folders hold, as it does when it sees a folder's time change."""
     for folder in folders:

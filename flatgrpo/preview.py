@@ -131,9 +131,3 @@ def _warnings(episodes: list[dict[str, Any]], task: Task) -> list[str]:
             "data.prompt_template or the chat template."
         )
     return warnings
-
-
-def survey(task: None, config: Config) -> Any:  # TRANSITION, for run.py
-    from flatgrpo.memory import facts
-
-    return facts.before_start(config, [])

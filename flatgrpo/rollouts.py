@@ -232,7 +232,6 @@ def turns(loss_mask: ArrayLike) -> list[slice]:
 
 def write(path: Path, samples: Sequence[Sample], metadata: dict[str, Any] | None = None) -> None:
     """Write one part atomically, in the lowest format that holds it. Metadata values are stored as JSON."""
-    samples = [Sample.from_columns(x) if isinstance(x, dict) else x for x in samples]  # TRANSITION
     rows = [sample.columns() for sample in samples]
     if any(sample.image_files for sample in samples):
         # An image is stored in the first row that has it. Every row names its images by their order in the file.
@@ -433,11 +432,3 @@ def restore_trained(path: Path, samples: Sequence[Sample]) -> bool:
         names = [name.removeprefix("tokens_") for name in row if name.startswith("tokens_")]
         sample.terms = {name: (row[f"tokens_{name}"], row[f"weight_{name}"]) for name in names}
     return True
-
-
-def __getattr__(name: str) -> Any:  # TRANSITION
-    if name not in ("stream", "parse", "Row", "step_folder", "part_path", "is_live", "scores_by_token", "kept_counts"):
-        raise AttributeError(name)
-    from flatgrpo import old_rollouts
-
-    return getattr(old_rollouts, name)

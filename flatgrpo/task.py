@@ -193,12 +193,3 @@ class Task:
                 group_id=group_id, episode_id=episode_id, temperature=infer.temperature, messages=messages, **columns
             )
         return samples
-
-
-def load_task(config: Config, check_prompts: bool) -> None:  # TRANSITION, for run.py
-    import os
-
-    from flatgrpo import memory, preview
-
-    os.environ["FLATGRPO_ROWS"], lengths = preview.check_task(config)
-    os.environ.update(memory.plan_run(config, lengths))

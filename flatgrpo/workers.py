@@ -37,7 +37,6 @@ from typing import Any, NoReturn, TypeVar
 import psutil
 
 from flatgrpo import PACKAGE, watchdog
-from flatgrpo.errands import Abandoned, Lane, awaited, collect, contained, each, on_lane, release, runner, send  # noqa: F401 TRANSITION
 from flatgrpo.errors import UserError, log, printable
 
 MAX_THREADS = 256  # in a pool, unless the user asks for more calls at once

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from flatgrpo.engine.engine import NO_COMPACTION, SamplingParams, eos_token_ids
+from flatgrpo.engine.engine import SamplingParams
 
 
 def to_device(values: Any, device: torch.device) -> Tensor:
@@ -87,66 +87,3 @@ def truncate(logits: Tensor, params: SamplingParams) -> Tensor:
     tied = logits == floor
     surplus_ties = tied & (tied.cumsum(-1, dtype=torch.int32) <= count_from(floor) - needed)
     return logits.masked_fill((logits < floor) | surplus_ties, -torch.inf)
-
-
-# TRANSITION: all from here on. Use flatgrpo.engine.Engine.
-TRAIN_STREAM, EVAL_STREAM = 1, 2
-Model = Any
-
-
-def sample(model, tokenizer, prompts, seeds, settings, window=NO_COMPACTION, room=None, images=()):
-    rows = make_rows(prompts, seeds, settings, room, images)
-    generate(model, tokenizer, rows, settings, window, None)
-    return [row.completion for row in rows]
-
-
-def make_rows(prompts, seeds, settings, room, images=()):
-    from flatgrpo.engine.rows import Row
-
-    limits = np.full((len(prompts), settings.group_size), settings.max_new_tokens)
-    if room:
-        limits = np.minimum(limits, np.reshape(room, (len(prompts), -1))).clip(min=1)
-    rows = []
-    for group, (prompt, seed) in enumerate(zip(prompts, seeds, strict=True)):
-        noise = np.random.default_rng(seed).random((settings.group_size, settings.max_new_tokens), np.float32)
-        for drawn, limit in zip(noise, limits[group], strict=True):
-            rows.append(Row(list(prompt), drawn[:limit], group, images=images[group] if images else ()))
-    return rows
-
-
-def generate(model, tokenizer, rows, settings, window, answers):
-    from flatgrpo.chat import transcript
-    from flatgrpo.engine import Request, make_engine
-    from flatgrpo.engine.rows import Completion
-
-    engine, ends = make_engine(model, tokenizer, settings, window), end_tokens(model, tokenizer)
-    params = SamplingParams(settings.temperature, settings.top_k, settings.top_p, (*settings.stop,), frozenset(ends))
-    unsaid, of, sessions = transcript.unsaid_tokens(tokenizer, ends), {}, {}
-
-    def submit(row, session):
-        of[request := Request(list(row.context), params, row.noise, row.images, session, row.prompt_len)] = row
-        engine.submit(request)
-
-    for row in rows:
-        submit(row, answers and object())
-    while engine.busy or sessions:
-        finished = []
-        for r in engine.step():
-            text = transcript.decode_after(r.prompt_ids, [i for i in r.ids if i not in unsaid], tokenizer)
-            of[r].completion = Completion(r.ids, r.logprobs, r.finish_reason, text, r.evictions, r.support_sizes)
-            finished.append(of[r])
-            sessions |= {of[r]: r.session} if answers else {}
-        for row, following in answers(finished, not engine.busy) if sessions else ():
-            submit(following, sessions.pop(row)) if following else engine.end_session(sessions.pop(row))
-    vars(model)["flatgrpo_counts"] = engine.take_metrics()
-
-
-def end_tokens(model, tokenizer):
-    from flatgrpo.chat import templates
-
-    ends = eos_token_ids(tokenizer, model.generation_config, model.config.get_text_config())
-    return ends | templates.end_of_turn(tokenizer, ends)
-
-
-def take_counts(model):
-    return vars(model).pop("flatgrpo_counts", {})

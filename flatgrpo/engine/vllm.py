@@ -187,6 +187,3 @@ def _reload(worker: Any, name: str, published: bool) -> None:
     if worker.device.type == "cpu":
         for head in heads:
             head.quant_method.process_weights_after_loading(head)
-
-
-Vllm = VLLMEngine  # TRANSITION

@@ -242,10 +242,3 @@ def reset_in_place(model: PreTrainedModel, name: str) -> None:
             parameter.data.zero_()
     else:
         model.load_state_dict(load_weights(name, model.dtype).state_dict())
-
-
-# TRANSITION
-
-
-def from_pretrained(auto_class: Any, name: str, way_out: str = "", revision: str | None = None, **kwargs: Any) -> Any:
-    return ModelSource(name, revision, way_out).load(auto_class, **kwargs)

@@ -294,13 +294,3 @@ class StoredAdapter:
 
 def _mean_row(tensor: Tensor) -> Tensor:
     return tensor.mean(0, dtype=torch.float32).to(tensor.dtype)
-
-
-# TRANSITION
-from flatgrpo.model.state_dict import has_adapters  # noqa: E402, F401
-
-CONFIG_FILE, WEIGHTS_FILE = ADAPTER_CONFIG, ADAPTER_WEIGHTS
-
-
-def trained(model: Any) -> list[nn.Parameter]:
-    return list(trained_parameters(model).values())

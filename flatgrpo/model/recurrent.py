@@ -125,15 +125,3 @@ class _Cache:
     @property
     def recurrent_states(self) -> dict[int, Tensor]:
         return {index: x for (kind, index), x in self.before.items() if kind == "recurrent"}
-
-
-# TRANSITION
-Mixer = RecurrentLayer
-
-
-def run(layer: RecurrentLayer, x: Tensor, state: State = ()) -> tuple[Tensor, State]:
-    return layer.run(x, state)
-
-
-def mixers(model: Any) -> list[RecurrentLayer]:
-    return model.flatgrpo_traits.recurrent_layers if hasattr(model, "flatgrpo_traits") else []

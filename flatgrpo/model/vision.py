@@ -337,6 +337,3 @@ def whole_inputs(model: PreTrainedModel, tokens: Tensor, images: ImageInputs | N
 
     with model.get_input_embeddings().register_forward_pre_hook(put_back):
         yield inputs | {"input_ids": tokens.masked_fill(sampled, 0 if placeholder else 1)}
-
-
-Picture, given = ImageInputs, input_embeds  # TRANSITION

@@ -371,11 +371,3 @@ def _outcomes_in(folder: Path) -> list[Outcome]:
 
 def _kept_path(run: RunDir, step: int) -> Path:
     return run.path / KEY / f"{step_name(step)}.json"
-
-
-def __getattr__(name: str) -> Any:  # TRANSITION: load, plan, note and Plan
-    if name not in ("load", "plan", "note", "Plan"):
-        raise AttributeError(name)
-    from flatgrpo.prompts import old_curriculum
-
-    return getattr(old_curriculum, name)

@@ -43,18 +43,6 @@ def is_spelled_out(text: str) -> bool:
     return (keys >= {"role", "content"} or keys >= {"from", "value"}) and not goes_on
 
 
-def checked(cell: Any, tokenizer: Any, where: str, complaint: str, images: bool = False) -> list[Message]:  # TRANSITION
-    from types import SimpleNamespace
-
-    from flatgrpo.chat import templates
-
-    template: Any = SimpleNamespace(drops=templates.habits(tokenizer).drops, source=str(tokenizer.chat_template))
-    return parse(cell, template, where, complaint)
-
-
-name_of = tool_name  # TRANSITION
-
-
 def parse(cell: Any, template: ChatTemplate, where: str, complaint: str = "{}") -> list[Message]:
     """A cell's messages. `complaint` says what the cell must be, with {} for "a list of messages, not this"."""
     value = data(cell, where, "messages")

@@ -116,15 +116,6 @@ def _plain(value: Any) -> Any:
     return type(value).__name__ if " at 0x" in str(value) else str(value)  # an address differs between processes
 
 
-# TRANSITION: use Source.no_column
-def no_column(path: str, dataset: Dataset, name: str, way_out: str) -> UserError:
-    if set(dataset.column_names) <= {"image", "label"}:  # all that `datasets` makes of a folder of images
-        files = (file for file in Path(os.path.expanduser(path)).glob("*") if file.suffix.lower() in FILE_TYPES)
-        if file := min((file for file in files if file.name not in ("state.json", "dataset_info.json")), default=None):
-            way_out = f"It was read as a folder of images. Name the file with the rows, such as {file}, as the path."
-    return UserError(f'{path} has no column "{name}". Its columns: {", ".join(dataset.column_names)}. {way_out}')
-
-
 def digest(dataset: Dataset) -> str:
     """The hash of the JSON text [number of rows, {column: cells}], with up to 1,000 rows at even distances.
 

@@ -281,25 +281,3 @@ class BatchScoring:
             prompt = prompt[-1].get("content")
         sample = f"the completion {completion!r:.200} of the prompt {prompt!r:.200}"
         return f"On {batch}{sample}, the reward {call.reward.name} {what}"
-
-
-# TRANSITION, to the end of the file
-from flatgrpo.rewards.reward import load_rewards as load  # noqa: E402, F401
-
-
-def check_columns(rewards: Any, columns: Any, source: str) -> None:
-    for reward in rewards:
-        reward.check_columns([c for c in columns if c != "environments"], source, "environments" in columns)
-
-
-def score(rewards, columns, timeout=600.0, concurrency=16, rule=(0, 1.0, False, None), turns=None, **state):  # type: ignore
-    infer = InferConfig(
-        reward_timeout=timeout,
-        reward_concurrency=concurrency,
-        reward_retries=rule[0],
-        reward_pause=rule[1],
-        on_reward_error="invalid" if rule[2] else "stop",
-    )
-    count = len(columns["completions"])
-    columns = {"prompts": [""] * count, "completion_ids": [[0]] * count} | columns
-    return Scorer(rewards, infer, rule[3]).score(columns, turns, columns.get("environments"), **state)

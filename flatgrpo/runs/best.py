@@ -175,17 +175,3 @@ class BestWeights:
                 temporary.symlink_to(folder.relative_to(self.run.path), target_is_directory=True)
             how = ", merged" if folder.name.endswith(MERGED) else ""
             log(f"{self.link} holds the weights after {Candidate.read(folder).step} steps{how}")
-
-
-# TRANSITION: all that follows.
-FILE, STORE = BEST_FILE, "best_steps"
-
-
-def trainer_lock(config, rank):  # type: ignore
-    from contextlib import nullcontext
-
-    return nullcontext()
-
-
-def take_up(config, version):  # type: ignore
-    pass

@@ -230,12 +230,3 @@ def may_change_evaluation(note: dict[str, Any]) -> bool:
     """Whether held-out results from before and after this line of changes.jsonl may be of different things."""
     keys = note.get("settings", ())
     return changes_user_files(note) or any(changes_scoring(key) or key.startswith(EVAL_PROMPTS) for key in keys)
-
-
-def lock(output_dir: Path) -> Any:  # TRANSITION
-    from contextlib import nullcontext
-
-    return nullcontext()
-
-
-keep_code = snapshot_code  # TRANSITION

@@ -14,14 +14,8 @@ FILE = "README.md"
 PENDING = "These weights have not been evaluated yet."
 
 
-def write(out: Path, only_if_incomplete: bool = False) -> None:
+def write(out: Path) -> None:
     """A failure is only a warning: no run fails for want of a card."""
-    from flatgrpo.runs import metrics  # TRANSITION
-
-    if only_if_incomplete and is_complete(out / "final"):
-        return
-    if metrics.LOGGERS:
-        metrics.LOGGERS.pop().finish(Version.read(out / "final"), metrics.launch.asked_to_stop)
     try:
         _write(out)
     except (UserError, OSError) as error:
@@ -114,6 +108,3 @@ def _changed(out: Path) -> list[str]:
 def _code(text: str) -> str:
     """As inline code, from which nothing in the text can break out, also in a table."""
     return "`" + re.sub(r"[`|]|[^\S ]|[\x00-\x1f\x7f-\x9f\ud800-\udfff]", "?", text) + "`"
-
-
-public = history.without_secrets  # TRANSITION

@@ -7,9 +7,10 @@ So no file needs a lock. The locks say who is the trainer and who is sampler I, 
 
 import json
 import os
+import uuid
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -17,24 +18,55 @@ from filelock import AcquireReturnProxy, FileLock, Timeout
 
 from flatgrpo import rollouts
 from flatgrpo.config import Config
-from flatgrpo.errors import UserError, log
+from flatgrpo.errors import UserError
 from flatgrpo.files import (
     atomic,
     discard,
     listing,
     numbered,
     prune,
-    read_json,
     refresh,
     remove,
     retried,
     step_name,
     wait_for,
-    write_json,
     writing,
 )
 from flatgrpo.runs import history
-from flatgrpo.runs.versions import ATTEMPT, VERSION_FILE, Version  # noqa: F401 TRANSITION: they move here
+
+VERSION_FILE = "version.json"
+ATTEMPT = uuid.uuid4().hex[:12]
+
+
+@dataclass(frozen=True)
+class Version:
+    """Which weights these are.
+
+    A resume goes back to a checkpoint, so the numbers come round again. The id is therefore the number together with
+    the attempt that made it. One attempt is one start of the trainer.
+    """
+
+    number: int = 0  # steps so far; 0 is the base model
+    id: str = "base"
+    history: dict[str, int] = field(default_factory=dict)  # each attempt that led here, and its last number that did
+
+    @staticmethod
+    @retried
+    def read(folder: Path) -> "Version | None":
+        """The version of a weights folder, or None if it is not there."""
+        try:
+            return Version(**json.loads((folder / VERSION_FILE).read_text()))
+        except FileNotFoundError:
+            return None
+
+    def next(self) -> "Version":
+        number = self.number + 1
+        return Version(number, f"{ATTEMPT}-{number}", self.history | {ATTEMPT: number})
+
+    def descends_from(self, weights_id: object) -> bool:
+        """Whether that is this version or an ancestor. None, from a writer that names no id, passes too."""
+        attempt, _, number = str(weights_id).rpartition("-")
+        return weights_id in (None, "base") or (number.isdecimal() and int(number) <= self.history.get(attempt, -1))
 
 
 @dataclass(frozen=True)
@@ -251,18 +283,6 @@ class RunDir:
         for key, values in differences.items():
             if self._first_differences.get(key) != values:
                 raise UserError(f"The run was resumed with {key} = {values[0]}. Start this sampler again with it.")
-
-    @retried
-    def cache_size(self, worker: int, free: float, anew: bool = False) -> float:  # TRANSITION
-        """In GB. A full cache changes the batches and so the rounding, so a run keeps the size that it first chose."""
-        path, asked = self.path / "cache" / f"sampler-{worker}.json", self.config.infer.cache_gb
-        size = asked or round(free, 3)
-        if not (anew or asked) and path.exists() and (stored := read_json(path))["automatic"]:
-            if stored["cache_gb"] <= 1.2 * free:  # `free` leaves a margin
-                return stored["cache_gb"]
-            log(f"sampler: the cache may take {size:g} GB now, and not {stored['cache_gb']:g} as before: less is free.")
-        write_json(path, {"cache_gb": size, "automatic": not asked})
-        return size
 
 
 def _is_live(part: Path, version: Version, eval_hash: str = "") -> bool:

@@ -335,22 +335,3 @@ def with_snapshots(config: Config) -> Config:
 
 def _snapshot_folder(output_dir: Path, name: str) -> Path:
     return output_dir / "base" / f"{Path(name).name}-{zlib.crc32(os.fsencode(name)):08x}"
-
-
-# TRANSITION
-
-
-class InPlace:
-    def __init__(self, model: Any, config: Config) -> None:
-        self.model, self.name = model, config.model.name
-
-    def load_weights(self, folder: Path | None) -> None:
-        loading.load_in_place(self.model, folder) if folder else loading.reset_in_place(self.model, self.name)
-
-
-def load(model: Any, version: Any, config: Config) -> bool:
-    return load_version(InPlace(model, config), RunDir(config), Version(**asdict(version)))
-
-
-def write_merged(adapters: Path, folder: Path, config: Config) -> None:
-    export.merge_adapters(shutil.copytree(adapters, folder))

@@ -243,7 +243,3 @@ def _to_cpu(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     for target, source in zip(copy.view(-1).split(CAST_AT_ONCE), tensor.reshape(-1).split(CAST_AT_ONCE), strict=True):
         target.copy_(source.to(dtype))
     return copy
-
-
-def load(model: Any, optimizer: Optimizer, progress: Progress, config: Config, world: World) -> None:  # TRANSITION
-    WeightWriter(model, optimizer, progress, torch.float32, config, world).restore()

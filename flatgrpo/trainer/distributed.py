@@ -86,29 +86,3 @@ class World:
             else:
                 metrics[name] = total / count[0] if count[0] else None
         return metrics
-
-    control: Any = None  # TRANSITION
-
-    def __post_init__(self) -> None:  # TRANSITION
-        object.__setattr__(self, "group", self.control or self.group)
-        object.__setattr__(self, "control", self.group)
-
-
-# TRANSITION
-Tally = MetricSums
-join, from_zero, lowest, all_arrive = World.join, World.on_rank_zero, World.min, World.barrier
-
-
-def leave(world: World) -> None:
-    world.barrier()
-    if dist.is_initialized():
-        dist.destroy_process_group()
-
-
-def add_up(tally: Tally) -> dict[str, float | None]:
-    world = World(size=dist.get_world_size(), group=dist.group.WORLD) if dist.is_initialized() else World()
-    return world.reduce_metrics(tally)
-
-
-def message_group() -> Any:
-    return dist.new_group(backend="gloo", timeout=timedelta(days=30))

@@ -109,7 +109,9 @@ def test_a_conversation_has_the_same_tokens_from_every_source_as_a_prompt_and_as
     assert [prompt.content for prompt in taken] == [row["prompt"] for row in CLEAN]  # as rewards get it
     source = load(tmp_path, rows, name, messages_column="prompt", bad_prompts="skip")
     for index, row in enumerate(CLEAN[:3]):
-        assert [x.input_ids.tolist() for x in supervised.samples(source, index, [])] == [expected(row["prompt"][:-1], row)]
+        assert [x.input_ids.tolist() for x in supervised.samples(source, index, [])] == [
+            expected(row["prompt"][:-1], row)
+        ]
 
 
 @pytest.mark.parametrize(

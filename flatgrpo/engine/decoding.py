@@ -1,1 +1,0 @@
-"""TRANSITION: only so that tests which import it are still collected."""

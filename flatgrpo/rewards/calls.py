@@ -1,2 +1,0 @@
-# TRANSITION
-Instances = list

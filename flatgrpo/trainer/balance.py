@@ -1,3 +1,0 @@
-"""TRANSITION"""
-
-from flatgrpo.trainer.objective import experts_per_token as top_k  # noqa: F401

@@ -1,5 +1,0 @@
-"""TRANSITION"""
-
-from flatgrpo.trainer.policy import Policy
-
-forward = Policy.score

@@ -1,1 +1,0 @@
-"""TRANSITION: tests/stepping.py imports this name. See tests/saved.py."""
