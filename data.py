@@ -21,7 +21,7 @@ import torch
 from flatgrpo import images, rollouts
 from flatgrpo.config import Config, LossConfig
 from flatgrpo.errors import UserError
-from flatgrpo.model import processors
+from flatgrpo.model import vision
 from flatgrpo.repeats import has_repetition
 from flatgrpo.rollouts import Limits, Sample
 from flatgrpo.trainer import loss_terms, prefix_tree
@@ -174,11 +174,11 @@ def _locate_images(sample: Sample, config: Config) -> None:
     try:
         for file in sample.image_files:
             images.pixels(file, config.data.max_image_pixels)
-        processor = processors.load(config.model.name, config.model.processor_kwargs)
+        processor = vision.load_processor(config.model.name, config.model.processor_kwargs)
         places = np.flatnonzero(sample.input_ids == processor.placeholder)
         if not len(places) or places[-1] >= len(prompt):
             # The model may have sampled a placeholder. Only the processor can tell that from a misplaced image.
-            processors.inputs(processor, prompt.tolist(), sample.image_files)
+            processor.inputs(prompt.tolist(), sample.image_files)
     except images.BadImage as error:
         raise UserError(f"{sample.where} {error}. Fix the program that wrote it.") from None
     except UserError as error:

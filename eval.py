@@ -25,7 +25,7 @@ from flatgrpo import launch
 from flatgrpo.config import Config, check_sampling, load_config
 from flatgrpo.engine import load_engine
 from flatgrpo.errors import UserError, log
-from flatgrpo.runs import evaluation, kept
+from flatgrpo.runs import evaluation, weights
 from flatgrpo.runs.evaluation import Result
 from flatgrpo.task import Task
 from infer import run_episode
@@ -45,7 +45,7 @@ def main() -> None:
     if config.eval.on:
         check_sampling(config)
     if flags.records:
-        kept.check_place(config, flags.records, "--records")
+        weights.check_outside_run(config.output_dir, flags.records, "--records")
         if flags.records.suffix != ".parquet":
             raise UserError(f"--records is {flags.records}. Name a file that ends in .parquet.")
     rank, ranks = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
@@ -54,10 +54,10 @@ def main() -> None:
 
     with redirect_stdout(sys.stderr):  # standard output is for the JSON alone
         if flags.step is not None:
-            config = kept.fitted(config)
-            found = kept.find(config, flags.step)
+            config = weights.check_fits_run(config)
+            found = weights.SavedStep.find(config, flags.step)
         if flags.export and rank == 0:
-            kept.export(config, found, flags.export)
+            found.export(flags.export)
         if config.eval.on:
             default = config.output_dir / "extra_evals" / f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}.parquet"
             result = evaluate(config, flags.step, flags.records or default, rank, ranks)
@@ -73,7 +73,7 @@ def evaluate(config: Config, step: int | None, target: Path, rank: int, ranks: i
     evaluator = evaluation.Evaluator(task, config)
     engine = load_engine(config, task.tokenizer, in_run=step is not None and bool(config.lora.rank))
     if step is not None:
-        saved = kept.find(config, step)
+        saved = weights.SavedStep.find(config, step)
         saved.load_into(engine)
         version = saved.version
     with tempfile.TemporaryDirectory() as folder:

@@ -79,15 +79,3 @@ def check(folder, records, segment_len, kl_coef=0.04, **options):
     assert textbook.relative_error(gradient, textbook.gradient(*twins(folder), records, kl_coef)) < 1e-4
     assert metrics["loss"] == pytest.approx(textbook.loss(*twins(folder), records, kl_coef).item(), abs=1e-5, rel=1e-4)
     return metrics
-
-
-def publish(model, version, dtype, files, config):  # TRANSITION
-    from flatgrpo.trainer import publishing
-
-    publishing.publish(publishing.layout(model, dtype), version, files, config, World())
-
-
-def finish(model, version, files, config):  # TRANSITION
-    from flatgrpo.trainer import publishing
-
-    publishing.finish(model, version, files, config, World())

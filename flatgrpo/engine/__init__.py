@@ -9,18 +9,15 @@ from contextlib import contextmanager
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from flatgrpo import launch
+from flatgrpo import launch, memory
 from flatgrpo.config import CompactionConfig, Config, InferConfig
 from flatgrpo.engine.engine import NO_SUPPORT_SIZES, Engine, Request, SamplingParams, draw_uniforms
 from flatgrpo.engine.hf import HFEngine
-from flatgrpo.engine.scheduler import PagedEngine, free_gigabytes
+from flatgrpo.engine.scheduler import PagedEngine
 from flatgrpo.engine.vllm import VLLMEngine
 from flatgrpo.errors import log
-from flatgrpo.memory import facts, plan, turns
-from flatgrpo.memory.estimate import Job
 from flatgrpo.model import loading, lora
 from flatgrpo.model.attention import on_fast_path
-from flatgrpo.runs import resume
 
 __all__ = ["NO_SUPPORT_SIZES", "Engine", "Request", "SamplingParams", "draw_uniforms"]
 
@@ -36,7 +33,7 @@ def load_engine(
     With `in_run` it can take what the trainer publishes. A sampler also passes its `worker` number, so that the run
     remembers the size of its cache.
     """
-    launch.if_out_of_memory("while loading the model", plan.smaller_model(config, trains=False))
+    launch.if_out_of_memory("while loading the model", memory.smaller_model(config, trains=False))
     infer = config.infer
     if infer.engine == "vllm":
         engine: HFEngine | VLLMEngine = VLLMEngine(config, tokenizer, in_run)
@@ -67,18 +64,8 @@ def make_engine(
 
 def _resolve_automatic(model: PreTrainedModel, config: Config, worker: int) -> InferConfig:
     """Choose `infer.cache_gb` and `infer.compile`. Both affect rounding, so a resume must come to the same values."""
-    infer, on_cpu, anew = config.infer.model_copy(), model.device.type == "cpu", False
-    free = free_gigabytes(model.device) / (infer.workers if on_cpu else 1)
-    # What is free of a shared GPU depends on how far the others have come, so there the plan decides.
-    if not infer.cache_gb and (known := facts.of_run(config)).gpus and known.crowd(config) != (False, 1):
-        divided = plan.make(job := Job(config, known))
-        needed, there = next(iter(plan.totals(job, divided).values()))
-        if launch.launched() or needed <= there:  # otherwise the trainer must be on another machine
-            free = divided.cache_gb
-            log(f"sampler: its GPU is shared, which leaves {free:.3g} GB for its cache.")
-            anew = not resume.checkpointed_step(config.output_dir)  # any record may be of a start that did not fit
-    infer.cache_gb = resume.cache_size(config, worker, free, anew)
-    if on_cpu and infer.compile == "auto":
+    infer = config.infer.model_copy(update={"cache_gb": memory.sampler_plan(config, worker).cache_gb})
+    if model.device.type == "cpu" and infer.compile == "auto":
         long = config.steps * infer.max_new_tokens >= COMPILE_FROM_TOKENS
         infer.compile = long and model.num_parameters() >= COMPILE_FROM_PARAMETERS
     return infer
@@ -90,9 +77,10 @@ def gpu_turn(engine: Engine, config: Config, worker: int) -> Iterator[None]:
 
     vLLM keeps its memory, and so takes no turns.
     """
-    if isinstance(engine, VLLMEngine) or not facts.of_run(config).take_turns(config):
+    plan = memory.load_plan(config)
+    if isinstance(engine, VLLMEngine) or not plan.take_turns:
         yield
         return
-    with turns.take(config, [worker], "sampler"):
+    with plan.gpu_turn(config, worker):
         yield
         engine.release_memory()

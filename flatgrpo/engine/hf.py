@@ -18,7 +18,7 @@ from flatgrpo.config import CompactionConfig, InferConfig
 from flatgrpo.engine.engine import Engine, Request, eos_token_ids
 from flatgrpo.engine.sampling import sample_tokens
 from flatgrpo.errors import UserError, brief, log
-from flatgrpo.model import attention, lm_head, loading, longrope, vision
+from flatgrpo.model import attention, lm_head, loading, vision
 
 ERROR_LIMIT = {torch.float32: 1e-3, torch.bfloat16: 0.3}  # of the mean error in a sequence's log-probabilities
 
@@ -108,7 +108,7 @@ class HFEngine(Engine):
         if len(ids) <= self.longest_checked or len(request.ids) < 2:
             return
         count = min(64, len(request.ids))
-        past_short = len(ids) - 1 - (longrope.short_length(self.model) or 0)
+        past_short = len(ids) - 1 - (attention.traits(self.model).short_rope_length or 0)
         if past_short > 0:  # tokens from before the rotary frequencies changed are not comparable
             count = min(count, past_short)
         tensor, temperature = partial(torch.tensor, device=self.model.device), request.params.temperature or 1.0
@@ -128,5 +128,5 @@ class HFEngine(Engine):
             return self.model(**inputs, **options, use_cache=False).logits[0, -count:]
 
     def _inputs(self, request: Request, ids: list[int]) -> AbstractContextManager[dict[str, Tensor]]:
-        picture = vision.Picture(request.prompt_ids, request.images) if request.images else None
+        picture = vision.ImageInputs(request.prompt_ids, request.images) if request.images else None
         return vision.whole_inputs(self.model, torch.tensor([ids], device=self.model.device), picture)

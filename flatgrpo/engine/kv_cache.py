@@ -21,11 +21,11 @@ from transformers import PreTrainedModel
 
 from flatgrpo.compaction import NEVER
 from flatgrpo.engine.engine import Request
-from flatgrpo.memory.estimate import MORE_PAGES, POOL_GROWTH
-from flatgrpo.model import attention, recurrent
+from flatgrpo.memory_estimate import MORE_PAGES, POOL_GROWTH
+from flatgrpo.model import attention
 from flatgrpo.model.attention import Layer
-from flatgrpo.model.recurrent import Mixer, State
-from flatgrpo.model.vision import Picture
+from flatgrpo.model.recurrent import RecurrentLayer, State
+from flatgrpo.model.vision import ImageInputs
 
 EMPTY_PAGE = 0  # pads a block table
 SCRATCH_PAGE = 1  # takes what a CUDA graph's padding rows write
@@ -36,7 +36,7 @@ RESERVED_PAGES = 2
 class Output:
     """What the model has after a prefix. Sequences may share it before the prefill that fills it in has run."""
 
-    states: dict[Mixer, State] = field(default_factory=dict)  # each [1, ...]
+    states: dict[RecurrentLayer, State] = field(default_factory=dict)  # each [1, ...]
     hidden: Tensor | None = None  # [hidden], the input of the output layer
 
 
@@ -46,8 +46,8 @@ class Sequence:
 
     request: Request
     tokens: list[int]  # those known when it was admitted or cached
-    rope_shift: int  # see longrope.py
-    picture: Picture | None
+    rope_shift: int  # see layers.rope_shift
+    picture: ImageInputs | None
     slot: int  # in the batch
     num_sampled: int  # including a token that the host has not read yet
     length: int = 0  # tokens in the cache, and so the position of the next
@@ -68,7 +68,7 @@ class KVCache:
         self.page_size = page_size
         self.positions = torch.full((RESERVED_PAGES, page_size), NEVER, device=model.device)  # [pages, S]
         self.keys_values: dict[nn.Module, list[Tensor]] = {}  # by attention layer, 2 x [pages, S, Hkv, D]
-        self.states: dict[Mixer, State] = {}  # each [batch slots + 1, ...]; the last slot is for padding rows
+        self.states: dict[RecurrentLayer, State] = {}  # each [batch slots + 1, ...]; the last slot is for padding rows
         self.plain_attention = True  # no soft cap or sinks, and values of the keys' size
         self.ref_counts = [1] * RESERVED_PAGES
         self.free: list[int] = []
@@ -84,8 +84,8 @@ class KVCache:
             self.plain_attention &= layer.softcap is None and layer.sinks is None and key.shape == value.shape
             return attention.attention(layer, query, key, value)
 
-        def recur(mixer: Mixer, x: Tensor) -> Tensor:
-            output, self.states[mixer] = recurrent.run(mixer, x)
+        def recur(mixer: RecurrentLayer, x: Tensor) -> Tensor:
+            output, self.states[mixer] = mixer.run(x)
             return output
 
         token = self.positions.new_zeros(1, 1)

@@ -18,10 +18,10 @@ from flatgrpo.engine.attention import Backend, DecodeBatch, gathered, shared_pro
 from flatgrpo.engine.cuda_graphs import FastPasses
 from flatgrpo.engine.kv_cache import EMPTY_PAGE, SCRATCH_PAGE, KVCache, Output, Sequence
 from flatgrpo.engine.sampling import sample_tokens, to_device
-from flatgrpo.memory.estimate import PREFILL_TOKENS
-from flatgrpo.model import attention, lm_head, recurrent, vision
+from flatgrpo.memory_estimate import PREFILL_TOKENS
+from flatgrpo.model import attention, lm_head, vision
 from flatgrpo.model.attention import Layer, Reach
-from flatgrpo.model.recurrent import Mixer
+from flatgrpo.model.recurrent import RecurrentLayer
 
 WORTH_SHARING = 2e6  # bytes of one layer that `shared_prompts` must save from being copied
 SMALLEST_BUCKET = 8  # a graph's rows, and its pages a row, are powers of two from this on
@@ -90,17 +90,17 @@ class ModelRunner:
                 outputs.append(attention.attention(layer, q, k, v, biases.get((index, layer.reach))))
             return torch.cat(outputs, dim=2)
 
-        def recur(mixer: Mixer, x: Tensor) -> Tensor:  # [1, tokens, hidden]
+        def recur(mixer: RecurrentLayer, x: Tensor) -> Tensor:  # [1, tokens, hidden]
             outputs = []
             for chunk, own in zip(chunks, x.split(sizes, 1), strict=True):
                 # The layer may write into the state that it gets, and the one that it returns may be a large view.
-                output, state = recurrent.run(mixer, own, tuple(map(torch.clone, chunk.before.states.get(mixer, ()))))
+                output, state = mixer.run(own, tuple(map(torch.clone, chunk.before.states.get(mixer, ()))))
                 chunk.after.states[mixer] = tuple(map(torch.clone, state))
                 outputs.append(output)
             return torch.cat(outputs, dim=1)
 
         runs = [(chunk.sequence.picture, chunk.positions.start, len(chunk.positions)) for chunk in chunks]
-        image_inputs = vision.given(self.model, tokens[None], rotary_positions[None], runs)
+        image_inputs = vision.input_embeds(self.model, tokens[None], rotary_positions[None], runs)
         hidden = attention.hidden_states(self.model, tokens[None], rotary_positions[None], attend, recur, image_inputs)
         for chunk, last in zip(chunks, hidden[0, self.to_device(np.cumsum(sizes) - 1)], strict=True):
             chunk.after.hidden = last
@@ -170,9 +170,9 @@ class ModelRunner:
             by_key_head = query.reshape(*key.shape[:2], -1, query.shape[3])
             return attend_to_cache(layer, by_key_head).reshape(*query.shape[:3], -1)
 
-        def recur(mixer: Mixer, x: Tensor) -> Tensor:
+        def recur(mixer: RecurrentLayer, x: Tensor) -> Tensor:
             state = cache.states[mixer]
-            output, after = recurrent.run(mixer, x, tuple(part.index_select(0, batch.batch_slots) for part in state))
+            output, after = mixer.run(x, tuple(part.index_select(0, batch.batch_slots) for part in state))
             for stored, new in zip(state, after, strict=True):
                 stored.index_copy_(0, batch.batch_slots, new.to(stored.dtype))
             return output

@@ -23,10 +23,10 @@ from flatgrpo.engine.hf import HFEngine
 from flatgrpo.engine.kv_cache import RESERVED_PAGES, KVCache, PrefixCache, Sequence
 from flatgrpo.engine.model_runner import ModelRunner, Result
 from flatgrpo.errors import log
-from flatgrpo.memory import facts
-from flatgrpo.memory.estimate import PAGE_TOKENS, PREFILL_TOKENS
-from flatgrpo.model import attention, longrope, probe
-from flatgrpo.model.vision import Picture
+from flatgrpo.memory import free_cache_gb
+from flatgrpo.memory_estimate import PAGE_TOKENS, PREFILL_TOKENS
+from flatgrpo.model import attention, layers, probe
+from flatgrpo.model.vision import ImageInputs
 
 PAST_WINDOW = 512  # under compaction, the tokens that a prefill may hold beyond the prompt and the window
 
@@ -41,7 +41,7 @@ class PagedEngine(HFEngine):
     ) -> None:
         super().__init__(model, tokenizer, infer, window)
         self.on_gpu = model.device.type == "cuda"
-        gigabytes = infer.cache_gb or free_gigabytes(model.device)
+        gigabytes = infer.cache_gb or free_cache_gb(model.device)
         self.cache = KVCache(model, PAGE_TOKENS[model.device.type], gigabytes, infer.batch_size)
         self.prefixes = PrefixCache(self.cache, compacts=bool(window.window_size))
         self.runner = ModelRunner(model, self.cache, window, self.on_gpu if infer.compile == "auto" else infer.compile)
@@ -125,8 +125,8 @@ class PagedEngine(HFEngine):
                 break
             request = self.waiting[0]
             key, tokens = _prompt_key(request), request.prompt_ids + request.ids  # it has ids if it was preempted
-            rope_shift = longrope.shift(len(tokens), longrope.short_length(self.model))
-            picture = Picture(request.prompt_ids, request.images) if request.images else None
+            rope_shift = layers.rope_shift(len(tokens), attention.traits(self.model).short_rope_length)
+            picture = ImageInputs(request.prompt_ids, request.images) if request.images else None
             sequence = self.prefixes.match(Sequence(request, tokens, rope_shift, picture, slot, len(request.ids)), key)
 
             # The prompt of a first call is cached for its group. A later turn's prompt is hardly anyone else's.
@@ -180,7 +180,7 @@ class PagedEngine(HFEngine):
 
     def _decode(self) -> bool:
         """Launch a pass over the running sequences, once their next tokens fit. False if none was launched."""
-        short_length = longrope.short_length(self.model)
+        short_length = attention.traits(self.model).short_rope_length
         while batch := [seq for seq in self.running.values() if seq.num_sampled < len(seq.request.uniforms)]:
             # A sequence that outgrows the short rotary frequencies runs again from its start, with the long ones.
             outgrown = [seq for seq in batch if seq.length == short_length and not seq.rope_shift]
@@ -249,11 +249,3 @@ class PagedEngine(HFEngine):
 def _prompt_key(request: Request) -> Hashable:
     """The owner of its prompt in the prefix cache. A collision would do no harm, since matches compare the tokens."""
     return "prompt", hash((*request.prompt_ids, request.images))
-
-
-def free_gigabytes(device: torch.device) -> float:
-    """What the cache may take. The rest is for the passes themselves, and on a CPU for the trainer."""
-    if device.type == "cuda":
-        unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return 0.8 * (torch.cuda.mem_get_info(device)[0] + unused) / 1e9
-    return 0.5 * facts.host_memory()[1] / 1e9

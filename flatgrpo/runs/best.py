@@ -132,7 +132,6 @@ class BestWeights:
         return self.store / f"{step_name(step)}-{uuid.uuid4().hex[:6]}"
 
     def _keep(self, candidate: Candidate) -> Path:
-        from flatgrpo.runs import weights
 
         step, result, folder = candidate.step, candidate.result, self._new_folder(candidate.step)
         with atomic(folder) as temporary:
@@ -145,7 +144,7 @@ class BestWeights:
 
     def _merged(self, folder: Path) -> Path:
         """The folder as a whole model in float32, like final/."""
-        from flatgrpo.runs import weights
+        from flatgrpo.model import export
 
         if not (folder / "adapter_config.json").exists():
             return folder
@@ -153,7 +152,7 @@ class BestWeights:
         if not merged.exists():
             self._point(folder)  # the merge takes long
             with atomic(merged) as temporary:
-                weights.write_merged(folder, temporary, self.run.config)
+                export.merge_adapters(shutil.copytree(folder, temporary))
                 shutil.copy(folder / BEST_FILE, temporary)
         return merged
 

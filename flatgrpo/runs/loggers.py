@@ -213,7 +213,7 @@ def _eval_line(result: evaluation.Result) -> str:
 
 def _samples_as_markdown(files: list[Path]) -> str:
     """The step's first rows. Every line is indented, which makes it a code block and keeps it text."""
-    rows = itertools.islice((record for path in files for record in rollouts.stream(path)), 4)
+    rows = itertools.islice((sample.columns() for path in files for sample in rollouts.read(path)), 4)
     texts = [f"reward {r.get('reward')}\n{printable(r['completion'][-2000:])}" for r in rows if "completion" in r]
     return "".join(f"    {line}\n" for text in texts for line in [*text.splitlines(), ""])
 

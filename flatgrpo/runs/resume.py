@@ -246,4 +246,4 @@ def _is_ours_and_torn(part: Path, out: Path) -> bool:
 def _has_our_failed_reward(part: Path) -> bool:
     """Such a part is sampled again, since the reward may work by now."""
     names_weights = rollouts.metadata(part, "weights_id") is not None
-    return names_weights and any("scoring_error" in record for record in rollouts.stream(part))
+    return names_weights and any("scoring_error" in sample.extra for sample in rollouts.read(part))

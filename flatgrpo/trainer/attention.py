@@ -21,9 +21,9 @@ from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
 
 from flatgrpo.errors import brief, log
-from flatgrpo.model import attention, recurrent
+from flatgrpo.model import attention
 from flatgrpo.model.attention import Layer
-from flatgrpo.model.recurrent import Mixer, State
+from flatgrpo.model.recurrent import RecurrentLayer, State
 from flatgrpo.trainer.prefix_tree import SHORT, MicroBatch, Node
 
 BLOCK_TOKENS = 256  # short nodes share an SDPA call up to this size: fewer calls, but more masked-out work
@@ -33,7 +33,7 @@ GROUPED_HEADS: dict[str, Any] = (
     {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
 )
 # What a segment leaves for later ones: an attention layer's keys and values [T, Hkv, D], or a recurrent layer's state.
-States = dict[Layer | Mixer, tuple[Tensor, ...]]
+States = dict[Layer | RecurrentLayer, tuple[Tensor, ...]]
 Past = dict[Node, States]  # the segments above a micro-batch, from the top
 
 
@@ -217,14 +217,14 @@ class TreeRecurrence:
     def __init__(self, micro_batch: MicroBatch, past: Past, states: States) -> None:
         self.micro_batch, self.past, self.states = micro_batch, past, states
 
-    def __call__(self, mixer: Mixer, x: Tensor) -> Tensor:  # [1, T, hidden]
+    def __call__(self, mixer: RecurrentLayer, x: Tensor) -> Tensor:  # [1, T, hidden]
         calls, order = self._calls
         ends: dict[Node | None, State] = {None: next(reversed(self.past.values()))[mixer] if self.past else ()}
         inputs = _gather(x[0], torch.cat([tokens.flatten() for _, tokens in calls]).to(x.device))
         outputs = []
         for (runs, tokens), part in zip(calls, inputs.split([tokens.numel() for _, tokens in calls]), strict=True):
             before = tuple(map(torch.cat, zip(*(ends[run.origin] for run in runs), strict=True)))
-            output, after = recurrent.run(mixer, part.unflatten(0, tokens.shape), before)
+            output, after = mixer.run(part.unflatten(0, tokens.shape), before)
             outputs.append(output.flatten(0, 1))
             if runs[0].hands_on:
                 ends |= {run.node: state for run, *state in zip(runs, *(y.split(1) for y in after), strict=True)}
@@ -259,7 +259,7 @@ class TreeRecurrence:
 
         calls, order, at = [], np.empty(micro_batch.offsets[-1], np.int64), 0
         for group in groups:
-            width = max(len(group[0].tokens), 1 if group[0].hands_on else 2)  # see recurrent.run
+            width = max(len(group[0].tokens), 1 if group[0].hands_on else 2)  # see RecurrentLayer.run
             calls.append((group, torch.tensor([run.tokens + [0] * (width - len(run.tokens)) for run in group])))
             for run in group:
                 order[run.tokens] = at + np.arange(len(run.tokens))

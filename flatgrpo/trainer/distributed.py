@@ -35,7 +35,7 @@ class World:
         """Each thread that sends messages needs a group of its own."""
         if self.size == 1:
             return self
-        return replace(self, control=None, group=dist.new_group(backend="gloo", timeout=timedelta(days=30)))
+        return replace(self, group=dist.new_group(backend="gloo", timeout=timedelta(days=30)))
 
     def all_gather(self, value: T) -> list[T]:
         values = [value] * self.size

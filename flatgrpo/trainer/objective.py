@@ -17,7 +17,7 @@ from transformers import PreTrainedModel
 
 from flatgrpo.config import LossConfig, TermConfig
 from flatgrpo.errors import UserError
-from flatgrpo.model import experts
+from flatgrpo.model import layers
 from flatgrpo.trainer import loss_terms
 from flatgrpo.trainer.batch import Batch, Scores
 from flatgrpo.trainer.distributed import MetricSums, World
@@ -181,7 +181,7 @@ class Objective:
 
 def experts_per_token(model: PreTrainedModel) -> int:
     """Refuses a model that has no routers."""
-    routers = list(experts.routers(model))
+    routers = list(layers.routers(model))
     places = [model.config.get_text_config(), *routers]
     stated = [getattr(place, name, None) for place in places for name in ("num_experts_per_tok", "top_k_experts")]
     stated += [getattr(router, "top_k", None) for router in routers]
@@ -205,7 +205,7 @@ class BalanceLoss:
     """
 
     def __init__(self, model: PreTrainedModel, coef: float) -> None:
-        self.routers, self.top_k, self.coef = experts.routers(model), experts_per_token(model), coef
+        self.routers, self.top_k, self.coef = layers.routers(model), experts_per_token(model), coef
         self.outputs: list[Tensor] = []  # of each router in the current micro-batch, [tokens, E]
         self.counts = torch.zeros(2, 1, dtype=torch.float64)  # [2, E] once a micro-batch has run: load, probability
         self.slope: Tensor | None = None  # [E] of the loss, in one router's probability for one token

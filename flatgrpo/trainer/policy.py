@@ -21,7 +21,7 @@ from transformers import PreTrainedModel
 from flatgrpo import launch
 from flatgrpo.config import LossConfig, TrainConfig
 from flatgrpo.errors import UserError
-from flatgrpo.model import attention, lm_head, loading, longrope, lora, probe, recurrent, vision
+from flatgrpo.model import attention, lm_head, loading, lora, probe, vision
 from flatgrpo.model.lm_head import ChunkLoss
 from flatgrpo.rollouts import Sample
 from flatgrpo.trainer import prefix_tree
@@ -159,7 +159,7 @@ class Policy(nn.Module):
             way_out = "This model runs whole rows, so lower infer.max_new_tokens."
         launch.if_out_of_memory("in a pass", way_out, only_gpu=model.device.type == "cuda")
 
-        short_length = longrope.short_length(model)
+        short_length = attention.traits(model).short_rope_length
         rows = prefix_tree.make_rows(batch.samples, batch.scored, short_length)
         plain_images = any(row.picture for row in rows) and not probe.fast_with_images(model)
         if any(row.expiry is not None for row in rows):
@@ -171,7 +171,7 @@ class Policy(nn.Module):
             else:  # the model's own forward may pick its rotary frequencies by the length that it gets
                 length = len(row.keys if short_length else row.sample.input_ids)
                 plain.append(MicroBatch([Node([row], 0, length)], plain=True))
-        return prefix_tree.plan(shared, segment_len, detached, bool(recurrent.mixers(model))) + plain
+        return prefix_tree.plan(shared, segment_len, detached, bool(attention.traits(model).recurrent_layers)) + plain
 
     def _run(
         self, micro_batch: MicroBatch, past: Past, indices: Tensor | None = None, chunk_loss: ChunkLoss | None = None
@@ -204,7 +204,9 @@ class Policy(nn.Module):
                 loss = chunk_loss(model(**inputs, use_cache=False).logits[0, indices], slice(None))
         else:
             positions = join([node.rows[0].shift + np.arange(node.start, node.end) for node in nodes])
-            given = vision.given(model, tokens, positions, [(node.picture, node.start, node.length) for node in nodes])
+            given = vision.input_embeds(
+                model, tokens, positions, [(node.picture, node.start, node.length) for node in nodes]
+            )
             hidden = attention.hidden_states(model, tokens, positions, attend, recur, given)[0]
             if chunk_loss is None:
                 return None

@@ -22,8 +22,8 @@ from itertools import accumulate, pairwise
 import numpy as np
 from numpy.typing import NDArray
 
-from flatgrpo.model import longrope
-from flatgrpo.model.vision import Picture
+from flatgrpo.model import layers
+from flatgrpo.model.vision import ImageInputs
 from flatgrpo.rollouts import Sample
 
 Ints = NDArray[np.integer]
@@ -41,8 +41,8 @@ class Row:
     first_slot: int  # where those stand in the batch
     keys: Ints  # see `_keys`
     expiry: Ints | None = None  # see compaction.py
-    picture: Picture | None = None
-    shift: int = 0  # of its rotary positions; see longrope.py
+    picture: ImageInputs | None = None
+    shift: int = 0  # of its rotary positions; see layers.rope_shift
 
 
 @dataclass(eq=False)
@@ -66,7 +66,7 @@ class Node:
         return self.length + self.below
 
     @property
-    def picture(self) -> Picture | None:
+    def picture(self) -> ImageInputs | None:
         """None for the text before the images, which rows with other images may share."""
         row = self.rows[0]
         return row.picture if self.end > row.sample.images_start else None
@@ -115,15 +115,15 @@ def make_rows(samples: Sequence[Sample], scored: Sequence[Ints], short_length: i
     """A sample whose rotary frequencies change after `short_length` gives two rows, one for each set."""
     rows, slot = [], 0
     marks: dict[Hashable, int] = {}
-    pictures: dict[int, Picture] = {}  # by the key of their first token
+    pictures: dict[int, ImageInputs] = {}  # by the key of their first token
     for sample, indices in zip(samples, scored, strict=True):
         parts = np.split(indices, [indices.searchsorted(short_length, side="right")]) if short_length else [indices]
         for part in filter(len, parts):
-            shift = longrope.shift(part[0], short_length)
+            shift = layers.rope_shift(part[0], short_length)
             keys = _keys(sample, marks, shift)[: part[-1]]
             row = Row(sample, part, slot, keys, sample.expiry(), shift=shift)
             if sample.image_files:
-                picture = Picture(sample.input_ids[: len(sample.prompt_ids) + 1].tolist(), sample.image_files)
+                picture = ImageInputs(sample.input_ids[: len(sample.prompt_ids) + 1].tolist(), sample.image_files)
                 row.picture = pictures.setdefault(keys[sample.images_start], picture)
             rows.append(row)
             slot += len(part)
@@ -235,7 +235,7 @@ def plan(rows: list[Row], segment_len: int, detached: bool = False, recurrent: b
     """The top micro-batches, which with their descendants score each scored token of `rows` exactly once.
 
     The cuts decide a `detached` gradient, so there they must not depend on which rows happen to be on one rank.
-    In a `recurrent` model, no single token may both take a state and hand one on: see `recurrent.run`.
+    In a `recurrent` model, no single token may both take a state and hand one on: see `RecurrentLayer.run`.
     """
     if recurrent:
         segment_len = max(segment_len, 3)

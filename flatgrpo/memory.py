@@ -142,7 +142,7 @@ def plan_run(config: Config, prompt_lengths: list[int]) -> dict[str, str]:
 
 def trainer_plan(config: Config, ranks: int) -> Plan:
     """With a number for `train.segment_len`. Call it on one rank."""
-    plan = _load_plan(config.model_copy(update={"train": config.train.model_copy(update={"ranks": ranks})}))
+    plan = load_plan(config.model_copy(update={"train": config.train.model_copy(update={"ranks": ranks})}))
     if config.train.segment_len == "auto":
         plan.segment_len = _keep_size(config, "trainer", "segment_len", plan.segment_len, plan.max_segment_len)
         log(f"trainer: a pass has up to {plan.segment_len} tokens.")
@@ -153,7 +153,7 @@ def trainer_plan(config: Config, ranks: int) -> Plan:
 
 def sampler_plan(config: Config, worker: int) -> Plan:
     """With a number for `infer.cache_gb`. Call it once the model is loaded."""
-    plan = _load_plan(config)
+    plan = load_plan(config)
     if plan.cache_gb:
         log(f"sampler: its GPU is shared, which leaves {plan.cache_gb:.3g} GB for its cache.")
         free = plan.cache_gb
@@ -166,7 +166,7 @@ def sampler_plan(config: Config, worker: int) -> Plan:
     return plan
 
 
-def _load_plan(config: Config) -> Plan:
+def load_plan(config: Config) -> Plan:
     return Plan(**json.loads(os.environ[PLAN])) if PLAN in os.environ else Plan.make(config)
 
 
