@@ -15,7 +15,6 @@ from flatgrpo.engine.engine import NO_SUPPORT_SIZES, Engine, Request, SamplingPa
 from flatgrpo.engine.hf import HFEngine
 from flatgrpo.engine.scheduler import PagedEngine
 from flatgrpo.engine.vllm import VLLMEngine
-from flatgrpo.errors import log
 from flatgrpo.model import loading, lora
 from flatgrpo.model.attention import on_fast_path
 

@@ -132,6 +132,7 @@ class BestWeights:
         return self.store / f"{step_name(step)}-{uuid.uuid4().hex[:6]}"
 
     def _keep(self, candidate: Candidate) -> Path:
+        from flatgrpo.runs import weights
 
         step, result, folder = candidate.step, candidate.result, self._new_folder(candidate.step)
         with atomic(folder) as temporary:
