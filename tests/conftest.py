@@ -9,6 +9,7 @@ os.environ["PYTHONPATH"] = os.pathsep.join(
 )
 
 import pytest
+import torch
 from hypothesis import HealthCheck, settings
 
 import tiny
@@ -54,3 +55,13 @@ def own_dataset_cache(tmp_path, monkeypatch):
 
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "datasets-cache")
     monkeypatch.setenv("HF_DATASETS_CACHE", str(tmp_path / "datasets-cache"))
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def device(request):
+    return torch.device(request.param)
