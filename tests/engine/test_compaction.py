@@ -14,7 +14,7 @@ from flatgrpo import compaction
 from flatgrpo.config import CompactionConfig, Config
 from flatgrpo.engine import scheduler
 from flatgrpo.errors import UserError
-from flatgrpo.model import attention, processors
+from flatgrpo.model import attention, vision
 from flatgrpo.rollouts import Limits
 from flatgrpo.trainer.policy import Policy
 
@@ -113,7 +113,7 @@ def test_episodes_with_an_image_equal_the_masked_forward_also_when_rebuilt(tmp_p
         prefilled.append(engine.take_metrics()["prefill_tokens"])
     assert prefilled[1] > prefilled[0] + len(prompt)
 
-    records, pixels = [], processors.inputs(processors.load(folder, {}), prompt, images)
+    records, pixels = [], vision.load_processor(folder, {}).inputs(prompt, images)
     for row in rows:
         ids, evictions = row.prompt_ids + row.ids, row.evictions
         mask = {"attention_mask": textbook.attention_masks(twin, len(ids), evictions)}

@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 from flatgrpo.config import CompactionConfig, Config
 from flatgrpo.engine import Request, attention, kv_cache, model_runner, scheduler
 from flatgrpo.engine.kv_cache import RESERVED_PAGES
-from flatgrpo.model import layers, loading, processors
+from flatgrpo.model import layers, loading, vision
 
 import chatty
 import decode
@@ -316,7 +316,7 @@ def two_turns(engine, family, folder, max_new_tokens=7):
     for request in first + decode.run(engine, later):
         engine.end_session(request.session)
         ids = request.prompt_ids + request.ids
-        pixels = processors.inputs(processors.load(folder, {}), ids, request.images) if request.images else None
+        pixels = vision.load_processor(folder, {}).inputs(ids, request.images) if request.images else None
         with torch.no_grad():
             expected = textbook.logprobs(decode.plain(folder), ids, pixels=pixels)
         assert request.logprobs == approx(expected[len(request.prompt_ids) :].tolist(), abs=2e-4)

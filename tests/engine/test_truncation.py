@@ -18,7 +18,7 @@ from flatgrpo.config import Config
 from flatgrpo.engine import SamplingParams
 from flatgrpo.engine.sampling import sample_tokens, truncate
 from flatgrpo.errors import UserError
-from flatgrpo.model import lm_head, loading, processors
+from flatgrpo.model import lm_head, loading, vision
 from flatgrpo.runs.evaluation import Evaluator
 from flatgrpo.trainer import loss_terms
 from flatgrpo.trainer.policy import Policy
@@ -274,7 +274,7 @@ def test_each_objective_has_the_textbooks_gradient_over_two_updates(model_folder
 def test_so_it_has_with_images_and_evictions(tmp_path):
     folder, images = str(pictured.save("qwen3_vl", tmp_path / "model")), (pictured.picture(0),)
     prompt, text = pictured.prompt(folder, images), textbook.make_records(plain(folder), [(4, [12])])
-    ids, pixels = [*prompt, 5, 9, 6, 20], processors.inputs(processors.load(folder, {}), prompt, images)
+    ids, pixels = [*prompt, 5, 9, 6, 20], vision.load_processor(folder, {}).inputs(prompt, images)
     seeing = dict(input_ids=ids, loss_mask=[i >= len(prompt) for i in range(len(ids))], image_files=images)
     records = [text[0] | {"evictions": [{"at": 10, "start": 4, "count": 3}]}, text[0] | seeing | {"pixels": pixels}]
     limits = rollouts.Limits(0, 0, plain(folder).config.text_config.vocab_size, None, 1.0)
