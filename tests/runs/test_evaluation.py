@@ -21,7 +21,7 @@ from flatgrpo.runs.evaluation import Evaluator, Summariser
 from flatgrpo.runs.loggers import Logger
 from flatgrpo.runs.resume import Resume
 from flatgrpo.runs.run_dir import RunDir, Version
-from flatgrpo.viewer import pairs
+from flatgrpo.viewer.compare import compare
 from infer import run_episode
 
 import chatty
@@ -169,7 +169,7 @@ def test_a_set_scores_as_it_does_alone_whatever_a_killed_sampler_left(model_fold
     assert all(x["reward"] == x["reward_count_a"] == x["completion"].count("a") / 6 for x in rows)
     first = {(x["set"], x["prompt"], x["answer"]) for x in rows if x["prompt_id"] == 0}
     assert first == {("small", "a cat", None), ("large", "a cat", "a")}
-    found = pairs.compare(evaluation.find_records(out), records)
+    found = compare(evaluation.find_records(out), records)
     assert (found["rows"][0][1]["tied"], found["changed"]) == (7, [])
 
 
