@@ -15,7 +15,7 @@ from transformers import AutoTokenizer
 from flatgrpo.config import Config, load_config
 from flatgrpo.errors import UserError
 from flatgrpo.model.state_dict import untie
-from flatgrpo.runs import evaluated
+from flatgrpo.runs import evaluation
 from flatgrpo.runs.resume import Progress
 from flatgrpo.runs.run_dir import Version
 from flatgrpo.runs.weights import SavedStep, check_fits_run
@@ -61,12 +61,13 @@ def test_a_released_checkpoint_scores_and_exports_as_the_weights_that_it_publish
     assert (result["model"], result["model_revision"]) == ("model", "3eac1e4eded7454b")
     assert same_tensors(tmp_path / "copy", published) and files(tmp_path / "out") == before
     assert files(tmp_path / "copy").keys() == files(published).keys()
-    assert evaluated.about(tmp_path / "two.parquet")["result"] | {"records": "two.parquet", "export": "copy"} == result
+    recorded = evaluation.read_about(tmp_path / "two.parquet")["result"]
+    assert recorded | {"records": "two.parquet", "export": "copy"} == result
     for step, folder in {0: "model", 1: "out/weights/step_000001", 2: "published"}.items():
         found, expected = loaded(released, step).state_dict(), textbook.load(folder).state_dict()
         assert all(found[name].equal(value) for name, value in expected.items())
     with pytest.raises(UserError, match=r"no records.*--step"):
-        evaluated.find(tmp_path / "out/evals/step_000002.json")
+        evaluation.find_records(tmp_path / "out/evals/step_000002.json")
 
 
 def test_a_lora_checkpoint_in_bfloat16_answers_as_the_runs_sampler_did(model_folder, tmp_path):
@@ -82,7 +83,8 @@ def test_a_lora_checkpoint_in_bfloat16_answers_as_the_runs_sampler_did(model_fol
 
     result = printed(*flags, *held_out, "--step", 1, "--export", tmp_path / "adapters", "--lora.merge", "false")
     assert (json.loads((out / "evals/step_000001.json").read_text()) | {"model": flags[-1]}).items() < result.items()
-    (again,), start, end = (out / "extra_evals").iterdir(), evaluated.path(out, 0), evaluated.path(out, 1)
+    (again,) = (out / "extra_evals").iterdir()
+    start, end = (evaluation.records_path(out, step) for step in (0, 1))
     assert pq.read_table(again).to_pylist() == pq.read_table(end).to_pylist() != pq.read_table(start).to_pylist()
     assert same_tensors(tmp_path / "adapters", published)
     SavedStep.find(config, 1).export(merged := tmp_path / "merged")
