@@ -149,7 +149,7 @@ class Trainer:
 
     def add_reference_logprobs(self, batch: Batch) -> None:
         """Begin the step's passes with those of the frozen models."""
-        self.stopwatch.start(None)
+        self.stopwatch.start("time_wait")
         if self.plan.take_turns:  # with the samplers, on one GPU
             self.world.on_rank_zero(lambda: bool(self.gpu_turn.enter_context(self.plan.gpu_turn(self.config))))
         self.stopwatch.start("time_train")

@@ -154,7 +154,7 @@ class GroupView:
         return turns, notes
 
     def _completion(self, row: Sample, evicted: list[slice]) -> tuple[str, list[Span]]:
-        """The text after the prompt, and where the evicted tokens lie in it. Placing them needs the tokens' own text."""
+        """The text after the prompt, and where the evicted tokens lie in it. Placing them needs a tokenizer."""
         if "completion" in row.extra and not (evicted and self.tokenizer):
             return _as_text(row.extra["completion"]), []
         start = _completion_start(row)

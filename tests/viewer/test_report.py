@@ -3,25 +3,25 @@ import json
 import re
 import shutil
 import statistics
-import tempfile
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from flatgrpo import rollouts
-from flatgrpo.config import Config
 from flatgrpo.errors import UserError
 from flatgrpo.files import write_json
-from flatgrpo.runs import evaluated
-from flatgrpo.viewer import pairs, runs, variety
-from report import read_config, read_evals, step_groups
+from flatgrpo.runs import evaluation
+from flatgrpo.viewer.compare import compare
+from flatgrpo.viewer.runs import Run, side_by_side
 
 import browser
 import pictured
+import stepping
 import tiny
 
 HOSTILE = '</script><img src=x onerror="window.hacked=1"><!-- <b>bold</b> &amp; \u2028'
+FIRST_PART = "rollouts/step_000000/part-000-of-001.parquet"
 
 
 @pytest.fixture(scope="module")
@@ -153,13 +153,14 @@ def test_advantages_follow_the_runs_settings_over_all_parts_even_where_groups_ar
 def test_advantages_include_the_overlong_penalty(tmp_path):
     tiny.write_rollouts(tmp_path, [row(1.0), row(1.0, input_ids=[1, 3])])
     loss = {"scale": "none", "overlong_buffer": 2, "overlong_penalty": 0.5}
-    config = Config(model={"name": "m"}, infer={"max_new_tokens": 3}, loss=loss)
-    episodes = step_groups(tmp_path, 0, config, None, 10_000)["groups"][0]["episodes"]
+    write_json(tmp_path / "config.json", {"model": {"name": "m"}, "infer": {"max_new_tokens": 3}, "loss": loss})
+    episodes = embedded(report(tmp_path))["step-0"]["groups"][0]["episodes"]
     assert [(e["reward"], e["advantage"]) for e in episodes] == [(1, -0.25), (1, 0.25)]
 
 
 def test_a_step_that_vanished_after_it_was_listed_is_called_pruned(tmp_path):
-    assert "pruned" in step_groups(tmp_path, 3, Config(model={"name": "m"}), None, 1000)["problem"]
+    with pytest.raises(UserError, match="pruned"):
+        Run(tmp_path).samples(3)
 
 
 @pytest.mark.parametrize(
@@ -186,18 +187,19 @@ def test_only_json_files_count_as_evaluations(tmp_path):
     for name in ("step_000001", "step_000002"):  # as a user may keep results of their own
         (tmp_path / "evals" / name).mkdir(parents=True)
     (tmp_path / "evals" / "step_000002.json").write_text('{"reward": 1}')
-    assert read_evals(tmp_path, notes := []) == {2: {"reward": 1}} and not notes
+    run = Run(write_run(tmp_path, []))
+    assert run.curves([])["evals"] == {"reward": [(2, 1)]} and not run.notes
 
 
 def test_images_are_shown_small_and_encoded_anew(tab, tmp_path):
     files = (pictured.picture(0, (640, 320)) + HOSTILE.encode(), b"<svg onload='window.hacked=1'/>")
-    rollouts.write(rollouts.part_path(tmp_path, 0, 0, 1), [row(0.0, image_files=files), row(1.0, image_files=files)])
+    stepping.write_records(tmp_path / FIRST_PART, [row(0.0, image_files=files), row(1.0, image_files=files)])
     tab.open(report(tmp_path))
     sizes = "[...document.images].map(image => [image.naturalWidth, image.naturalHeight])"
     tiny.until(lambda: tab.evaluate(sizes) == [[320, 160]], seconds=10)
     assert "an image that is broken" in tab.texts(".images .note")[0]
     assert tab.evaluate("'hacked' in window") is False
-    (small,) = step_groups(tmp_path, 0, Config(model={"name": "x"}), None, room=5000)["groups"]
+    (small,) = embedded(report(tmp_path, "--megabytes", 0.005))["step-0"]["groups"]
     assert len(json.dumps(small)) < 5000 and small["images"][0]["jpeg"]
 
 
@@ -205,7 +207,7 @@ def test_figures_sources_and_held_out_sets_are_shown_as_text(tab, tmp_path):
     own = {f"extra/f/{HOSTILE}": 0.5, f"text/f/{HOSTILE}": HOSTILE, "metric/f/m": 2.0, "turns": 2, "source": HOSTILE}
     mask = {"loss_mask": [False, True, False, True]}
     records = [row(1.0, scores_by_token=[0, 1, 0, 0], **mask, **own), row(3.0, scores_by_token=[0, 0, 0, 3], **mask)]
-    rollouts.write(rollouts.part_path(tmp_path, 0, 0, 1), records)
+    stepping.write_records(tmp_path / FIRST_PART, records)
     metrics = {"step": 0, "reward": 2, "reward/a": 1, "share/a": 1, "turns": 2, "metric/f/m": 2}
     (tmp_path / "metrics.jsonl").write_text(json.dumps(metrics) + "\n")
     (tmp_path / "evals").mkdir()
@@ -232,9 +234,10 @@ def test_variety_is_the_share_of_a_completions_token_pairs_that_another_lacks(tm
     groups = [[random.integers(4, size=random.integers(1, 9)).tolist() for _ in range(size)] for size in (2, 5)]
     records = [row(0.0, i, input_ids=[1, *x]) for i, group in enumerate([*groups, [[3]]]) for x in group]
     tiny.write_rollouts(tmp_path, records, parts=2)
-    assert variety.of_step(tmp_path, 0) == pytest.approx(statistics.fmean(map(slowly, groups)))
-    assert [variety.of_group([*np.array(x)]) for x in ([[5, 6], [5, 6]], [[5], [6]])] == [0, 1]
-    assert variety.of_step(tmp_path, 1) is None
+    tiny.write_rollouts(tmp_path, [row(0.0, input_ids=[1, 5, 6])] * 2, step=1)
+    tiny.write_rollouts(tmp_path, [row(0.0, input_ids=[1, token]) for token in (5, 6)], step=2)
+    found = dict(Run(tmp_path).curves(range(4))["metrics"]["variety"])
+    assert found == pytest.approx({0: statistics.fmean(map(slowly, groups)), 1: 0, 2: 1}, rel=1e-5)
 
 
 def test_the_search_finds_plain_text_in_every_step_and_says_what_it_covers(tab, tmp_path):
@@ -273,15 +276,15 @@ def write_evaluation(path, scores, weight=1.0, name="right", temperature="0.0"):
     records = [
         {"set": label, "prompt_id": place, "prompt_key": prompt, "sample": sample, "prompt": prompt, "answer": HOSTILE}
         | {"completion": f"{HOSTILE} {x}", f"reward_{name}": x, "reward": x and weight * x}
+        | dict.fromkeys(["messages", "scoring_error", "finish_reason", "tokens", "logged"])
         for place, ((label, prompt), own) in enumerate(scores.items())
         for sample, x in enumerate(own)
     ]
     about = {"result": {"model": HOSTILE, "model_revision": "r", "step": 2, "weights_id": "w-2", "accuracy": 0.5}}
     about["scores"] = {f"reward_{name}": "{}", "reward": [[name, weight, "{}"]]}
-    with tempfile.TemporaryFile() as file:
-        with evaluated.writer(file, [*about["scores"]]) as add:
-            add(records)
-        evaluated.join([file], path, about | {"settings": {"eval.temperature": temperature}, "code": []})
+    about |= {"settings": {"eval.temperature": temperature}, "code": [], "format_version": 1}
+    path.parent.mkdir(parents=True, exist_ok=True)
+    pq.write_table(pa.Table.from_pylist(records, metadata={k: json.dumps(v) for k, v in about.items()}), path)
     return path
 
 
@@ -313,14 +316,14 @@ def test_evaluations_are_paired_by_prompt_and_say_how_else_they_differ(tmp_path)
         (rollout,): "not from an evaluation",
     }.items():
         with pytest.raises(UserError, match=message):
-            pairs.compare(one, *arguments)
+            compare(one, *arguments)
 
 
 def test_each_set_counts_the_same_in_a_comparison(tmp_path):
     places = [("small", "a"), ("small", "b"), *(("large", prompt) for prompt in "acde")]  # one prompt is in both
     one = write_evaluation(tmp_path / "a.parquet", {place: [0] for place in places})
     two = write_evaluation(tmp_path / "b.parquet", {x: [int(i in (0, 3))] for i, x in enumerate(places)})
-    rows = dict(pairs.compare(one, two)["rows"])
+    rows = dict(compare(one, two)["rows"])
     assert [rows[name]["difference"] for name in ("small", "large", "all")] == [0.5, 0.25, 0.375]
     assert rows["all"]["stderr"] == pytest.approx(5**0.5 / 8)
 
@@ -338,7 +341,7 @@ def test_seeds_form_one_line_with_a_band_beside_other_runs_of_any_age(tab, tmp_p
     folders += [write_run(tmp_path / "c/out", [2, 5], seed=1, steps=2, train={"ranks": 2}), old]
     for folder, scores in zip(folders, ([0, 1], [1, 1]), strict=False):
         write_json(folder / "evals/step_000002.json", {"accuracy": sum(scores) / 2})
-        write_evaluation(evaluated.path(folder, 2), {("", HOSTILE): scores[:1], ("", "b"): scores[1:]})
+        write_evaluation(evaluation.records_path(folder, 2), {("", HOSTILE): scores[:1], ("", "b"): scores[1:]})
     tiny.script("report.py", *folders, cwd=tmp_path)
     tab.open(tmp_path / "comparison.html")
 
@@ -362,8 +365,7 @@ def test_seeds_form_one_line_with_a_band_beside_other_runs_of_any_age(tab, tmp_p
 
 def test_runs_with_other_code_or_another_schedule_are_no_seeds_of_one(tmp_path):
     def lines(*folders):
-        found = [runs.Run(x, x.name, runs.settings(x, read_config(x, [])), {}) for x in folders]
-        return ["".join(line["runs"]) for line in runs.arrange(found, None, 0)["lines"]]
+        return ["".join(line["runs"]) for line in side_by_side([*map(Run, folders)], [], None, 0)["lines"]]
 
     a, b, c, d = (write_run(tmp_path / name, [], seed=seed) for seed, name in enumerate("abcd"))
     for folder, loss in {b: "1", c: "2", d: "1"}.items():  # a is from before code was kept
