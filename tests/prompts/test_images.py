@@ -20,7 +20,7 @@ from flatgrpo import images, preview, rollouts
 from flatgrpo.chat import supervised
 from flatgrpo.config import Config
 from flatgrpo.engine import Request, SamplingParams, make_engine
-from flatgrpo.engine.vllm import VllmEngine
+from flatgrpo.engine.vllm import VLLMEngine
 from flatgrpo.episode import Episode
 from flatgrpo.errors import UserError
 from flatgrpo.model import loading
@@ -297,7 +297,7 @@ def test_a_step_stores_each_image_once_and_the_trainer_gets_it_back(folder, tmp_
 
 def test_vllm_refuses_images():
     with pytest.raises(UserError, match="not passed to vLLM"):
-        object.__new__(VllmEngine).submit(Request([3], SamplingParams(), np.zeros(3), (ONE,)))
+        object.__new__(VLLMEngine).submit(Request([3], SamplingParams(), np.zeros(3), (ONE,)))
 
 
 def test_a_rewritten_history_has_its_images_tokens_and_keeps_sampled_placeholders(folder, tmp_path):
