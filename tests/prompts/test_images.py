@@ -29,7 +29,7 @@ from flatgrpo.prompts.curriculum import Curriculum
 from flatgrpo.runs.evaluation import Evaluator
 from flatgrpo.task import Task
 from flatgrpo.trainer.policy import Policy
-from report import step_groups
+from flatgrpo.viewer.groups import GroupView
 
 import pictured
 import sourcing
@@ -290,7 +290,7 @@ def test_a_step_stores_each_image_once_and_the_trainer_gets_it_back(folder, tmp_
     assert {record["prompt_id"]: record["reward"] // 24 for record in records} == {0: 1, 1: 1, 2: 0}
     preview.show([sample for sample in samples if sample.extra["prompt_id"] == 0], task.train[0], task)
     assert re.search(r"\[<\|image_pad\|> x 6\].*Images: 24 x 16 pixels, in 6 tokens", capsys.readouterr().out, re.S)
-    groups = step_groups(tmp_path, 0, config, None, 10**6)["groups"]
+    groups = GroupView(tmp_path, config).groups(batch.samples, 10**6)["groups"]
     shown = {g["prompt_id"]: [pixels(base64.b64decode(x["jpeg"])).shape for x in g.get("images", ())] for g in groups}
     assert shown == {"0": [(16, 24, 3)], "1": [(16, 24, 3)], "2": []}
 

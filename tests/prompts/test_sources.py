@@ -3,11 +3,11 @@ import json
 import datasets
 import pytest
 
-from flatgrpo.config import Config, RewardConfig, Source
+from flatgrpo.config import Config, Source
 from flatgrpo.errors import UserError
 from flatgrpo.prompts import tables
 from flatgrpo.prompts.curriculum import Curriculum
-from flatgrpo.rewards import scoring as rewards
+from flatgrpo.rewards import exact_match
 from flatgrpo.user_code import load_function
 
 import sourcing
@@ -162,11 +162,8 @@ def test_json_answers_keep_their_own_type_and_spelling(tmp_path):
     loaded = load(tmp_path, "p.jsonl", "".join(f'{{"prompt": "a", "answer": {text}}}\n' for text in spellings))
     answers = [prompt.columns["answer"] for prompt in loaded.take(range(6))]
     assert answers == [1.5, 18, "007", 1000, 12345678901234567890123, True] and type(answers[1]) is int
-    exact = rewards.load([RewardConfig(name="exact_match")])
     for completions, reward in (([text.strip('"') for text in spellings], 1), (["1.5", "18.0", "7", *"abc"], 0)):
-        assert [s["reward"] for s in rewards.score(exact, {"completions": completions, "answer": answers})] == [
-            reward
-        ] * 6
+        assert exact_match(completions, answers) == [reward] * 6
 
 
 def test_csv_files_in_a_folder_keep_their_spelling_and_their_split(tmp_path):
