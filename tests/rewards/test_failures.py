@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 
-from flatgrpo.launch import alive
+from flatgrpo.reaper import alive
 from flatgrpo.runs import resume
 
 import forks
