@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from flatgrpo.config import Config
-from flatgrpo.model import processors
+from flatgrpo.model import vision
 from flatgrpo.rollouts import Limits, Sample
 from flatgrpo.trainer import attention as tree_attention, prefix_tree
 from flatgrpo.trainer.batch import Batch
@@ -135,9 +135,7 @@ def test_a_tree_with_images_gives_the_textbooks_gradient_and_shares_the_text_bef
     path = stepping.write_records(tmp_path / "part.parquet", records)
     for record in records:
         if record["image_files"]:
-            record["pixels"] = processors.inputs(
-                processors.load(folder, {}), record["input_ids"], record["image_files"]
-            )
+            record["pixels"] = vision.load_processor(folder, {}).inputs(record["input_ids"], record["image_files"])
         inputs = record["input_ids"], record["temperature"], (), record.get("pixels")
         record["logprobs"] = textbook.logprobs(model, *inputs).tolist()
     expected = textbook.gradient(model, model, records, 0)
@@ -282,7 +280,7 @@ def test_a_kernel_that_fails_or_is_wrong_gives_way_to_sdpa_with_one_line(monkeyp
     assert [cause in line for line in lines] == ([True] if cause else [])
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.cuda
 @pytest.mark.parametrize("slides", [False, True])
 def test_varlen_attn_agrees_with_plain_attention_on_this_gpu(slides):
     assert tree_attention.varlen_works(torch.device("cuda"), 4, 2, 64, slides)
