@@ -48,9 +48,16 @@ def twins(folder):
     return textbook.nudged(folder), textbook.load(folder)
 
 
-@cache
 def loaded(folder, role, dtype=torch.float32, device=tiny.CPU):
-    """A model as the trainer loads it. Tests share it, since its probe takes longer than most of them."""
+    """A model as the trainer loads it. Tests share it, since its probe takes longer than most of them.
+
+    Leave the weights of the role "base" as they are. Those of "policy" may have been changed by any test.
+    """
+    return _loaded(folder, role, dtype, device)
+
+
+@cache
+def _loaded(folder, role, dtype, device):
     return loading.load_model(folder, dtype, device)
 
 
