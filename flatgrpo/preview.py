@@ -83,7 +83,7 @@ def _show_episode(number: int, rows: list[Sample]) -> dict[str, Any]:
     log(f"{title}{sum(sum(row.loss_mask) for row in rows)} tokens, ended by {last.finish_reason or 'stop'}")
 
     for name, value in last.extra.items():
-        if rollouts.is_figure(name) or name.startswith("text/"):
+        if rollouts.is_metric(name) or name.startswith("text/"):
             log(f"  {name}: {_shown(value)}")
     if last.scores_by_token:
         by_turn = [sum(row.scores_by_token[turn]) for row in rows for turn in row.turns()]

@@ -57,7 +57,7 @@ COLUMNS = {
 }
 FIELDS = [name for name in COLUMNS if name != "image_indices"]  # the columns that are attributes of a Sample
 FORMATS = ("1", "2", "3", "4")
-EPISODE_FIGURES = ("turns", "tool_calls", "tool_errors", "tool_timeouts")
+EPISODE_COUNTS = ("turns", "tool_calls", "tool_errors", "tool_timeouts")
 TEXTS_FOR_METRICS = ("completion", "scoring_error", "source")
 RECORD_BATCH_ROWS = 64
 FIX_THE_WRITER = "Fix the program that wrote it; docs/formats.md has the format."
@@ -215,13 +215,13 @@ class Sample:
             self.lag = 0
 
 
-def is_figure(column: str) -> bool:
+def is_metric(column: str) -> bool:
     """Whether its mean over episodes is a metric of the same name. Reward functions log the ones with a prefix."""
-    return column in EPISODE_FIGURES or column.startswith(("extra/", "metric/"))
+    return column in EPISODE_COUNTS or column.startswith(("extra/", "metric/"))
 
 
 def _is_of_episode(column: str) -> bool:
-    return column.startswith("reward_") or is_figure(column)
+    return column.startswith("reward_") or is_metric(column)
 
 
 def turns(loss_mask: ArrayLike) -> list[slice]:

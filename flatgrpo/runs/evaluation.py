@@ -97,7 +97,7 @@ class Evaluator:
         # An environment makes its task from the whole row.
         judged_by = prompt.columns if self.config.environment.name else as_text(prompt.columns.get("answer"))
         key = hashlib.sha256(as_text([said, prompt.tools, images, judged_by]).encode()).hexdigest()[:24]
-        logged = {name: value for name, value in scores.items() if rollouts.is_figure(name) or name.startswith("text/")}
+        logged = {name: value for name, value in scores.items() if rollouts.is_metric(name) or name.startswith("text/")}
         return scores | {  # the schema picks the scores that are columns
             "set": prompt.source,
             "prompt_id": prompt.id,
@@ -221,7 +221,7 @@ class Summariser:
         if self.counts_errors:
             result["reward_error_frac"] = fmean(x["scoring_error"] is not None for x in samples) if samples else None
         logged = [json.loads(sample["logged"] or "{}") for sample in samples]
-        for name in sorted(filter(rollouts.is_figure, set().union(*logged))):
+        for name in sorted(filter(rollouts.is_metric, set().union(*logged))):
             result[name] = fmean(figures[name] for figures in logged if name in figures)
         return result | {"prompts": len(prompts), "scored": len(by_prompt["reward"]), "samples": self.samples}
 

@@ -43,10 +43,10 @@ class Batch:
         # The sampler's, or NaN where it gave none.
         self.old_logprobs = self._per_token(sample.logprobs for sample in samples).where(was_sampled, torch.nan)
         # With top-k or top-p, the size of the support that each token was sampled from. 0 is the whole vocabulary.
-        self.kept: Tensor | None = None
+        self.support_sizes: Tensor | None = None
         if any(sample.kept_counts is not None for sample in samples):
-            self.kept = self._per_token((s.kept_counts for s in samples), float).where(was_sampled, 0)
-            self.kept = self.kept.nan_to_num().long()
+            self.support_sizes = self._per_token((s.kept_counts for s in samples), float).where(was_sampled, 0)
+            self.support_sizes = self.support_sizes.nan_to_num().long()
 
         # [K, N], both 0 at the tokens that a term does not take.
         self.weights = self.advantages.new_zeros(len(term_names), len(self.targets))
@@ -88,7 +88,7 @@ class Batch:
             "teacher_logprobs": self.teacher_logprobs,
             "entropy": self.start.entropy,
             "advantage": self.advantages,
-            "full_logprobs": self.start.full_logprobs if truncated or self.kept is not None else None,
+            "full_logprobs": self.start.full_logprobs if truncated or self.support_sizes is not None else None,
         }
         masks = self.denominators > 0
         taken = {"overlay_mask": masks[1:].any(0), "overlay_weight": self.weights[1:].sum(0)}

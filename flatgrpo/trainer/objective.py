@@ -69,8 +69,8 @@ class Objective:
         penalties, kl = self.penalties(logprobs, old, ref, entropy, full_logprobs=full, **penalty_settings)
         self._add_mean("entropy", entropy, masks[0])
         self._add_mean("kl", kl, masks[0] & (ref is not None))
-        if batch.kept is not None:
-            self._add_mean("kept_tokens", batch.kept[slots], batch.kept[slots] > 0)
+        if batch.support_sizes is not None:
+            self._add_mean("kept_tokens", batch.support_sizes[slots], batch.support_sizes[slots] > 0)
 
         total = logprobs[:0].sum()  # 0, which can be differentiated even if no term takes these tokens
         for k, term in enumerate(settings.terms().values()):

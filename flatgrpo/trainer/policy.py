@@ -47,7 +47,7 @@ class Policy(nn.Module):
     def logprobs(self, batch: Batch, segment_len: int) -> Tensor:
         """[N] over the whole vocabulary, without gradients."""
         untruncated = copy.copy(batch)
-        untruncated.kept = None
+        untruncated.support_sizes = None
         return self.score(untruncated, segment_len).logprobs
 
     def teacher_logprobs(self, batch: Batch, segment_len: int) -> Tensor:
@@ -110,7 +110,7 @@ class Policy(nn.Module):
 
         def chunk_loss(slots: Tensor, logits: Tensor, rows: slice) -> Tensor:  # [n], and [rows, V]
             slots = slots[rows]
-            kept = None if batch.kept is None else batch.kept[slots]
+            kept = None if batch.support_sizes is None else batch.support_sizes[slots]
             logprobs, entropy, *full = lm_head.token_scores(
                 logits, batch.targets[slots], batch.temperature[slots], kept
             )

@@ -286,7 +286,7 @@ def test_a_rank_without_truncated_rows_keeps_pace_with_one_that_has_them(model_f
     records = truncated(base, textbook.make_records(base, [(3, [5, 7]), (3, [4, 8])]))
     files = write(tmp_path / "out", records)
     batches = [stepping.read_batch(files, LIMITS, Config(model={"name": folder}), r, 2, tiny.CPU)[0] for r in (0, 1)]
-    assert {batch.kept is None for batch in batches} == {False, True}
+    assert {batch.support_sizes is None for batch in batches} == {False, True}
     flags = ["--steps=1", "--train.optimizer=sgd", "--train.lr=1", "--train.max_grad_norm=0", "--loss.kl_coef=0.5"]
     tiny.script("train.py", tiny.write_config(tmp_path, folder), *flags, "--train.shard", ranks=2)
     after = textbook.load(tmp_path / "out" / "final")
@@ -368,5 +368,5 @@ def test_in_an_older_format_a_column_of_that_name_is_the_users_own(tmp_path, val
     )
     stored = {"kept_counts": value}, version and {"format_version": version}
     batch = read(tmp_path, *stored, primary={"weight": f"{tmp_path}/own.py:weight"})
-    assert batch.kept is None and batch.weights.tolist() == [[1, np.sum(value)]]
+    assert batch.support_sizes is None and batch.weights.tolist() == [[1, np.sum(value)]]
     assert read(tmp_path, *stored).kept is None
