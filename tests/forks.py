@@ -14,14 +14,7 @@ from subprocess import CompletedProcess
 
 ROOT = Path(__file__).parent.parent
 SERVER = multiprocessing.get_context("forkserver")
-SERVER.set_forkserver_preload(
-    [
-        *("pytest", "accelerate", "datasets", "peft", "pyarrow.parquet", "pydantic.main", "torch.utils.tensorboard"),
-        "bitsandbytes",  # which peft imports
-        *("torch.distributed.checkpoint", "torch.distributed.fsdp", "transformers.models.auto.tokenization_auto"),
-        *(f"transformers.models.{name}.modeling_{name}" for name in ("gpt2", "llama", "qwen3")),
-    ]
-)
+SERVER.set_forkserver_preload(["preloaded"])  # conftest.py puts startup/ on PYTHONPATH
 
 
 def _become(arguments, cwd, environment, log):

@@ -12,9 +12,11 @@ def run(tmp_path, files, code, check=True):
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    start = "import repetition, utils\nfrom flatgrpo.user_code import load_function\n"
+    start = f"import sys\nsys.path[0] = r'{tiny.ROOT}'\n"
+    start += "import repetition, utils\nfrom flatgrpo.user_code import load_function\n"
     start += f"load = lambda name: load_function(r'{tmp_path}/' + name, '')\n"
-    return tiny.python("-c", start + code, check=check).stdout
+    (tmp_path / "start.py").write_text(start + code)
+    return tiny.script(tmp_path / "start.py", check=check).stdout
 
 
 @pytest.mark.parametrize("statement", ["import NAME as it", "import NAME; it = NAME", "from NAME import it"])
