@@ -26,7 +26,7 @@ import torch.distributed.checkpoint as dcp
 
 ROOT = Path(__file__).parent.parent
 sys.path += [str(ROOT), str(ROOT / "tests")]
-from flatgrpo.launch import alive
+from flatgrpo.reaper import alive
 
 import forks
 import tiny
@@ -131,5 +131,6 @@ if __name__ == "__main__":
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         os.environ |= {"OMP_NUM_THREADS": "1", "HF_DATASETS_CACHE": f"{folder}/cache"}
+        os.environ["PYTHONPATH"] = str(ROOT / "tests" / "startup")
         hits, steps = survive(Path(folder), arguments.kills, arguments.seed, arguments.staleness)
     print(f"{steps} steps{'' if arguments.staleness else ', with the weights of an unbroken run'}.", dict(hits))

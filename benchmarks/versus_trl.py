@@ -145,7 +145,7 @@ def measure(model, work, groups, side, options, steps):
         if isinstance(side, int):
             config.write_text(
                 f'output_dir = "{out}"\nmodel = {{ name = "{model}", dtype = "{options.dtype}" }}\n'
-                f'data.path = "{prompts}"\nrewards = [{{ name = "{HERE / "forced_lengths.py"}:rank_in_group" }}]\n'
+                f'data.path = "{prompts}"\nrewards = [{{ name = "{HERE / "helpers/forced_lengths.py"}:rank_in_group" }}]\n'
                 f"train = {{ lr = {LR}, segment_len = {options.segment_len} }}\n"
                 f"loss.kl_coef = 0\n[infer]\nprompts_per_step = {groups}\n"
                 f"batch_size = {8 * groups}\nmax_new_tokens = {max(lengths)}\nmax_staleness = {side}\n"
@@ -154,7 +154,7 @@ def measure(model, work, groups, side, options, steps):
         else:
             job = dict(model=str(model), prompts=str(prompts), out=str(out), prompt_len=prompt_len, lengths=forced)
             job |= dict(settings=side, groups=groups, dtype=options.dtype, lr=LR, baseline=options.baseline)
-            command = [HERE / "baselines.py", json.dumps(job)]
+            command = [HERE / "helpers/baselines.py", json.dumps(job)]
         environment = dict(FORCED_LENGTHS=json.dumps(forced), HF_DATASETS_CACHE=f"{name}/cache")
         lines, peak = watch(
             command, out, lambda lines: len(lines) >= warm_up + steps, options.memory_cap, **environment
@@ -225,7 +225,7 @@ def main():
                     except RuntimeError as error:
                         show(str(choice), [str(error).strip().splitlines()[-1]])
                 continue
-            helps = not gpu and work in ("long", "ragged")  # docs/performance.md has what was tried
+            helps = not gpu and work in ("long", "ragged")  # by --search
             chosen = settings(options.micro_batch, helps if options.continuous is None else options.continuous)
             if options.baseline == "unshared":
                 theirs, cells = measure(unshared(model), work, groups, 0, options, steps)

@@ -188,6 +188,33 @@ def test_a_mistake_is_one_line_before_anything_starts(model_folder, tmp_path, fl
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.cuda
+def test_a_run_on_a_gpu_stops_resumes_and_samples_what_it_trains(model_folder, tmp_path):
+    out, on_gpu = tmp_path / "out", {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0")}
+    flags = ["run.py", tiny.write_config(tmp_path, model_folder()), "--infer.max_staleness=0", "--model.dtype=auto"]
+    with forks.running(*flags, "--steps=100000", **on_gpu) as launcher:
+        tiny.until(lambda: (out / "trained" / "step_000001").exists() or launcher.exitcode is not None)
+        launcher.terminate()
+        launcher.join(60)
+    stopped = len(tiny.read_metrics(out))
+    printed = tiny.python(*flags, "--steps", stopped + 2, **on_gpu).stdout
+    metrics = tiny.read_metrics(out)
+    assert f"x cuda, resuming after step {stopped}" in printed and len(metrics) == stopped + 2
+    assert all(m["grad_norm"] > 0 and m["mismatch_kl"] < 2e-3 for m in metrics[:2] + metrics[-2:])
+
+
+@pytest.mark.cuda
+def test_a_pass_that_exceeds_the_gpu_names_the_setting(model_folder, tmp_path):
+    start = "import runpy, torch\n"
+    start += "torch.cuda.set_per_process_memory_fraction(2e8 / torch.cuda.get_device_properties(0).total_memory)\n"
+    start += "runpy.run_path('train.py', run_name='__main__')"
+    flags = "--data.fake --infer.max_new_tokens 400 --infer.group_size 512 --loss.kl_coef 0 --train.segment_len 1000000"
+    config, on_gpu = tiny.write_config(tmp_path, model_folder()), os.environ.get("CUDA_VISIBLE_DEVICES", "0")
+    printed = tiny.python("-c", start, config, *flags.split(), check=False, CUDA_VISIBLE_DEVICES=on_gpu).stdout
+    assert "ran out of GPU memory in a pass. Lower train.segment_len (now 1000000)." in printed
+    assert "Traceback" not in printed
+
+
 def test_cores_and_gpus_are_divided():
     def parts(key, cores, gpus, ranks, **infer):
         trainer, samplers = run.divide_hardware(

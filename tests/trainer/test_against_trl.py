@@ -1,33 +1,28 @@
-"""Compare each objective's loss and gradient with TRL's, on one batch of a tiny random Llama. Needs `pip install trl`.
-
-    python benchmarks/objectives_versus_trl.py
+"""Each objective's loss and gradient against TRL's, on one batch of a tiny Llama. Needs `pip install trl`.
 
 TRL's trainer samples the batch, scores it and computes its own advantages. We get the same tokens and rewards as a
 rollout file. Then both models get the same push, as from a first update, so that the ratios are not 1, and the second
-update is compared. The exit status is 1 if a row that should be equal is not.
+update is compared.
 """
 
-import sys
-import tempfile
 import tomllib
 from pathlib import Path
 
+import pytest
 import torch
-import trl
 from datasets import Dataset
 from transformers import AutoConfig, AutoModelForCausalLM
-from trl.rewards import get_soft_overlong_punishment
 
-ROOT = Path(__file__).parent.parent
-sys.path[:0] = [str(ROOT), str(ROOT / "tests")]
-from flatgrpo import rollouts
 from flatgrpo.config import Config
 from flatgrpo.model import loading as models
-from flatgrpo.trainer import backward
-from flatgrpo.trainer.forward_backward import Policy
+from flatgrpo.rollouts import Limits
+from flatgrpo.trainer.policy import Policy
 
 import stepping
 import tiny
+
+trl = pytest.importorskip("trl")
+get_soft_overlong_punishment = pytest.importorskip("trl.rewards").get_soft_overlong_punishment
 
 PROMPTS, GROUP, LENGTH, TEMPERATURE = ["a cat", "the dog: ", "why? so."], 6, 24, 0.8
 REWARD = 1000  # large, so that adding 1e-4 (TRL) or 1e-6 (ours) to the deviation makes no difference
@@ -35,7 +30,7 @@ TOLERANCE = 1e-4
 
 
 def shipped(name):
-    return tomllib.loads((ROOT / "configs" / f"{name}.toml").read_text())["loss"]
+    return tomllib.loads((tiny.ROOT / "configs" / f"{name}.toml").read_text())["loss"]
 
 
 KL = dict(beta=0.04, use_bias_correction_kl=False)
@@ -112,9 +107,9 @@ def theirs(folder, settings, rloo):
 def ours(folder, settings, records, rloo):
     config = Config(model={"name": folder}, loss=settings, infer={"max_new_tokens": LENGTH}, train={"segment_len": 16})
     policy, reference = (Policy(models.load_model(folder, torch.float32, tiny.CPU), torch.float32) for _ in range(2))
-    rollouts.write(path := Path(folder) / "rollouts.parquet", records)
-    batch, _ = stepping.read_batch([path], rollouts.Limits(0, 0, tiny.VOCAB, None, TEMPERATURE), config, 0, 1, tiny.CPU)
-    backward.score_frozen(reference if config.loss.kl_coef else None, None, batch, config)
+    path = stepping.write_records(Path(folder) / "rollouts.parquet", records)
+    batch, _ = stepping.read_batch([path], Limits(0, 0, tiny.VOCAB, None, TEMPERATURE), config, 0, 1, tiny.CPU)
+    stepping.score_frozen(reference if config.loss.kl_coef else None, None, batch, config)
     metrics = stepping.add_gradient(policy, batch, config)
     if not rloo:
         policy.zero_grad()
@@ -123,25 +118,15 @@ def ours(folder, settings, records, rloo):
     return metrics, gradient(policy.model)
 
 
-def main() -> int:
-    lines, equal = [], True
-    with tempfile.TemporaryDirectory() as folder:
-        torch.manual_seed(0)
-        shape = tiny.COMMON | tiny.SHAPE | {"attention_dropout": 0.0}
-        AutoModelForCausalLM.from_config(AutoConfig.for_model("llama", **shape)).save_pretrained(folder)
-        tiny.make_tokenizer().save_pretrained(folder)
-        for name, (settings, their_settings) in CASES.items():
-            rloo = name.startswith("RLOO")
-            loss, expected, records = theirs(folder, their_settings, rloo)
-            metrics, found = ours(folder, settings, records, rloo)
-            # TRL's RLOO has one loss a sequence, where we have one a token over a constant. Only the gradients agree.
-            error = float((found * (LENGTH if rloo else 1) - expected).norm() / expected.norm())
-            equal &= error < TOLERANCE and (rloo or abs(metrics["loss"] - loss) < TOLERANCE * abs(loss))
-            lines.append(f"| {name} | {metrics['loss']:.6g} | {loss:.6g} | {error:.0e} | {metrics['clip_frac']:.2f} |")
-    print(f"TRL {trl.__version__}\n| objective | our loss | TRL's | relative error of the gradient | `clip_frac` |")
-    print("|---|---|---|---|---|", *lines, sep="\n")
-    return 0 if equal else 1
-
-
-if __name__ == "__main__":
-    sys.exit(main())
+@pytest.mark.parametrize("name", CASES)
+def test_the_gradient_is_trls(name, tmp_path):
+    torch.manual_seed(0)
+    shape = tiny.COMMON | tiny.SHAPE | {"attention_dropout": 0.0}
+    AutoModelForCausalLM.from_config(AutoConfig.for_model("llama", **shape)).save_pretrained(tmp_path)
+    tiny.make_tokenizer().save_pretrained(tmp_path)
+    (settings, their_settings), rloo = CASES[name], name.startswith("RLOO")
+    loss, expected, records = theirs(str(tmp_path), their_settings, rloo)
+    metrics, found = ours(str(tmp_path), settings, records, rloo)
+    # TRL's RLOO has one loss a sequence, where we have one a token over a constant. Only the gradients agree.
+    assert (found * (LENGTH if rloo else 1) - expected).norm() / expected.norm() < TOLERANCE
+    assert rloo or metrics["loss"] == pytest.approx(loss, rel=TOLERANCE)
