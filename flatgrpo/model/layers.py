@@ -22,23 +22,20 @@ HAS_ONEDNN = torch.backends.mkldnn.is_available()
 
 def fuse_gelu(model: nn.Module) -> None:
     """GPT-2's activation is written as eight operations, each of which keeps a tensor for the backward pass."""
-    for parent in list(model.modules()):
-        for name, child in parent.named_children():
-            if type(child) is NewGELUActivation:
-                setattr(parent, name, nn.GELU(approximate="tanh"))
+    for module in model.modules():
+        if type(module) is NewGELUActivation:
+            module.forward = partial(F.gelu, approximate="tanh")  # type: ignore[method-assign]
 
 
-def for_cpu_decoding(model: nn.Module) -> None:
+def for_cpu_decoding(model: Any) -> None:
     """Speed up the model's linear layers on few rows. It can then no longer be trained."""
     for module in model.modules():
-        if type(module) is Conv1D:  # GPT-2's is [in, out]. Only the order in memory changes.
-            module.weight.data = module.weight.data.T.contiguous().T
-            weight = module.weight.data.T  # a view, so it sees the weights that are copied in later
-        elif type(module) is nn.Linear:
+        if type(module) in (nn.Linear, Conv1D):
             weight = module.weight.data
-        else:
-            continue
-        module.forward = partial(linear, weight=weight, bias=module.bias)  # type: ignore[method-assign]
+            if type(module) is Conv1D:  # GPT-2's is [in, out]. Only the order in memory changes.
+                weight = weight.T.contiguous()
+                module.weight.data = weight.T  # a view, so `weight` sees the weights that are copied in later
+            module.forward = partial(linear, weight=weight, bias=module.bias)
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -22,10 +22,9 @@ ChunkLoss = Callable[[Tensor, slice], Tensor]  # logits [n, V], and which of the
 def _scale_and_cap(model: PreTrainedModel, raw: Tensor) -> Tensor:
     """What architectures do after the output layer. probe.py checks it against the model's own forward."""
     config = model.config.get_text_config()
-    if getattr(config, "logit_scale", None):  # Cohere
-        raw = raw * config.logit_scale
-    if getattr(config, "lm_head_multiplier", None):  # Falcon-H1
-        raw = raw * config.lm_head_multiplier
+    for name in ("logit_scale", "lm_head_multiplier"):  # Cohere, Falcon-H1
+        if getattr(config, name, None):
+            raw = raw * getattr(config, name)
     if getattr(config, "logits_scaling", None):  # Granite
         raw = raw / config.logits_scaling
     return cap(raw, getattr(config, "final_logit_softcapping", None))  # Gemma
@@ -54,15 +53,15 @@ def chunked_loss(model: PreTrainedModel, hidden: Tensor, chunk_loss: ChunkLoss) 
 
 
 def token_scores(
-    logits: Tensor, targets: Tensor, temperature: Tensor, kept: Tensor | None = None
+    logits: Tensor, targets: Tensor, temperature: Tensor, support_sizes: Tensor | None = None
 ) -> tuple[Tensor, ...]:
     """logits [n, V], targets [n], temperature [n] -> log-probabilities [n] and entropies [n], all differentiable.
 
-    `kept` [n] is for tokens sampled with top-k or top-p, and holds their support sizes. A log-probability is then
-    normalised over that many of the likeliest tokens and its target, or over all where the size is 0. The entropy
-    stays that of the full distribution, whose log-probabilities come as a third result.
+    `support_sizes` [n] is for tokens sampled with top-k or top-p. A log-probability is then normalised over that many
+    of the likeliest tokens and its target, or over all where the size is 0. The entropy stays that of the full
+    distribution, whose log-probabilities come as a third result.
     """
-    return _TokenScores.apply(logits, targets[:, None], temperature[:, None], kept)
+    return _TokenScores.apply(logits, targets[:, None], temperature[:, None], support_sizes)
 
 
 def _support(logprobs: Tensor, targets: Tensor, sizes: Tensor) -> Tensor:

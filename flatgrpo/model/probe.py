@@ -82,10 +82,8 @@ def obstacle_in_config(model: PreTrainedModel) -> str | None:
     if not attention.language_model(model).is_backend_compatible() and not traits(model).recurrent_layers:
         return "its attention cannot be replaced"
     rope = getattr(config, "rope_parameters", None) or {}  # one set of settings, or one for each kind of layer
-    unsupported = ("dynamic",) if traits(model).short_rope_length else ("dynamic", "longrope")
-    if any(
-        isinstance(settings, dict) and settings.get("rope_type") in unsupported for settings in (rope, *rope.values())
-    ):
+    kinds = {settings.get("rope_type") for settings in (rope, *rope.values()) if isinstance(settings, dict)}
+    if "dynamic" in kinds or ("longrope" in kinds and not traits(model).short_rope_length):
         return "its rotary scaling depends on the sequence length"
     return None
 
@@ -104,8 +102,8 @@ class Probe:
         is_float32 = model.dtype == torch.float32
         self.autocast = torch.autocast(model.device.type, torch.bfloat16, has_kernels and is_float32)
         self.tolerance = 1e-4 if is_float32 and not has_kernels else 0.1
-        generator = torch.Generator().manual_seed(0)
-        self.tokens = torch.randint(self.config.vocab_size, (1, sum(CUTS)), generator=generator).to(model.device)
+        self.random = torch.Generator().manual_seed(0)
+        self.tokens = torch.randint(self.config.vocab_size, (1, sum(CUTS)), generator=self.random).to(model.device)
 
     def choose_path(self, name: str) -> None:
         obstacle = obstacle_in_config(self.model) or self.run(self.check_text)
@@ -154,7 +152,7 @@ class Probe:
 
         attention.switch(model, ours=True)
         attention_layers = self._check_segments(tokens, CUTS, expected)
-        self._check_no_leak(tokens[:, :3])
+        self._check_no_leak()
         # The probe is shorter than a window or a chunk, so the logits cannot show that one is left out.
         kinds = getattr(self.config, "layer_types", None) or ["sliding_attention"]
         slides = getattr(self.config, "sliding_window", None) and "sliding_attention" in kinds
@@ -210,32 +208,26 @@ class Probe:
         return list(past)
 
     @torch.enable_grad()
-    def _check_no_leak(self, tokens: Tensor) -> None:
+    def _check_no_leak(self) -> None:
         """With attention and states cut out, no gradient may reach an earlier token. Rounding cannot hide that."""
-        embedded: list[Tensor] = []
-
-        def keep(_: object, __: object, output: Tensor) -> Tensor:
-            embedded.append(output.detach().requires_grad_())
-            return embedded[-1].clone()
+        tokens, embedding = self.tokens[:, :3], self.model.get_input_embeddings()
+        embedded, positions = embedding(tokens).detach().requires_grad_(), tokens.new_tensor([[0, 1, 2]])
 
         def own_value(_: Layer, query: Tensor, __: Tensor, value: Tensor) -> Tensor:
             return value.repeat_interleave(query.shape[1] // value.shape[1], dim=1)
 
-        positions = torch.arange(tokens.shape[1], device=tokens.device)[None]
-        with self.model.get_input_embeddings().register_forward_hook(keep):
+        with embedding.register_forward_hook(lambda *_: embedded.clone()):
             last = attention.hidden_states(self.model, tokens, positions, own_value, lambda _, x: x)[0, -1].float()
-        (gradient,) = torch.autograd.grad(last @ last.detach().sin(), embedded[0])
+        (gradient,) = torch.autograd.grad(last @ last.detach().sin(), embedded)
         if gradient[0, :-1].any():
             raise _Failed("tokens affect each other outside the layers that we drive")
 
     @torch.enable_grad()
     def _check_state_gradient(self, layer: RecurrentLayer) -> None:
         """A kernel may take a state and give it no gradient. Run 8 tokens whole, and in two halves."""
-        generator = torch.Generator().manual_seed(0)
-        x = torch.randn(1, 8, self.config.hidden_size, generator=generator)
-        x = x.to(self.model.device, self.model.dtype).requires_grad_()
+        noise = torch.randn(1, 12, self.config.hidden_size, generator=self.random)
+        x, upstream = noise.to(self.model.device, self.model.dtype).requires_grad_().split(8, dim=1)
         whole, state = layer.run(x)[0][:, 4:], layer.run(x[:, :4])[1]
-        upstream = torch.randn(whole.shape, generator=generator).to(whole)
         found = torch.autograd.grad(layer.run(x[:, 4:], state)[0], (x, *state), upstream, allow_unused=True)
         if any(gradient is None or not gradient.any() for gradient in found):
             raise _Failed("its recurrent layers ignore a part of their state")

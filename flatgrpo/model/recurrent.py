@@ -10,7 +10,8 @@ import inspect
 import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
@@ -18,7 +19,7 @@ from torch import Tensor, nn
 
 State = tuple[Tensor, ...]  # each [B, ...]; empty before a sequence's first token
 Recur = Callable[["RecurrentLayer", Tensor], Tensor]  # [B, T, hidden] -> [B, T, hidden]
-CACHE_ARGUMENTS = ("cache", "cache_params", "past_key_values")  # what architectures call their cache
+CACHE_ARGUMENTS = {"cache", "cache_params", "past_key_values"}  # what architectures call their cache
 NO_LIMITS = (0.0, math.inf)
 
 
@@ -27,7 +28,9 @@ class RecurrentLayer:
 
     def __init__(self, module: Any, cache_argument: str) -> None:
         self.module, self.cache_argument = module, cache_argument
-        self.state_names: list[tuple[str, int]] = []  # such as ("conv", 0); known once it has run
+        # A state has the convolutions' parts first. These are the layer's indices for the parts, known once it has run.
+        self.conv_indices: list[int] = []
+        self.recurrent_indices: list[int] = []
         self.own_forward, module.forward = module.forward, self._forward
 
     def _forward(self, hidden_states: Tensor, *arguments: Any, recur: Recur | None = None, **kwargs: Any) -> Any:
@@ -39,12 +42,13 @@ class RecurrentLayer:
         A single token with a state takes the layer's decoding path. That may write into `state`, and on a GPU it has
         no gradient.
         """
-        cache = _Cache(dict(zip(self.state_names, state, strict=False)))
+        conv = dict(zip(self.conv_indices, state, strict=False))
+        recurrent = dict(zip(self.recurrent_indices, state[len(conv) :], strict=False))
         with self._limit_step_sizes() if state and x.shape[1] == 1 else nullcontext():
-            output = self.own_forward(x, **{self.cache_argument: cache})
-        if not self.state_names:
-            self.state_names = list(cache.after)
-        return output, tuple(cache.after[name] for name in self.state_names)
+            output = self.own_forward(x, **{self.cache_argument: _Cache(conv, recurrent, bool(state))})
+        if not state:
+            self.conv_indices, self.recurrent_indices = list(conv), list(recurrent)
+        return output, (*conv.values(), *recurrent.values())
 
     def _limit_step_sizes(self) -> AbstractContextManager:
         """Mamba-2 holds its step sizes, softplus(dt + bias), within limits, but forgets to on its decoding path."""
@@ -65,9 +69,9 @@ def patch_layers(model: nn.Module) -> list[RecurrentLayer]:
     layers = []
     for module in model.modules():
         if hasattr(module, "layer_idx") and any(isinstance(child, nn.Conv1d) for child in module.children()):
-            names = [name for name in CACHE_ARGUMENTS if name in inspect.signature(module.forward).parameters]
+            names = CACHE_ARGUMENTS & inspect.signature(module.forward).parameters.keys()
             if names:
-                layers.append(RecurrentLayer(module, names[0]))
+                layers.append(RecurrentLayer(module, min(names)))
     return layers
 
 
@@ -76,52 +80,45 @@ def from_the_start(layer: RecurrentLayer, x: Tensor) -> Tensor:
     return layer.run(x)[0]
 
 
+@dataclass
 class _Cache:
     """Stands in for the cache of transformers, which writes in place and so would cut or corrupt the gradient."""
 
+    conv_states: dict[int, Tensor]
+    recurrent_states: dict[int, Tensor]
+    resumes: bool  # tokens came before these
     record_past = True  # keeps the convolution off its in-place path
 
-    def __init__(self, before: dict[tuple[str, int], Tensor]) -> None:
-        self.before, self.after = before, dict(before)
-
     def get_conv_state(self, layer_idx: int, state_idx: int = 0) -> Tensor | None:
-        return self.before.get(("conv", state_idx))
+        return self.conv_states.get(state_idx)
 
     def get_recurrent_state(self, layer_idx: int, state_idx: int = 0) -> Tensor | None:
-        return self.before.get(("recurrent", state_idx))
+        return self.recurrent_states.get(state_idx)
 
     def update_conv_state(self, x: Tensor, layer_idx: int, state_idx: int = 0, *, conv_kernel_size: int) -> Tensor:
         """x [B, channels, T] -> the same after the inputs that came before it"""
-        if (before := self.get_conv_state(layer_idx, state_idx)) is not None:
-            x = torch.cat([before, x], dim=-1)
-        self.after["conv", state_idx] = F.pad(x, (conv_kernel_size - x.shape[-1], 0))  # cuts, or fills with zeros
+        if self.resumes:
+            x = torch.cat([self.conv_states[state_idx], x], dim=-1)
+        self.conv_states[state_idx] = F.pad(x, (conv_kernel_size - x.shape[-1], 0))  # cuts, or fills with zeros
         return x
 
     def update_recurrent_state(self, state: Tensor, layer_idx: int, state_idx: int = 0) -> Tensor:
-        self.after["recurrent", state_idx] = state
+        self.recurrent_states[state_idx] = state
         return state
 
-    def has_previous_state(self, layer_idx: int | None = None, state_idx: int | None = None) -> bool:
-        return bool(self.before)
+    def has_previous_state(self, layer_idx: int = 0, state_idx: int = 0) -> bool:
+        return self.resumes
 
     def is_recording_past(self, layer_idx: int) -> bool:
-        return self.record_past
+        return True
 
-    def get_recurrent_states_to_keep(self, layer_idx: int | None = None) -> int:
+    def get_recurrent_states_to_keep(self, layer_idx: int = 0) -> int:
         return 0
 
     # transformers 5.17 reads `cache.layers[index].conv_states[0]`.
-    def __getitem__(self, layer_idx: int) -> "_Cache":
+    @property
+    def layers(self) -> Self:
         return self
 
-    @property
-    def layers(self) -> "_Cache":
+    def __getitem__(self, layer_idx: int) -> Self:
         return self
-
-    @property
-    def conv_states(self) -> dict[int, Tensor]:
-        return {index: x for (kind, index), x in self.before.items() if kind == "conv"}
-
-    @property
-    def recurrent_states(self) -> dict[int, Tensor]:
-        return {index: x for (kind, index), x in self.before.items() if kind == "recurrent"}

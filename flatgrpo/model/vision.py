@@ -43,29 +43,38 @@ DEEPSTACK, DEEPSTACK_MASK = "deepstack_visual_embeds", "visual_pos_masks"  # Qwe
 class Processor:
     """A model's own processor, with the PIL back end and no part for video or sound: it needs no torchvision."""
 
-    def __init__(self, model: ModelSource, source: ModelSource, kwargs: dict[str, Any]) -> None:
-        """`source` has the processor's files, and `kwargs` is `model.processor_kwargs`."""
+    def __init__(self, name: str, kwargs: dict[str, Any]) -> None:
+        """`kwargs` is `model.processor_kwargs`."""
+        model = ModelSource(name)
+        source = model.last_with(IMAGE_SETTINGS, SETTINGS)
+        if source is None:
+            raise UserError(f'"{name}" has no {IMAGE_SETTINGS}, which images need. Save its processor in that folder.')
         config, tokenizer = model.base().load(AutoConfig), model.tokenizer_source().load(AutoTokenizer)
         settings, _ = ProcessorMixin.get_processor_dict(source.name, revision=source.revision)
         kind: Any = processor_class_from_name(settings.get("processor_class", "")) or PROCESSOR_MAPPING[type(config)]
         if kind.__name__ == "PixtralProcessor":
             kind = _import_pixtral()
+        if kind.__name__ == "Idefics3Processor":  # transformers 5.17 thinks that its PIL back end needs torchvision
+            module = import_module("transformers.models.idefics3.image_processing_pil_idefics3")
+            image_kind = module.Idefics3ImageProcessorPil
+        else:
+            image_kind = type(source.load(AutoImageProcessor, backend="pil"))
 
-        image_keys = _image_processor(kind, source).valid_kwargs.__annotations__.keys()
+        image_keys = image_kind.valid_kwargs.__annotations__.keys()
         own_keys = inspect.signature(kind).parameters.keys() - {*kind.get_attributes(), "kwargs"}
         known = (image_keys | own_keys) - {"chat_template", "return_tensors", "device"}
         if unknown := kwargs.keys() - known:
             raise UserError(f"model.processor_kwargs has no key {min(unknown)}. Its keys: {', '.join(sorted(known))}.")
-        self.own_kwargs, self.image_kwargs = _pick(kwargs, own_keys), _pick(kwargs, image_keys)
-        # A file's limits on pixels would go before `size`, so `size` unsets them.
-        self.unset = {"min_pixels", "max_pixels"} & image_keys - kwargs.keys() if "size" in kwargs else set()
+        self.own_kwargs, image_kwargs = _pick(kwargs, own_keys), _pick(kwargs, image_keys)
+        stored, _ = image_kind.get_image_processor_dict(source.name, revision=source.revision)
+        if "size" in kwargs:  # the file's limits on pixels would go before it
+            stored = _pick(stored, stored.keys() - {"min_pixels", "max_pixels"})
+        self.image_settings = stored | image_kwargs
 
-        images = _image_processor(kind, source, **dict.fromkeys(self.unset), **self.image_kwargs)
+        images = image_kind.from_dict(self.image_settings)
         parts = dict.fromkeys(kind.get_attributes()) | {"tokenizer": tokenizer, "image_processor": images}
-        lenient = type(
-            kind.__name__, (kind,), {"check_argument_for_proper_class": lambda *_: None}
-        )  # parts may be None
-        self.hf = lenient(**parts, **_pick(settings | kwargs, own_keys))
+        takes_none = type(kind.__name__, (kind,), {"check_argument_for_proper_class": lambda *_: None})  # for a part
+        self.hf = takes_none(**parts, **_pick(settings | kwargs, own_keys))
         self.marker = str(self.hf.image_token)
         self.placeholder: int = config.image_token_id
         # Special tokens never merge with the text beside them.
@@ -73,8 +82,10 @@ class Processor:
 
         # Some processors have defaults that go before the image processor's settings, unless the call has these too.
         defaults = getattr(self.hf.valid_processor_kwargs, "_defaults", {}).get("images_kwargs", {})
-        saved = {key: getattr(images, key) for key in getattr(images, CALL_KEYS, ())}
-        self.call_kwargs = saved | _pick(self.image_kwargs, {*defaults, *getattr(self.hf, "images_kwargs", {})})
+        overruled = image_kwargs.keys() & {*defaults, *getattr(self.hf, "images_kwargs", {})}
+        self.call_kwargs = _pick(self.image_settings, overruled.union(stored.get(CALL_KEYS, ())))
+        if self.call_kwargs:
+            self.image_settings[CALL_KEYS] = sorted(self.call_kwargs)
 
     def expand(self, text: str, images: Sequence[bytes]) -> list[int]:
         """The tokens of a text that has one marker for each image. No start token is added."""
@@ -134,11 +145,8 @@ def load_processor(name: str, kwargs: dict[str, Any]) -> Processor:
 
 @lru_cache(maxsize=4)
 def _load_once(name: str, kwargs_json: str) -> Processor:
-    source = ModelSource(name).last_with(IMAGE_SETTINGS, SETTINGS)
-    if source is None:
-        raise UserError(f'"{name}" has no {IMAGE_SETTINGS}, which images need. Save its processor into that folder.')
     try:
-        return Processor(ModelSource(name), source, json.loads(kwargs_json))
+        return Processor(name, json.loads(kwargs_json))
     except UserError:
         raise
     except Exception as error:  # each processor checks its settings in its own way
@@ -150,14 +158,6 @@ def _load_once(name: str, kwargs_json: str) -> Processor:
 
 def _pick(settings: dict[str, Any], keys: Any) -> dict[str, Any]:
     return {key: value for key, value in settings.items() if key in keys}
-
-
-def _image_processor(kind: Any, source: ModelSource, **kwargs: Any) -> Any:
-    kwargs |= {"revision": source.revision, "trust_remote_code": False}
-    if kind.__name__ == "Idefics3Processor":  # transformers 5.17 takes its PIL back end for one that needs torchvision
-        module = import_module("transformers.models.idefics3.image_processing_pil_idefics3")
-        return module.Idefics3ImageProcessorPil.from_pretrained(source.name, **kwargs)
-    return AutoImageProcessor.from_pretrained(source.name, backend="pil", **kwargs)
 
 
 def _import_pixtral() -> Any:
@@ -178,20 +178,15 @@ def processor_files(name: str, kwargs: dict[str, Any]) -> dict[str, bytes]:
     if source is None:
         return {}
     files = {file: path.read_bytes() for file in PROCESSOR_FILES if (path := source.find(file))}
-    if not kwargs:
-        return files
-    processor = load_processor(name, kwargs)
-    settings = {file: json.loads(files[file]) for file in (SETTINGS, IMAGE_SETTINGS) if file in files}
-    # The image processor's settings are in a file of their own, or nested in the processor's, or both.
-    for image_settings in (settings.get(IMAGE_SETTINGS, {}), settings.get(SETTINGS, {}).get("image_processor", {})):
-        image_settings |= processor.image_kwargs
-        if processor.call_kwargs:
-            image_settings[CALL_KEYS] = sorted(processor.call_kwargs)
-        for key in processor.unset:
-            image_settings.pop(key, None)
-    if processor.own_kwargs:
-        settings.setdefault(SETTINGS, {}).update(processor.own_kwargs)
-    return files | {file: (json.dumps(value, indent=2) + "\n").encode() for file, value in settings.items()}
+    if kwargs:
+        processor = load_processor(name, kwargs)
+        settings = json.loads(files.get(SETTINGS, "{}")) | processor.own_kwargs
+        if "image_processor" in settings:  # nested there, they go before those in a file of their own
+            settings["image_processor"] = processor.image_settings
+        for file, content in ((SETTINGS, settings), (IMAGE_SETTINGS, processor.image_settings)):
+            if content:
+                files[file] = json.dumps(content, indent=2).encode()
+    return files
 
 
 def takes_images(config: PreTrainedConfig) -> bool:
