@@ -2,7 +2,6 @@
 
 import json
 import re
-from functools import cache
 
 import pytest
 import torch
@@ -11,13 +10,12 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 import run
 import utils
-from flatgrpo import memory, memory_estimate
+from flatgrpo import memory
 from flatgrpo.config import Config
 from flatgrpo.engine.kv_cache import KVCache
 from flatgrpo.errors import UserError
 from flatgrpo.files import write_json
-from flatgrpo.memory import Budget, Sizing
-from flatgrpo.memory_estimate import Footprint
+from flatgrpo.memory import Budget, Estimate, Plan, Sizing, total
 from flatgrpo.model import attention, loading
 from flatgrpo.runs.run_dir import RunDir
 from flatgrpo.trainer.distributed import World
@@ -35,22 +33,20 @@ ONE_GPU = {"gpus": 1, "gpu_gb": 8, "host_gb": 64}
 
 @pytest.fixture(scope="module")
 def weightless(tmp_path_factory):
-    """The folder of a model that has no weights to load, and a `Footprint` that traces it only once."""
+    """The folder of a model that has no weights to load."""
     folder = str(tmp_path_factory.mktemp("shape"))
     AutoConfig.for_model("qwen3", **SHAPE).save_pretrained(folder)
-    return folder, cache(lambda dtype: Footprint(folder, dtype, Config(model={"name": folder})))
+    return folder
 
 
 @pytest.fixture
 def on_machine(weightless, monkeypatch, tmp_path):
     """Describe a machine in FLATGRPO_SIZING, and return a config for that model."""
-    folder, footprint = weightless
-    monkeypatch.setattr(memory_estimate, "Footprint", lambda name, dtype, config: footprint(dtype))
 
     def make(gpu_gb, gpus=1, host_gb=64, **sections):
         sizing = dict(gpus=gpus, gpu_gb=gpu_gb, host_gb=host_gb, bfloat16=gpus > 0)
         monkeypatch.setenv("FLATGRPO_SIZING", json.dumps(sizing))
-        return Config(model={"name": folder}, output_dir=tmp_path, **{"train": {"segment_len": "auto"}} | sections)
+        return Config(model={"name": weightless}, output_dir=tmp_path, **{"train": {"segment_len": "auto"}} | sections)
 
     return make
 
@@ -69,12 +65,12 @@ def budget(on_machine):
 )
 def test_the_meta_device_tells_what_real_tensors_take(model_folder, architecture, rank):
     config = Config(model={"name": model_folder(architecture)}, lora={"rank": rank})
-    made = Budget(config, Sizing())
+    made = Estimate(config, Sizing())
     policy, reference, _ = load_policies(config, torch.float32, World())
     tiny.zero_gradients(policy)
     optimizer = utils.make_optimizer(policy, config.train)
     optimizer.step()
-    weights, held, footprint = {*policy.parameters()}, made.trainer.held_parts, made.estimate.model
+    weights, held, footprint = {*policy.parameters()}, made.trainer_held, made.model
     assert held["weights"] == sum(x.nbytes for x in weights)
     assert held["reference"] == sum(x.nbytes for x in {*reference.parameters()} - weights)
     assert held["gradients"] == sum(x.grad.nbytes for x in weights if x.grad is not None)
@@ -93,16 +89,16 @@ def test_the_cache_counts_a_recurrent_state_for_empty_slots_too(model_folder):
     config = Config(
         model={"name": model_folder("qwen3_5")}, infer={"prompts_per_step": 1, "group_size": 3, "max_new_tokens": 4}
     )
-    estimate = Budget(config, Sizing(prompt_tokens=2, longest_prompt=2)).estimate
+    estimate = Estimate(config, Sizing(prompt_tokens=2, longest_prompt=2))
     model = loading.load_model(config.model.name, torch.float32, tiny.CPU)
-    assert decode.engine(model, page_size=None, cache_gb=estimate.sufficient_cache() / 1e9).cache.batch_size >= 3
+    assert decode.engine(model, page_size=None, cache_gb=estimate.sufficient_cache / 1e9).cache.batch_size >= 3
 
     engine = decode.engine(model, page_size=None)
     for request in decode.requests([[5, 6]], group_size=3, max_new_tokens=4):
         engine.submit(request)
     engine.step()
     real = sum(x.nbytes for x in (*engine.cache.page_tensors(), *engine.cache.state_tensors()))
-    assert real == approx(estimate.unlimited_cache(), rel=0.15)
+    assert real == approx(estimate.unlimited_cache, rel=0.15)
 
 
 @pytest.mark.parametrize(("gpus", "ranks", "workers"), [(1, 1, 1), (1, 1, 3), (2, 2, 3), (2, 1, 1), (8, 6, 5)])
@@ -111,7 +107,8 @@ def test_the_plan_knows_how_the_launcher_divides_the_gpus(gpus, ranks, workers):
     trainer, samplers = run.divide_hardware(config, 8, [*map(str, range(gpus))])
     used = [sampler["CUDA_VISIBLE_DEVICES"] for sampler in samplers]
     expected = bool({*used} & {*trainer["CUDA_VISIBLE_DEVICES"].split(",")}), max(map(used.count, used))
-    assert Sizing(gpus=gpus).sharing(config) == expected
+    plan = Plan.without_sizes(config, Sizing(gpus=gpus))
+    assert (plan.shares_gpu, plan.samplers) == expected
 
 
 @pytest.mark.parametrize("workers", [1, 2])
@@ -119,44 +116,47 @@ def test_pass_and_caches_fit_together_and_taking_turns_leaves_each_more(budget, 
     found, usable = {}, 0.9e9 * (gpu_gb := 13 + 2 * workers)
     for staleness in (0, 1):
         made = budget(gpu_gb, infer={"max_staleness": staleness, "workers": workers, "max_new_tokens": 1024})
-        held = made.trainer.held + workers * made.sampler.held
-        work = [made.trainer.working, workers * (made.cache_gb * 1e9 + made.sampler.working_parts["passes"])]
+        estimate, plan = made.estimate, made.plan
+        held = total(estimate.trainer_held) + workers * total(estimate.sampler_held)
+        work = [total(made.trainer_working), workers * (plan.cache_gb * 1e9 + made.sampler["passes"])]
         assert held + (sum(work) if staleness else max(work)) <= usable
-        assert staleness or held + made.estimate.trainer(made.segment_len + 128).working > usable
+        assert staleness or held + total(estimate.trainer_working(plan.segment_len + 128)) > usable
         assert "Warning" not in made.report()
-        found[staleness] = made
+        found[staleness] = plan
     assert found[0].segment_len > found[1].segment_len > 1000 and found[0].cache_gb > found[1].cache_gb > 0.5
 
 
 def test_an_automatic_pass_is_no_longer_than_is_of_use(budget):
-    assert budget(1000).segment_len == 8 * (512 + 8 * 256)  # the whole step
-    assert budget(0, gpus=0).segment_len == 2048
-    assert budget(0, gpus=0, infer={"max_new_tokens": 4096}).segment_len == 4096
-    assert budget(0, gpus=0, host_gb=1).segment_len == 128
+    assert budget(1000).plan.segment_len == 8 * (512 + 8 * 256)  # the whole step
+    assert budget(0, gpus=0).plan.segment_len == 2048
+    assert budget(0, gpus=0, infer={"max_new_tokens": 4096}).plan.segment_len == 4096
+    assert budget(0, gpus=0, host_gb=1).plan.segment_len == 128
 
 
 def test_a_run_that_will_not_fit_is_told_what_would_help(budget):
-    assert "a shared GPU. Lower train.segment_len (now 16000)" in budget(14, train={"segment_len": 16000}).report()
-    assert "a rank's GPU. Set lora.rank (now 0)" in budget(4, gpus=2).report()
+    too_long = budget(14, train={"segment_len": 16000}).report()
+    assert re.search(r"a shared GPU, by \S+ GB\. Lower train.segment_len \(now 16000\).*max_staleness to 0", too_long)
+    assert re.search(r"a rank's GPU, by \S+ GB\. Set lora.rank \(now 0\)", budget(4, gpus=2).report())
+    assert "GB. Set lora.merge to false to save up to" in budget(80, host_gb=5.2, lora={"rank": 8}).report()
     assert "will not fit in host memory" in budget(80, host_gb=2).report()
 
 
 def test_a_pass_that_seems_to_fill_the_gpu_leaves_the_cache_more_than_one_row(budget):
     made = budget(14, train={"segment_len": 16000})
-    assert made.cache_gb * 1e9 > made.estimate.sufficient_cache() / 2
+    assert made.plan.cache_gb * 1e9 > made.estimate.sufficient_cache / 2
 
 
 def test_the_host_holds_a_checkpoint_whole_and_of_a_sharded_start_nothing(budget):
     one, sharded = budget(80), budget(80, gpus=5, train={"ranks": 4, "shard": True})
     for made, processes in ((one, 2), (sharded, 5)):
-        needed = made.totals()["host memory"][0] - processes * memory.CUDA_HOST_BYTES
+        needed = made.places()["host memory"].needed - processes * memory.CUDA_HOST_BYTES
         assert needed >= 12 * made.estimate.model.weights  # the weights and AdamW's two moments
-    assert sharded.trainer.on_host["loading"] == 0
+    assert sharded.estimate.trainer_host == 12 * sharded.estimate.model.weights / 4
 
 
 def test_top_p_counts_for_its_sort_also_in_an_evaluation(budget):
     def passes(**sections):
-        return budget(80, **sections).sampler.working_parts["passes"]
+        return budget(80, **sections).sampler["passes"]
 
     held_out = {"path": "x", "max_prompts": 64, "top_p": 0.9}
     sorted_with_indices = 64 * SHAPE["vocab_size"] * (2 + 8)
@@ -175,12 +175,12 @@ def test_quantised_weights_count_as_they_are_held(model_folder, tmp_path, archit
     config = Config(model={"name": name, "quantize": "nf4", "dtype": "float32"})
     held = loading.load_model(name, torch.float32, tiny.CPU, "nf4")
     real = sum(x.nbytes for x in (*held.parameters(), *held.buffers()))
-    assert Budget(config, Sizing()).sampler.held_parts["weights"] == approx(real, rel=0.01)
+    assert Estimate(config, Sizing()).sampler_held["weights"] == approx(real, rel=0.01)
 
 
 def test_both_sides_go_by_the_launchers_numbers(on_machine, budget, monkeypatch, capsys):
     on_policy = {"max_staleness": 0}
-    expected = budget(14, infer=on_policy)
+    expected = budget(14, infer=on_policy).plan
     for name, value in memory.plan_run(on_machine(14, infer=on_policy), [512]).items():
         monkeypatch.setenv(name, value)
     config = on_machine(80, gpus=2, infer=on_policy)  # whatever they would find for themselves
@@ -193,7 +193,7 @@ def test_both_sides_go_by_the_launchers_numbers(on_machine, budget, monkeypatch,
 
 
 def test_a_sampler_started_by_hand_measures_where_the_trainer_cannot_be_beside_it(on_machine, monkeypatch):
-    monkeypatch.setattr(memory, "free_cache_gb", lambda _: 2.5)
+    monkeypatch.setattr(memory, "free_cache_gb", lambda *_: 2.5)
     assert memory.sampler_plan(on_machine(4), 0).cache_gb == 2.5 != memory.sampler_plan(on_machine(14), 0).cache_gb
 
 
@@ -202,10 +202,10 @@ def test_a_resume_keeps_its_pass_while_that_fits(on_machine, budget, tmp_path, c
         return memory.trainer_plan(on_machine(gpu_gb, **sections), 1).segment_len
 
     assert start(4) == 128  # a start that does not fit
-    assert start(14) == budget(14).segment_len
+    assert start(14) == budget(14).plan.segment_len
     (tmp_path / "checkpoints/step_000001").mkdir(parents=True)
     first, more, a_little_less, less = map(start, (14, 30, 13.8, 12))
-    assert first == more == a_little_less > less == budget(12).segment_len
+    assert first == more == a_little_less > less == budget(12).plan.segment_len
     assert capsys.readouterr().out.count("no longer fit") == 1
     assert start(14, train={"segment_len": 7}) == 7
     assert start(14) == first
@@ -213,7 +213,7 @@ def test_a_resume_keeps_its_pass_while_that_fits(on_machine, budget, tmp_path, c
 
 def test_a_resume_keeps_the_size_of_its_cache_while_that_fits(tmp_path, monkeypatch, capsys):
     def start(free, **infer):
-        monkeypatch.setattr(memory, "free_cache_gb", lambda _: free)
+        monkeypatch.setattr(memory, "free_cache_gb", lambda *_: free)
         return memory.sampler_plan(Config(model={"name": "m"}, output_dir=tmp_path, infer=infer), 0).cache_gb
 
     (tmp_path / "checkpoints/step_000001").mkdir(parents=True)
@@ -250,7 +250,7 @@ def test_the_check_prints_the_whole_runs_memory_before_it_needs_weights(model_fo
     with pytest.raises(UserError, match="Cannot load"):
         run.check_one_group(config)
     assert re.search(
-        r"prompts of 5 tokens.*trainer: .*sampler \(each\): .*not fit in host", capsys.readouterr().out, re.S
+        r"prompts of 5 tokens.*trainer, .*sampler, .*not fit in host", capsys.readouterr().out, re.S
     )
     monkeypatch.setenv("FLATGRPO_SIZING", '{"gpu": 1}')
     with pytest.raises(UserError, match="FLATGRPO_SIZING is"):

@@ -20,7 +20,6 @@ from functools import lru_cache
 from importlib import import_module
 from typing import Any
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -77,8 +76,7 @@ class Processor:
         self.hf = takes_none(**parts, **_pick(settings | kwargs, own_keys))
         self.marker = str(self.hf.image_token)
         self.placeholder: int = config.image_token_id
-        # Special tokens never merge with the text beside them.
-        self.special = [i for i, token in tokenizer.added_tokens_decoder.items() if token.special] + [self.placeholder]
+        self.special = {self.placeholder, *(i for i, token in tokenizer.added_tokens_decoder.items() if token.special)}
 
         # Some processors have defaults that go before the image processor's settings, unless the call has these too.
         defaults = getattr(self.hf.valid_processor_kwargs, "_defaults", {}).get("images_kwargs", {})
@@ -98,8 +96,7 @@ class Processor:
         is a token like any other.
         """
         made = self._call(self.hf.tokenizer.eos_token.join([self.marker] * len(images)), images)
-        tokens = np.asarray(ids, np.int64)
-        input_ids = torch.tensor(tokens[None, : self._end_of_images(tokens, made["input_ids"][0].numpy()) + 1])
+        input_ids = torch.tensor(ids[: self._end_of_images(ids, made["input_ids"][0].tolist()) + 1])[None].long()
         tensors = {name: x for name, x in made.items() if isinstance(x, Tensor) and name != "attention_mask"}
         types = {name: (input_ids == self.placeholder).long() for name in TOKEN_TYPES if name in made}
         return tensors | types | {"input_ids": input_ids}
@@ -113,28 +110,24 @@ class Processor:
                 f"The processor cannot take an image ({brief(error)}). Check the image and model.processor_kwargs."
             ) from None
 
-    def _end_of_images(self, ids: np.ndarray, expected: np.ndarray) -> int:
+    def _end_of_images(self, ids: Sequence[int], expected: list[int]) -> int:
         """Check that `ids` has each image's tokens. `expected` has those tokens, with an end token between images."""
-        placeholders, seen = np.flatnonzero(ids == self.placeholder), 0
         misfit = UserError(
-            f"The tokens do not fit the images, of which the processor makes {(expected == self.placeholder).sum()} "
-            f"placeholders; the tokens have {len(placeholders)}. "
-            "Use the model.processor_kwargs with which they were made."
+            f"The tokens do not fit the images, of which the processor makes {expected.count(self.placeholder)} "
+            "placeholders. Use the model.processor_kwargs with which they were made."
         )
-        separators = np.flatnonzero(expected == self.hf.tokenizer.eos_token_id)
-        for after, before in zip([-1, *separators], [*separators, None], strict=True):
-            image = expected[after + 1 : before]
-            special = np.flatnonzero(np.isin(image, self.special))
-            image = image[special[0] : special[-1] + 1]  # text at either edge may have merged with the prompt's
-            offsets = np.flatnonzero(image == self.placeholder)
-            if seen + len(offsets) > len(placeholders) or placeholders[seen] < offsets[0]:
+        # One character for each token, since strings can be split and searched.
+        prompt, images, placeholder = "".join(map(chr, ids)), "".join(map(chr, expected)), chr(self.placeholder)
+        ordinary = "".join(map(chr, set(expected) - self.special))  # at an edge, these may merge with the prompt's
+        end = 0
+        for padded in images.split(chr(self.hf.tokenizer.eos_token_id)):
+            image = padded.strip(ordinary)
+            start = prompt.find(placeholder, end) - image.index(placeholder)
+            end = start + image.rindex(placeholder) + 1
+            # `ids` may stop anywhere after the last placeholder.
+            if start < 0 or end > len(prompt) or not image.startswith(prompt[start : start + len(image)]):
                 raise misfit
-            found = ids[placeholders[seen] - offsets[0] :][: len(image)]
-            if not np.array_equal(found, image[: len(found)]):
-                raise misfit
-            seen += len(offsets)
-        end = int(placeholders[seen - 1]) + 1
-        if end in placeholders:
+        if prompt.startswith(placeholder, end):
             raise misfit
         return end
 
@@ -253,9 +246,8 @@ class ImageInputs:
         hook = attention.language_model(model).register_forward_pre_hook(stop, with_kwargs=True)
         with hook, suppress(_ReachedLanguageModel):
             model(**inputs, use_cache=False)
-        for name, value in arguments.items():
-            known = name in ("inputs_embeds", "position_ids", DEEPSTACK, DEEPSTACK_MASK)
-            if not known and isinstance(value, Tensor | dict | list | tuple):  # such as Gemma 3's two-way mask
+        for name in arguments.keys() - {"inputs_embeds", "position_ids", DEEPSTACK, DEEPSTACK_MASK}:
+            if isinstance(arguments[name], Tensor | dict | list | tuple):  # such as Gemma 3's two-way mask
                 raise NotImplementedError(f"its language model gets {name} with them")
         ids, positions = inputs["input_ids"][0], arguments.get("position_ids")
         self.length = len(ids)
