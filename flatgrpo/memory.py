@@ -444,7 +444,9 @@ class Budget:
         merging = max(0, estimate.merging - (estimate.trainer_host if estimate.on_gpu else trainer_works))
         of_host = {"Set lora.merge to false": merging}
         if not estimate.on_gpu:
-            return {"host memory": Place(ranks * trainer + samplers + merging, size, of_trainer | of_samplers | of_host)}
+            return {
+                "host memory": Place(ranks * trainer + samplers + merging, size, of_trainer | of_samplers | of_host)
+            }
 
         places = {}
         if plan.shares_gpu:

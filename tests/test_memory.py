@@ -249,9 +249,7 @@ def test_the_check_prints_the_whole_runs_memory_before_it_needs_weights(model_fo
     monkeypatch.setenv("FLATGRPO_SIZING", '{"host_gb": 0.1}')
     with pytest.raises(UserError, match="Cannot load"):
         run.check_one_group(config)
-    assert re.search(
-        r"prompts of 5 tokens.*trainer, .*sampler, .*not fit in host", capsys.readouterr().out, re.S
-    )
+    assert re.search(r"prompts of 5 tokens.*trainer, .*sampler, .*not fit in host", capsys.readouterr().out, re.S)
     monkeypatch.setenv("FLATGRPO_SIZING", '{"gpu": 1}')
     with pytest.raises(UserError, match="FLATGRPO_SIZING is"):
         run.check_one_group(config)

@@ -21,7 +21,7 @@ from transformers import PreTrainedModel
 
 from flatgrpo.compaction import NEVER
 from flatgrpo.engine.engine import Request
-from flatgrpo.memory_estimate import MORE_PAGES, POOL_GROWTH
+from flatgrpo.memory import MORE_PAGES, POOL_GROWTH
 from flatgrpo.model import attention
 from flatgrpo.model.attention import Layer
 from flatgrpo.model.recurrent import RecurrentLayer, State

@@ -18,7 +18,7 @@ from flatgrpo.engine.attention import Backend, DecodeBatch, gathered, shared_pro
 from flatgrpo.engine.cuda_graphs import FastPasses
 from flatgrpo.engine.kv_cache import EMPTY_PAGE, SCRATCH_PAGE, KVCache, Output, Sequence
 from flatgrpo.engine.sampling import sample_tokens, to_device
-from flatgrpo.memory_estimate import PREFILL_TOKENS
+from flatgrpo.memory import PREFILL_TOKENS
 from flatgrpo.model import attention, lm_head, vision
 from flatgrpo.model.attention import Layer, Reach
 from flatgrpo.model.recurrent import RecurrentLayer

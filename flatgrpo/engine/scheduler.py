@@ -23,8 +23,7 @@ from flatgrpo.engine.hf import HFEngine
 from flatgrpo.engine.kv_cache import RESERVED_PAGES, KVCache, PrefixCache, Sequence
 from flatgrpo.engine.model_runner import ModelRunner, Result
 from flatgrpo.errors import log
-from flatgrpo.memory import free_cache_gb
-from flatgrpo.memory_estimate import PAGE_TOKENS, PREFILL_TOKENS
+from flatgrpo.memory import PAGE_TOKENS, PREFILL_TOKENS, free_cache_gb
 from flatgrpo.model import attention, layers, probe
 from flatgrpo.model.vision import ImageInputs
 

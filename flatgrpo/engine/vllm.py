@@ -19,7 +19,7 @@ from transformers import GenerationConfig, PreTrainedTokenizerBase
 from flatgrpo.config import Config, truncates
 from flatgrpo.engine.engine import NO_SUPPORT_SIZES, Engine, Request, eos_token_ids
 from flatgrpo.errors import UserError, brief
-from flatgrpo.memory_estimate import VLLM_SHARE
+from flatgrpo.memory import VLLM_SHARE
 from flatgrpo.model import export, loading
 from flatgrpo.model.source import ModelSource
 
