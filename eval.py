@@ -25,6 +25,7 @@ from flatgrpo import launch
 from flatgrpo.config import Config, check_sampling, load_config
 from flatgrpo.engine import load_engine
 from flatgrpo.errors import UserError, log
+from flatgrpo.evaluator import Evaluator, name_weights
 from flatgrpo.runs import evaluation, weights
 from flatgrpo.runs.evaluation import Result
 from flatgrpo.task import Task
@@ -62,7 +63,7 @@ def main() -> None:
             default = config.output_dir / "extra_evals" / f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}.parquet"
             result = evaluate(config, flags.step, flags.records or default, rank, ranks)
         else:
-            result = evaluation.name_weights(config.model.name, found.version)
+            result = name_weights(config.model.name, found.version)
     if rank == 0:
         print(json.dumps(result | ({"export": str(flags.export)} if flags.export else {}), indent=2))
 
@@ -70,7 +71,7 @@ def main() -> None:
 def evaluate(config: Config, step: int | None, target: Path, rank: int, ranks: int) -> Result:
     """On rank zero the result, whose records go to `target`."""
     task, version = Task(config), None
-    evaluator = evaluation.Evaluator(task, config)
+    evaluator = Evaluator(task, config)
     engine = load_engine(config, task.tokenizer, in_run=step is not None and bool(config.lora.rank))
     if step is not None:
         saved = weights.SavedStep.find(config, step)

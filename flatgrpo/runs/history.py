@@ -6,7 +6,6 @@ The trainer and every sampler add to this history as they start, so they write i
 import hashlib
 import json
 import os
-import re
 import shutil
 import subprocess
 import time
@@ -19,7 +18,7 @@ from pydantic import ValidationError
 from flatgrpo import PACKAGE, SCRIPTS, pickling
 from flatgrpo.config import TERM_CHOICES, Config
 from flatgrpo.errors import UserError, brief, log
-from flatgrpo.files import atomic, read_json, retried
+from flatgrpo.files import atomic, read_json, retried, write_json
 from flatgrpo.runs import migrate
 from flatgrpo.user_code import SCRIPT_NAMES, with_imports
 
@@ -28,34 +27,27 @@ DIGESTS = "digests.json"
 
 # What a changed setting means. Each entry is the start of a key.
 # These say which model the checkpoint is of, and how prompts are built and ordered. A resume refuses a change.
+# fmt: off
 FIXED = (
-    *("model.", "lora.rank", "lora.alpha", "lora.targets", "train.optimizer", "train.vision"),
-    *("data.prompt_", "data.chat", "data.system_prompt", "data.messages_column", "data.image_column", "data.fake"),
-    *("seed", "infer.prompts_per_step", "infer.resample_"),
+    "model.", "lora.rank", "lora.alpha", "lora.targets", "train.optimizer", "train.vision",
+    "data.prompt_", "data.chat", "data.system_prompt", "data.messages_column", "data.image_column", "data.fake",
+    "seed", "infer.prompts_per_step", "infer.resample_",
 )
 # After a change of these, rollouts that have not been trained on are sampled again.
 SAMPLING = (*FIXED, "data.", "rewards", "infer.", "chat.", "environment.", "compaction.")
 # These change how a run is carried out and what it keeps, but not what it learns.
 INCIDENTAL = (
-    *("steps", "train.ranks", "train.shard", "train.export_tokens", "train.max_bad_gradients"),
-    *("infer.workers", "infer.batch_size", "infer.cache_gb", "infer.compile", "infer.engine", "infer.reward_"),
-    *("chat.concurrency", "environment.concurrency", "eval.keep_best"),
-    *("repetition.", "weights.", "checkpoint.", "rollouts.", "log."),
+    "steps", "train.ranks", "train.shard", "train.export_tokens", "train.max_bad_gradients",
+    "infer.workers", "infer.batch_size", "infer.cache_gb", "infer.compile", "infer.engine", "infer.reward_",
+    "chat.concurrency", "environment.concurrency", "eval.keep_best",
+    "repetition.", "weights.", "checkpoint.", "rollouts.", "log.",
 )
-# Held-out results cannot be compared across a change of how they are sampled and scored, or of which prompts are asked.
+# Held-out results cannot be compared across a change of how they are sampled and scored.
 EVAL_SCORING = (
-    *("rewards", "chat.", "environment.", "compaction.", "eval.temperature", "eval.top_", "eval.samples"),
-    *("infer.max_new_tokens", "infer.stop", "infer.on_reward_error", "data.tools_column", "data.bad_prompts"),
+    "rewards", "chat.", "environment.", "compaction.", "eval.temperature", "eval.top_", "eval.samples",
+    "infer.max_new_tokens", "infer.stop", "infer.on_reward_error", "data.tools_column", "data.bad_prompts",
 )
-EVAL_PROMPTS = (
-    "eval.path",
-    "eval.subset",
-    "eval.split",
-    "eval.kwargs",
-    "eval.sets",
-    "eval.max_prompts",
-    "data.answer_",
-)
+# fmt: on
 
 Changes = dict[str, tuple[str, str]]  # by key, the old and the new value as JSON
 
@@ -102,19 +94,6 @@ def flattened(settings: dict[str, Any]) -> dict[str, str]:
     return {key: json.dumps(value, sort_keys=True) for key, value in flat.items()}
 
 
-def without_secrets(value: Any, in_kwargs: bool = False) -> Any:
-    """Settings for others to see. Any text in a table of keyword arguments may be a password, whatever its key."""
-    if isinstance(value, dict):
-        return {key: without_secrets(item, in_kwargs or key.endswith("kwargs")) for key, item in value.items()}
-    if isinstance(value, list):
-        return [without_secrets(item, in_kwargs) for item in value]
-    if isinstance(value, str) and in_kwargs:
-        return "(hidden)"
-    if isinstance(value, str) and "://" in value:
-        return re.sub(r"(?<=://)[^/\s]+(?=@)|(?<=\?)\S*=\S*", "(hidden)", value)  # user:password, or a query
-    return value
-
-
 def note(folder: Path, step: int, **change: Any) -> None:
     """Add a line to changes.jsonl. `step` is the number of steps that were trained before the change."""
     entries = [*notes(folder), {"step": step, "time": time.strftime("%Y-%m-%dT%H:%M:%S%z")} | change]
@@ -133,18 +112,17 @@ def notes(folder: Path) -> list[dict[str, Any]]:
 
 def snapshot_code(config: Config, step: int) -> None:
     """Copy the user's files and the scripts to the next code/N, unless the last copy is of the same code."""
-    out, files = config.output_dir, code_files(config)
-    known, current = last_digests(out), digests(files)
-    if current.items() <= known.items():  # another machine may see only some of the files
+    out, files, changed = config.output_dir, code_files(config), edited(config)
+    known = last_digests(out)
+    if known and not changed:
         return
     folder = out / "code" / str(_last_snapshot(out) + 1)
-    changed = [name for name in files if known and known.get(name) != current[name]]
     with atomic(folder) as temporary:
         for name, path in files.items():
             if name.startswith("user/") or path.parent == SCRIPTS or name in changed:
                 (temporary / name).parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(path, temporary / name)
-        (temporary / DIGESTS).write_text(json.dumps(known | current, indent=2))
+        write_json(temporary / DIGESTS, known | digests(config))  # another machine may see only some of the files
         if (SCRIPTS / ".git").exists() and shutil.which("git"):
             ours = [str(path) for name, path in files.items() if name.startswith("scripts/")]
             commit = _git("log", "-1", "--format=commit %H%n")
@@ -172,16 +150,21 @@ def last_digests(folder: Path) -> dict[str, str]:
     return read_json(folder / "code" / str(last) / DIGESTS) if last >= 0 else {}
 
 
-def digests(files: dict[str, Path]) -> dict[str, str]:
+def digests(config: Config) -> dict[str, str]:
+    """Those of the `code_files` as they are now."""
     found = {}
-    for name, path in files.items():
+    for name, path in code_files(config).items():
         content = path.read_bytes()
-        if (
-            path.suffix == pickling.RECORD
-        ):  # only its first line counts: a lambda's source has whatever shares its lines
+        if path.suffix == pickling.RECORD:  # only its first line: a lambda's source has whatever shares its lines
             content = content.partition(b"\n")[0]
         found[name] = hashlib.sha256(content).hexdigest()
     return found
+
+
+def edited(config: Config) -> list[str]:
+    """The files that differ from the run's last copy of its code, or that it lacks."""
+    known = last_digests(config.output_dir)
+    return [name for name, digest in digests(config).items() if known and known.get(name) != digest]
 
 
 def code_files(config: Config) -> dict[str, Path]:
@@ -211,12 +194,6 @@ def code_files(config: Config) -> dict[str, Path]:
     return {name: path for name, path in named.items() if path.is_file()}
 
 
-def scoring_digests(config: Config) -> dict[str, str]:
-    """The digests of the user's files that a held-out result depends on: rewards, tools, environment and template."""
-    scoring = Config(model=config.model, rewards=config.rewards, chat=config.chat, environment=config.environment)
-    return digests({name: path for name, path in code_files(scoring).items() if name.startswith("user/")})
-
-
 def changes_scoring(key: str) -> bool:
     """Whether this setting is part of how held-out samples are drawn and scored."""
     return key.startswith(EVAL_SCORING) and not key.endswith(".concurrency")
@@ -226,7 +203,11 @@ def changes_user_files(note: dict[str, Any]) -> bool:
     return any(name.startswith("user/") for name in note.get("files", ()))
 
 
-def may_change_evaluation(note: dict[str, Any]) -> bool:
-    """Whether held-out results from before and after this line of changes.jsonl may be of different things."""
-    keys = note.get("settings", ())
-    return changes_user_files(note) or any(changes_scoring(key) or key.startswith(EVAL_PROMPTS) for key in keys)
+def last_evaluation_change(folder: Path) -> int:
+    """The step of the last change that may have made held-out results be of something else, or -1."""
+    step = -1
+    for note in notes(folder):
+        keys = [key for key in note.get("settings", ()) if not key.startswith(INCIDENTAL)]
+        if changes_user_files(note) or any(key.startswith((*EVAL_SCORING, "eval.", "data.answer_")) for key in keys):
+            step = note["step"]
+    return step

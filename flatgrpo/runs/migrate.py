@@ -37,19 +37,15 @@ def settings_to_store(config: Config) -> dict[str, Any]:
     return settings
 
 
-def guess_eval_hashes(candidates: list[Any], changed_at: set[int]) -> None:
-    """Give the `best.Candidate`s whose results have no eval_hash that of the results which they can be compared with.
+def guess_eval_hashes(candidates: list[Any], last_change: int) -> None:
+    """Give a `measure` to the `loggers.Candidate`s whose results have no eval_hash.
 
-    Those are the results on as many prompts, with no change to the evaluation between them. `changed_at` holds the
-    steps of such changes. A result at one of these steps may be from either side of it, and so lends its hash to none.
+    After the step of the last change to the evaluation, results on as many prompts can be compared with each other.
     """
-
-    def period(candidate: Any) -> str:
-        return f"{sum(step < candidate.step for step in changed_at)} changes, {candidate.result['prompts']} prompts"
-
-    known = {period(x): x.eval_hash for x in reversed(candidates) if x.eval_hash and x.step not in changed_at}
-    for candidate in candidates:
-        candidate.eval_hash = candidate.eval_hash or known.get(period(candidate), period(candidate))
+    since = [x for x in candidates if x.step > last_change]
+    known = {x.result["prompts"]: x.measure for x in reversed(since) if x.measure}
+    for x in since:
+        x.measure = x.measure or known.get(x.result["prompts"], f"{x.result['prompts']} prompts")
 
 
 def repair_checkpoint(folder: Path, model: Any, missing: set[str], optimizer_state: dict[Any, Any]) -> None:

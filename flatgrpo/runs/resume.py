@@ -5,49 +5,22 @@ deleted only when the next checkpoint is whole.
 """
 
 import json
-from dataclasses import asdict, dataclass
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 from flatgrpo import launch, rollouts
 from flatgrpo.errors import UserError, log
-from flatgrpo.files import atomic, listing, numbered, read_json, refresh, remove, retried, write_json
-from flatgrpo.runs import history, migrate, model_card
+from flatgrpo.files import atomic, listing, numbered, refresh, remove, retried, write_json
+from flatgrpo.runs import history, migrate, sharing
+from flatgrpo.runs.evaluation import read_records
 from flatgrpo.runs.history import Changes
-from flatgrpo.runs.run_dir import RunDir, Version
+from flatgrpo.runs.run_dir import Progress, RunDir, Version
 
-FORMAT_VERSION = 1
-PROGRESS_FILE = "progress.json"
 LIBRARIES = ["torch", "transformers", "datasets", "pyarrow", "accelerate"]
 FIXED_IN_A_MIX = ("prompt_column", "prompt_template", "system_prompt")  # of a source, while it keeps its name
 # A run whose last evaluation failed may change these to get it, though it has trained all its steps.
 MENDING_AN_EVALUATION = ("eval.", "rewards", "data.bad_prompts", "infer.on_reward")
-
-
-@dataclass
-class Progress:
-    """All that a checkpoint holds beside tensors. Prompts, seeds and the learning rate follow from the step."""
-
-    version: Version
-    skipped_updates: int = 0
-    skipped_in_a_row: int = 0
-
-    @property
-    def step(self) -> int:
-        return self.version.number
-
-    @staticmethod
-    def read(checkpoint: Path) -> "Progress":
-        path = checkpoint / PROGRESS_FILE
-        stored = read_json(path, "Move that checkpoint away to use the one before.")
-        found = stored.pop("format_version", None)
-        if found != FORMAT_VERSION:
-            raise UserError(f"{path} is in format {found}, and this flatgrpo reads {FORMAT_VERSION}. Upgrade it.")
-        return Progress(Version(**stored.pop("version")), **stored)
-
-    def write(self, checkpoint: Path) -> None:
-        write_json(checkpoint / PROGRESS_FILE, {"format_version": FORMAT_VERSION} | asdict(self))
 
 
 class Resume:
@@ -93,7 +66,7 @@ class Resume:
 
         with run.lock(history.LOCK, "waiting for a sampler to start"):
             history.snapshot_code(config, progress.step)
-            self._roll_back(progress.version, changes, other_rows or self._task_changed_since(progress.step))
+            self._roll_back(progress.version, changes, other_rows)
             _note_settings(out, progress.step, changes)
         write_json(out / "config.json", (record.stored if record else {}) | migrate.settings_to_store(config))
         return progress
@@ -124,47 +97,40 @@ class Resume:
                 f"Set another output_dir, or raise steps above {final.number} to go on from that run's end."
             )
         if is_evaluated:
-            known, current = history.last_digests(out), history.digests(history.code_files(config))
-            if edited := [name for name in current if name in known and known[name] != current[name]]:
+            if edited := history.edited(config):
                 log(f"warning: this run was made before the changes to {', '.join(edited):.500}.")
             log(f"{out} is finished after {final.number} steps; the model is in {out / 'final'}. Raise steps to go on.")
-            if not model_card.is_complete(out / "final"):  # the trainer was killed at the very end
-                model_card.write(out)
+            if not sharing.has_complete_card(self.run):  # after a kill at the very end. A complete one may be edited.
+                sharing.write_cards(self.run)
         return is_evaluated
 
-    def _task_changed_since(self, step: int) -> bool:
-        """Whether the data's rows or a file of the user's has changed, so that waiting rollouts are of the old ones."""
-        later = [note for note in history.notes(self.out) if note["step"] >= step]
-        return any("data_digest" in note or history.changes_user_files(note) for note in later)
-
-    def _roll_back(self, version: Version, changes: Changes, task_changed: bool) -> None:
+    def _roll_back(self, version: Version, changes: Changes, other_rows: bool) -> None:
         run, out, step = self.run, self.out, version.number
+        # After new rows or an edit to the user's files, the rollouts that are waiting are of the old ones.
+        later = [note for note in history.notes(out) if note["step"] >= step]
+        task_changed = other_rows or any("data_digest" in note or history.changes_user_files(note) for note in later)
         sample_again = task_changed or any(key.startswith(history.SAMPLING) for key in changes)
-        evaluate_again = sample_again or history.may_change_evaluation({"settings": changes})
+        evaluate_again = sample_again or any(key.startswith("eval.") for key in changes)
         run.point_latest(step)  # first, so that no sampler takes up the later weights any more
         for leftover in [*out.glob("weights/.*.tmp"), *out.glob("checkpoints/.*.tmp"), *out.glob("code/.*.tmp")]:
             remove(leftover)
         remove(out / "stuck")  # a reward that was stuck may be mended now
 
+        _set_aside_torn_parts(run, step)
         aside = list(out.glob(migrate.OLD_EVAL_PARTS))
         # The checkpoint's own weights go too. They were not flushed to disk, so the trainer publishes them afresh.
         for name in ("weights", "trained", "tokens", "curriculum"):
             aside += _from_step(out / name, step)
         for name in ("evals", "evaluated"):  # in this order, so that no kill leaves a result without its records
             aside += _from_step(out / name, step if sample_again else step + 1)
-        aside += [part for part in _parts(out / "eval_parts", step) if self._is_spoilt(part, version, evaluate_again)]
-        for part in _parts(out / "rollouts", step):
-            if self._is_spoilt(part, version, sample_again) or _has_our_failed_reward(part):
-                aside.append(part)
+        for name, is_outdated in (("eval_parts", evaluate_again), ("rollouts", sample_again)):
+            for part in _parts(out / name, step):
+                # A part that names no weights is another program's, which might not write it again. So it stays.
+                weights_id = rollouts.metadata(part, "weights_id")
+                if weights_id and (is_outdated or not version.descends_from(weights_id) or _has_failed_reward(part)):
+                    aside.append(part)
         run.set_aside(aside)
         self._cut_metrics(step)
-
-    def _is_spoilt(self, part: Path, version: Version, settings_changed: bool) -> bool:
-        """A part that names no weights is another program's, which might not write it again. So it stays."""
-        if _is_ours_and_torn(part, self.out):
-            return True
-        weights_id = rollouts.metadata(part, "weights_id")
-        return weights_id is not None and (settings_changed or not version.descends_from(weights_id))
 
     def _cut_metrics(self, step: int) -> None:
         """There is one line a step. Those before the checkpoint were on disk before it was; later ones may be torn."""
@@ -191,7 +157,7 @@ def register_sampler(run: RunDir, data_digest: str) -> None:
             if record.stored["data_digest"] != data_digest:
                 log(f"The {_rows_changed(run)}. From step {step} on, prompts are drawn from these.")
                 history.note(out, step, data_digest=[record.stored["data_digest"], data_digest])
-        run.set_aside([x for x in _parts(out / "rollouts", run.checkpointed_step()) if _is_ours_and_torn(x, out)])
+        _set_aside_torn_parts(run, run.checkpointed_step())
         history.snapshot_code(config, step)  # a sampler that is started again reads the user's files again
         write_json(out / "sampler.json", migrate.settings_to_store(config) | {"data_digest": data_digest})
 
@@ -235,15 +201,15 @@ def _parts(root: Path, first_step: int) -> list[Path]:
     return [folder / name for folder in folders for name in listing(folder) if name.startswith("part-")]
 
 
-def _is_ours_and_torn(part: Path, out: Path) -> bool:
+def _set_aside_torn_parts(run: RunDir, first_step: int) -> None:
     """Our sampler writes such a file again. Another program may not, and the trainer would wait for ever."""
-    is_torn = (out / "sampler.json").exists() and rollouts.is_torn(part)
-    if is_torn:
-        log(f"{part} is not a whole parquet file. It moves to {out / 'abandoned'}, and is sampled again.")
-    return is_torn
+    if (run.path / "sampler.json").exists():
+        parts = _parts(run.path / "rollouts", first_step) + _parts(run.path / "eval_parts", first_step)
+        for part in filter(rollouts.is_torn, parts):
+            log(f"{part} is not a whole parquet file. It moves to {run.path / 'abandoned'}, and is sampled again.")
+            run.set_aside([part])
 
 
-def _has_our_failed_reward(part: Path) -> bool:
+def _has_failed_reward(part: Path) -> bool:
     """Such a part is sampled again, since the reward may work by now."""
-    names_weights = rollouts.metadata(part, "weights_id") is not None
-    return names_weights and any("scoring_error" in sample.extra for sample in rollouts.read(part))
+    return any(row.get("scoring_error") for row in read_records(part, ["scoring_error"]))

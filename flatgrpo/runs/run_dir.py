@@ -2,15 +2,15 @@
 
 A sampler writes only its own parts, in rollouts/step_N/ and eval_parts/step_N/. The trainer writes weights/,
 checkpoints/ and final/, and its rank 0 writes metrics.jsonl, evals/, evaluated/ and best/, and deletes what is old.
-So no file needs a lock. The locks say who is the trainer and who is sampler I, and put starts one after another.
+So none of these needs a lock. The locks say who is the trainer and who is sampler I. One more, `history.LOCK`, lets
+one process at a time start up, and only its holder writes sampler.json, changes.jsonl, code/ and a resume's changes.
 """
 
 import json
-import os
 import uuid
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -22,19 +22,22 @@ from flatgrpo.errors import UserError
 from flatgrpo.files import (
     atomic,
     discard,
-    listing,
     numbered,
     prune,
+    read_json,
     refresh,
     remove,
     retried,
     step_name,
     wait_for,
+    write_json,
     writing,
 )
 from flatgrpo.runs import history
 
 VERSION_FILE = "version.json"
+PROGRESS_FILE = "progress.json"
+CHECKPOINT_FORMAT = 1
 ATTEMPT = uuid.uuid4().hex[:12]
 
 
@@ -67,6 +70,31 @@ class Version:
         """Whether that is this version or an ancestor. None, from a writer that names no id, passes too."""
         attempt, _, number = str(weights_id).rpartition("-")
         return weights_id in (None, "base") or (number.isdecimal() and int(number) <= self.history.get(attempt, -1))
+
+
+@dataclass
+class Progress:
+    """All that a checkpoint holds beside tensors. Prompts, seeds and the learning rate follow from the step."""
+
+    version: Version
+    skipped_updates: int = 0
+    skipped_in_a_row: int = 0
+
+    @property
+    def step(self) -> int:
+        return self.version.number
+
+    @staticmethod
+    def read(checkpoint: Path) -> "Progress":
+        path = checkpoint / PROGRESS_FILE
+        stored = read_json(path, "Move that checkpoint away to use the one before.")
+        found = stored.pop("format_version", None)
+        if found != CHECKPOINT_FORMAT:
+            raise UserError(f"{path} is in format {found}, and this flatgrpo reads {CHECKPOINT_FORMAT}. Upgrade it.")
+        return Progress(Version(**stored.pop("version")), **stored)
+
+    def write(self, checkpoint: Path) -> None:
+        write_json(checkpoint / PROGRESS_FILE, {"format_version": CHECKPOINT_FORMAT} | asdict(self))
 
 
 @dataclass(frozen=True)
@@ -107,7 +135,7 @@ class RunDir:
     def refresh(self) -> None:
         """From here on, see what other machines have put into the run folder and into the folders in it."""
         refresh(self.path)
-        refresh(*filter(os.path.isdir, (self.path / name for name in listing(self.path) if name != "best")))
+        refresh(*self.path.glob("*/"))
 
     def set_aside(self, paths: list[Path]) -> None:
         """Move what a resume gives up to abandoned/, where it stays until the next checkpoint is whole."""
@@ -170,7 +198,7 @@ class RunDir:
                 remove(link)
         if number:
             with atomic(link, durable=False) as temporary:
-                temporary.symlink_to(step_name(number), target_is_directory=True)
+                temporary.symlink_to(step_name(number))
 
     def announce(self, number: int) -> None:
         """Point weights/latest at a version that has been written, and delete old ones."""
@@ -243,18 +271,17 @@ class RunDir:
         if version is None:
             return None
         name, step = f"part-{worker:03d}-of-{config.infer.workers:03d}.parquet", version.number
-        if self._is_eval_step(step):
-            # Look at the part before the result, since the trainer deletes the part after it has written the result.
-            part = self.eval_parts(step) / name
-            if not _is_live(part, version, eval_hash) and not self.result(version):
-                return Job(version, step, worker, part, is_eval=True)
+        # Look at the part before the result, since the trainer deletes the part after it has written the result.
+        part = self.eval_parts(step) / name
+        if self._is_eval_step(step) and not _is_live(part, version, eval_hash) and not self.result(version):
+            return Job(version, step, worker, part, is_eval=True)
 
         while step < config.steps and _is_live(self.rollouts(step) / name, version):
             step += 1
-        if self.latest() != version:  # the trainer has moved on, and may have pruned what we looked for
-            return None
+        # Poll again if the trainer has moved on, since it may have pruned what we looked for. Do so too if a checkpoint
+        # is ahead of weights/latest, which means that our NFS view is stale.
         checkpointed = self.checkpointed_step()
-        if step < checkpointed:  # a checkpoint is ahead of weights/latest: our NFS view is stale, so poll again
+        if self.latest() != version or step < checkpointed:
             return None
         if step >= config.steps:
             # Stay while a resume could still ask for some steps again, and for the last evaluation.
