@@ -20,11 +20,11 @@ from flatgrpo.engine import Engine, gpu_turn, load_engine
 from flatgrpo.envs.environment import Environment
 from flatgrpo.episode import AsyncEngine, Episode
 from flatgrpo.errors import UserError
+from flatgrpo.evaluator import Evaluator
 from flatgrpo.files import Metrics, timed
 from flatgrpo.prompts.curriculum import Curriculum
 from flatgrpo.rollouts import Sample
 from flatgrpo.runs import weights
-from flatgrpo.runs.evaluation import Evaluator
 from flatgrpo.runs.resume import register_sampler
 from flatgrpo.runs.run_dir import RunDir, Version
 from flatgrpo.task import TRAIN_STREAM, Group, Task

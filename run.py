@@ -18,9 +18,9 @@ from flatgrpo.files import atomic
 from flatgrpo.flags import config_text
 from flatgrpo.launch import Child
 from flatgrpo.notebook import run as run  # for notebooks
-from flatgrpo.runs.loggers import Trackers, check_trackers
 from flatgrpo.runs.resume import Resume
 from flatgrpo.runs.run_dir import RunDir
+from flatgrpo.runs.sharing import Trackers, check_trackers
 
 CLOSE_SECONDS = 30  # for a sampler that is stopped to close its environments
 CHECKED = "FLATGRPO_CHECKED"  # in the environment: the result of `preflight`, as JSON

@@ -79,7 +79,7 @@ class Evaluator:
         images = [hashlib.sha256(file).hexdigest() for file in prompt.images]
         # An environment makes its task from the whole row.
         judged_by = prompt.columns if self.config.environment.name else as_text(prompt.columns.get("answer"))
-        logged = {name: value for name, value in scores.items() if rollouts.is_figure(name) or name.startswith("text/")}
+        logged = {name: value for name, value in scores.items() if rollouts.is_metric(name) or name.startswith("text/")}
         return scores | {
             "set": prompt.source,
             "prompt_id": prompt.id,

@@ -91,7 +91,7 @@ class Summariser:
                 if self.counts_errors:
                     by_episode["reward_error_frac"].append(sample["scoring_error"] is not None)
                 for name, value in json.loads(sample["logged"] or "{}").items():
-                    if rollouts.is_figure(name):
+                    if rollouts.is_metric(name):
                         by_episode[name].append(value)
         result |= {name: fmean(by_episode[name]) for name in sorted(by_episode)}
         return result | {"prompts": len(prompts), "scored": len(by_prompt["reward"]), "samples": self.samples}

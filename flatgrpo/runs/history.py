@@ -1,6 +1,6 @@
 """What a run was made with: its stored settings, copies of its code in code/, and each change in changes.jsonl.
 
-The trainer and every sampler add to this history as they start, so they write it under the lock `LOCK`.
+The trainer and each sampler start one after another, under the lock `LOCK`. Only its holder adds to this history.
 """
 
 import hashlib
@@ -17,8 +17,8 @@ from pydantic import ValidationError
 
 from flatgrpo import PACKAGE, SCRIPTS, pickling
 from flatgrpo.config import TERM_CHOICES, Config
-from flatgrpo.errors import UserError, brief, log
-from flatgrpo.files import atomic, read_json, retried, write_json
+from flatgrpo.errors import UserError, log
+from flatgrpo.files import atomic, listing, read_json, retried, write_json
 from flatgrpo.runs import migrate
 from flatgrpo.user_code import SCRIPT_NAMES, with_imports
 
@@ -76,14 +76,14 @@ def read_record(
     if not path.exists():
         return None
     stored = read_json(path, way_out)
+    if not isinstance(stored, dict):
+        raise UserError(f"{path} holds no settings. {way_out}")
     try:
         return Record(Config.model_validate({key: stored[key] for key in Config.model_fields if key in stored}), stored)
     except ValidationError as error:
         first = error.errors()[0]
-        cause = f"{'.'.join(map(str, first['loc']))}: {first['msg']}"
-    except TypeError as error:
-        cause = brief(error)
-    raise UserError(f"Cannot read {path} ({cause}). {way_out}")
+        key = ".".join(map(str, first["loc"]))
+        raise UserError(f"Cannot read {path} ({key}: {first['msg']}). {way_out}") from None
 
 
 def flattened(settings: dict[str, Any]) -> dict[str, str]:
@@ -139,15 +139,14 @@ def _git(*arguments: str) -> bytes:
     return subprocess.run(command, cwd=SCRIPTS, capture_output=True).stdout
 
 
-def _last_snapshot(folder: Path) -> int:
-    names = [path.parent.name for path in folder.glob(f"code/*/{DIGESTS}")]
-    return max((int(name) for name in names if name.isdecimal()), default=-1)
-
-
 def last_digests(folder: Path) -> dict[str, str]:
     """Those of the files in the run's last copy of its code."""
     last = _last_snapshot(folder)
     return read_json(folder / "code" / str(last) / DIGESTS) if last >= 0 else {}
+
+
+def _last_snapshot(folder: Path) -> int:
+    return max(map(int, filter(str.isdecimal, listing(folder / "code"))), default=-1)
 
 
 def digests(config: Config) -> dict[str, str]:

@@ -11,12 +11,13 @@ from typing import Any
 
 from flatgrpo import launch, rollouts
 from flatgrpo.errors import UserError, log
-from flatgrpo.files import atomic, listing, numbered, refresh, remove, retried, write_json
+from flatgrpo.files import atomic, listing, numbered, read_json, refresh, remove, retried, write_json
 from flatgrpo.runs import history, migrate, sharing
 from flatgrpo.runs.evaluation import read_records
 from flatgrpo.runs.history import Changes
 from flatgrpo.runs.run_dir import Progress, RunDir, Version
 
+ROWS_CHANGED = "the rows of the training data have changed"
 LIBRARIES = ["torch", "transformers", "datasets", "pyarrow", "accelerate"]
 FIXED_IN_A_MIX = ("prompt_column", "prompt_template", "system_prompt")  # of a source, while it keeps its name
 # A run whose last evaluation failed may change these to get it, though it has trained all its steps.
@@ -27,21 +28,22 @@ class Resume:
     """The start of a run, new or not. Use it while holding `run.claim("trainer")`."""
 
     def __init__(self, run: RunDir) -> None:
-        self.run, self.config, self.out = run, run.config, run.path
+        self.run = run
 
     @retried
     def begin(self, data_digest: str | None = None) -> Progress | None:
         """Where the run goes on, or None if it is finished."""
-        run, config, out = self.run, self.config, self.out
+        run, config, out = self.run, self.run.config, self.run.path
         final = Version.read(out / "final")
-        if final is None or final.number < config.steps:  # a finished run stays untouched
+        has_all_steps = final and final.number >= config.steps
+        if not has_all_steps:  # a finished run stays untouched
             run.refresh()  # an old NFS listing could lack the newest checkpoint
 
         record, sampler = history.read_record(out), history.read_record(out, "sampler.json")
         changes = record.changes(config) if record else {}
         for name in ("metrics.jsonl", "checkpoints", "final"):  # with none of these, nothing has been trained yet
             if (out / name).exists():
-                if record is None:
+                if not record:
                     raise UserError(
                         f"{out} holds {name} but no config.json, so it cannot be resumed. Set another output_dir."
                     )
@@ -50,7 +52,7 @@ class Resume:
         checkpoints = list(numbered(out / "checkpoints").values())
         progress = Progress.read(checkpoints[-1]) if checkpoints else Progress(Version())
 
-        if final and final.number >= config.steps and self._is_finished(final, changes, other_rows):
+        if final and has_all_steps and self._is_finished(final.number, changes, other_rows):
             return None
         if (out / "final").exists() and (final is None or final.number > progress.step):
             raise UserError(
@@ -73,47 +75,46 @@ class Resume:
 
     def record_facts(self, progress: Progress, **facts: Any) -> None:
         """Add what the trainer found out, and the libraries' versions, to config.json."""
-        record = history.read_record(self.out)
-        assert record is not None, "`begin` writes it"
-        before = record.stored.get("model_revision")
+        stored = read_json(self.run.path / "config.json")
+        before = stored.get("model_revision")
         if progress.step and before != facts["model_revision"]:
             raise UserError(
-                f"{self.config.model.name} was at revision {before} when this run began, and is now at "
+                f"{self.run.config.model.name} was at revision {before} when this run began, and is now at "
                 f"{facts['model_revision']}. Put the old weights back (for a hub model, in the cache, "
                 "and set HF_HUB_OFFLINE=1), or set another output_dir."
             )
         versions = {name: metadata.version(name) for name in LIBRARIES}
-        write_json(self.out / "config.json", record.stored | {"versions": versions} | facts)
+        write_json(self.run.path / "config.json", stored | {"versions": versions} | facts)
 
-    def _is_finished(self, final: Version, changes: Changes, other_rows: bool) -> bool:
+    def _is_finished(self, steps: int, changes: Changes, other_rows: bool) -> bool:
         """For a run that has trained all its steps. Other settings are refused: it is not the result of those."""
-        config, out = self.config, self.out
-        is_evaluated = not config.eval.on or self.run.eval_result(final.number).exists()
+        run, out = self.run, self.run.path
+        is_evaluated = not run.config.eval.on or run.eval_result(steps).exists()
         allowed = history.INCIDENTAL if is_evaluated else history.INCIDENTAL + MENDING_AN_EVALUATION
         refused = _listed({key: values for key, values in changes.items() if not key.startswith(allowed)})
         if refused or other_rows:
             raise UserError(
-                f"{out} holds a finished run with other settings: {refused or 'the ' + _rows_changed(self.run)}. "
-                f"Set another output_dir, or raise steps above {final.number} to go on from that run's end."
+                f"{out} holds a finished run with other settings: {refused or ROWS_CHANGED}. "
+                f"Set another output_dir, or raise steps above {steps} to go on from that run's end."
             )
         if is_evaluated:
-            if edited := history.edited(config):
+            if edited := history.edited(run.config):
                 log(f"warning: this run was made before the changes to {', '.join(edited):.500}.")
-            log(f"{out} is finished after {final.number} steps; the model is in {out / 'final'}. Raise steps to go on.")
-            if not sharing.has_complete_card(self.run):  # after a kill at the very end. A complete one may be edited.
-                sharing.write_cards(self.run)
+            log(f"{out} is finished after {steps} steps; the model is in {out / 'final'}. Raise steps to go on.")
+            if not sharing.has_complete_card(run):  # after a kill at the very end. A complete one may be edited.
+                sharing.write_cards(run)
         return is_evaluated
 
     def _roll_back(self, version: Version, changes: Changes, other_rows: bool) -> None:
-        run, out, step = self.run, self.out, version.number
+        run, out, step = self.run, self.run.path, version.number
         # After new rows or an edit to the user's files, the rollouts that are waiting are of the old ones.
         later = [note for note in history.notes(out) if note["step"] >= step]
         task_changed = other_rows or any("data_digest" in note or history.changes_user_files(note) for note in later)
         sample_again = task_changed or any(key.startswith(history.SAMPLING) for key in changes)
-        evaluate_again = sample_again or any(key.startswith("eval.") for key in changes)
         run.point_latest(step)  # first, so that no sampler takes up the later weights any more
-        for leftover in [*out.glob("weights/.*.tmp"), *out.glob("checkpoints/.*.tmp"), *out.glob("code/.*.tmp")]:
-            remove(leftover)
+        for name in ("weights", "checkpoints", "code"):
+            for leftover in out.glob(f"{name}/.*.tmp"):
+                remove(leftover)
         remove(out / "stuck")  # a reward that was stuck may be mended now
 
         _set_aside_torn_parts(run, step)
@@ -123,23 +124,22 @@ class Resume:
             aside += _from_step(out / name, step)
         for name in ("evals", "evaluated"):  # in this order, so that no kill leaves a result without its records
             aside += _from_step(out / name, step if sample_again else step + 1)
-        for name, is_outdated in (("eval_parts", evaluate_again), ("rollouts", sample_again)):
-            for part in _parts(out / name, step):
-                # A part that names no weights is another program's, which might not write it again. So it stays.
-                weights_id = rollouts.metadata(part, "weights_id")
-                if weights_id and (is_outdated or not version.descends_from(weights_id) or _has_failed_reward(part)):
+        for part in _parts(out, step):
+            # A part that names no weights is another program's, which might not write it again. So it stays.
+            weights_id = rollouts.metadata(part, "weights_id")
+            if weights_id:
+                has_failed_reward = any(row.get("scoring_error") for row in read_records(part, ["scoring_error"]))
+                if sample_again or has_failed_reward or not version.descends_from(weights_id):
                     aside.append(part)
         run.set_aside(aside)
-        self._cut_metrics(step)
 
-    def _cut_metrics(self, step: int) -> None:
-        """There is one line a step. Those before the checkpoint were on disk before it was; later ones may be torn."""
-        path = self.out / "metrics.jsonl"
-        lines = path.read_bytes().splitlines(keepends=True) if path.exists() else []
+        # There is one line a step. Those before the checkpoint were on disk before it was; later ones may be torn.
+        metrics = out / "metrics.jsonl"
+        lines = metrics.read_bytes().splitlines(keepends=True) if metrics.exists() else []
         if lines[step:]:
-            for target, part in ((self.out / "abandoned" / path.name, lines[step:]), (path, lines[:step])):
+            for target, kept in ((out / "abandoned" / metrics.name, lines[step:]), (metrics, lines[:step])):
                 with atomic(target) as temporary:
-                    temporary.write_bytes(b"".join(part))
+                    temporary.write_bytes(b"".join(kept))
 
 
 @retried
@@ -153,9 +153,9 @@ def register_sampler(run: RunDir, data_digest: str) -> None:
             changes = record.changes(config, history.SAMPLING)
             _refuse_another_run(out, changes)
             if not launch.launched():  # no trainer may ever see these settings
-                _note_settings(out, step, changes, "sampler: ")
+                _note_settings(out, step, changes)
             if record.stored["data_digest"] != data_digest:
-                log(f"The {_rows_changed(run)}. From step {step} on, prompts are drawn from these.")
+                log(f"Note: {ROWS_CHANGED}. From step {step} on, prompts are drawn from the new ones.")
                 history.note(out, step, data_digest=[record.stored["data_digest"], data_digest])
         _set_aside_torn_parts(run, run.checkpointed_step())
         history.snapshot_code(config, step)  # a sampler that is started again reads the user's files again
@@ -179,14 +179,9 @@ def _listed(changes: Changes) -> str:
     return "; ".join(f"{key} was {old} and is now {new}" for key, (old, new) in changes.items())
 
 
-def _rows_changed(run: RunDir) -> str:
-    data = run.config.data
-    return f"rows of {'data.mix' if data.mix else data.path or 'the data'} have changed"
-
-
-def _note_settings(out: Path, step: int, changes: Changes, who: str = "") -> None:
+def _note_settings(out: Path, step: int, changes: Changes) -> None:
     for key, (old, new) in changes.items():
-        log(f"{who}{key} changes from {old} to {new}")
+        log(f"{key} changes from {old} to {new}")
     if changes:
         history.note(out, step, settings={key: list(map(json.loads, values)) for key, values in changes.items()})
 
@@ -195,8 +190,9 @@ def _from_step(root: Path, first: int) -> list[Path]:
     return [path for step, path in numbered(root).items() if step >= first]
 
 
-def _parts(root: Path, first_step: int) -> list[Path]:
-    folders = _from_step(root, first_step)
+def _parts(out: Path, first_step: int) -> list[Path]:
+    """The samplers' files."""
+    folders = _from_step(out / "rollouts", first_step) + _from_step(out / "eval_parts", first_step)
     refresh(*folders)
     return [folder / name for folder in folders for name in listing(folder) if name.startswith("part-")]
 
@@ -204,12 +200,6 @@ def _parts(root: Path, first_step: int) -> list[Path]:
 def _set_aside_torn_parts(run: RunDir, first_step: int) -> None:
     """Our sampler writes such a file again. Another program may not, and the trainer would wait for ever."""
     if (run.path / "sampler.json").exists():
-        parts = _parts(run.path / "rollouts", first_step) + _parts(run.path / "eval_parts", first_step)
-        for part in filter(rollouts.is_torn, parts):
+        for part in filter(rollouts.is_torn, _parts(run.path, first_step)):
             log(f"{part} is not a whole parquet file. It moves to {run.path / 'abandoned'}, and is sampled again.")
             run.set_aside([part])
-
-
-def _has_failed_reward(part: Path) -> bool:
-    """Such a part is sampled again, since the reward may work by now."""
-    return any(row.get("scoring_error") for row in read_records(part, ["scoring_error"]))

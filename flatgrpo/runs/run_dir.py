@@ -174,7 +174,7 @@ class RunDir:
     def has_sampler(self) -> bool:
         for worker in range(self.config.infer.workers):
             lock = self._try_lock(f"sampler-{worker}")
-            if lock is None:
+            if not lock:
                 return True
             lock.lock.release()
         return False
@@ -203,11 +203,10 @@ class RunDir:
     def announce(self, number: int) -> None:
         """Point weights/latest at a version that has been written, and delete old ones."""
         self.point_latest(number)
-        spare: dict[int, Path] = {}
-        if self.config.eval.keep_best:  # weights whose evaluation is not joined yet may prove the best
-            refresh(self.path, self.path / "eval_parts")
-            spare = numbered(self.path / "eval_parts")
-        prune(self.path / "weights", number - self.config.weights.keep_last + 1, self.config.weights.keep_every, spare)
+        settings, evaluating = self.config.weights, self.path / "eval_parts"
+        refresh(self.path, evaluating)
+        spare = numbered(evaluating) if self.config.eval.keep_best else {}  # these may yet prove the best
+        prune(self.path / "weights", number - settings.keep_last + 1, settings.keep_every, spare)
 
     def checkpointed_step(self) -> int:
         return max(numbered(self.path / "checkpoints"), default=0)
@@ -246,11 +245,10 @@ class RunDir:
         Every job is worked out anew from what the folder holds. So one that was left undone comes again, and a sampler
         follows a trainer that goes back to a checkpoint. `eval_hash` is that of the sampler's `Evaluator`.
         """
-        waiting = f"sampler: waiting for {self.path / 'weights'}"
         watch = [self.path, self.path / "weights", self.path / "checkpoints", self.path / "evals"]
         self._check_settings()
         while True:
-            job = wait_for(lambda: self._next_job(worker, eval_hash), waiting, 60, watch)
+            job = wait_for(lambda: self._next_job(worker, eval_hash), "sampler: waiting for new weights", 60, watch)
             if not isinstance(job, Job):
                 return
             self._check_settings()
@@ -260,7 +258,7 @@ class RunDir:
             yield job
             remove(self.stuck_notes(worker))
 
-    def write_rollouts(self, job: Job, samples: list[Any], metadata: dict[str, Any]) -> None:
+    def write_rollouts(self, job: Job, samples: list[rollouts.Sample], metadata: dict[str, Any]) -> None:
         self._check_settings()
         rollouts.write(job.path, samples, {"weights_id": job.version.id} | metadata)
 

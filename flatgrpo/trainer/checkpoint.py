@@ -31,8 +31,7 @@ from flatgrpo.model.export import AdapterStack, Exporter, Tensors, merge_adapter
 from flatgrpo.model.source import ModelSource
 from flatgrpo.model.state_dict import trained_parameters
 from flatgrpo.runs import migrate, weights
-from flatgrpo.runs.resume import PROGRESS_FILE, Progress
-from flatgrpo.runs.run_dir import RunDir, Version
+from flatgrpo.runs.run_dir import PROGRESS_FILE, Progress, RunDir, Version
 from flatgrpo.trainer.distributed import World
 
 MEETING_SECONDS = 60  # that a rank with an error waits for the others

@@ -22,9 +22,10 @@ from flatgrpo.files import Metrics, step_name
 from flatgrpo.model import loading
 from flatgrpo.rollouts import Limits, Sample
 from flatgrpo.runs import weights
-from flatgrpo.runs.loggers import Logger, Trackers, check_trackers
+from flatgrpo.runs.loggers import Logger
 from flatgrpo.runs.resume import Resume
 from flatgrpo.runs.run_dir import RunDir
+from flatgrpo.runs.sharing import Trackers, check_trackers
 from flatgrpo.trainer import loss_terms
 from flatgrpo.trainer.batch import Batch
 from flatgrpo.trainer.checkpoint import WeightWriter

@@ -18,8 +18,8 @@ from flatgrpo.config import Config
 from flatgrpo.engine import SamplingParams
 from flatgrpo.engine.sampling import sample_tokens, truncate
 from flatgrpo.errors import UserError
+from flatgrpo.evaluator import Evaluator
 from flatgrpo.model import lm_head, loading, vision
-from flatgrpo.runs.evaluation import Evaluator
 from flatgrpo.trainer import loss_terms
 from flatgrpo.trainer.policy import Policy
 

@@ -23,10 +23,10 @@ from flatgrpo.engine import Request, SamplingParams, make_engine
 from flatgrpo.engine.vllm import VLLMEngine
 from flatgrpo.episode import Episode
 from flatgrpo.errors import UserError
+from flatgrpo.evaluator import Evaluator
 from flatgrpo.model import loading
 from flatgrpo.prompts import tables
 from flatgrpo.prompts.curriculum import Curriculum
-from flatgrpo.runs.evaluation import Evaluator
 from flatgrpo.task import Task
 from flatgrpo.trainer.policy import Policy
 from flatgrpo.viewer.groups import GroupView

@@ -13,7 +13,7 @@ from flatgrpo.config import Config
 from flatgrpo.errors import UserError
 from flatgrpo.files import discard, numbered, prune, step_name, write_json
 from flatgrpo.runs import history
-from flatgrpo.runs.best import BestWeights
+from flatgrpo.runs.loggers import BestWeights
 from flatgrpo.runs.run_dir import RunDir, Version
 
 import tiny

@@ -15,10 +15,11 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from flatgrpo.config import Config
 from flatgrpo.errors import UserError
+from flatgrpo.evaluator import Evaluator
 from flatgrpo.files import numbered
-from flatgrpo.runs import best, evaluation, loggers
-from flatgrpo.runs.evaluation import Evaluator, Summariser
-from flatgrpo.runs.loggers import Logger
+from flatgrpo.runs import evaluation, loggers
+from flatgrpo.runs.evaluation import Summariser
+from flatgrpo.runs.loggers import Candidate, Logger, best_of
 from flatgrpo.runs.resume import Resume
 from flatgrpo.runs.run_dir import RunDir, Version
 from flatgrpo.viewer.compare import compare
@@ -35,6 +36,10 @@ SCORES = ["reward", "reward_count_a"]
 
 def sample(name, prompt_id, score, **figures):
     return {"set": name, "prompt_id": prompt_id, "logged": json.dumps(figures)} | dict.fromkeys(SCORES, score)
+
+
+def beats(result, earlier):
+    return best_of([Candidate(0, "", earlier), Candidate(1, "", result)]).step == 1
 
 
 def play(loaded, path, part=0, parts=1):
@@ -62,7 +67,8 @@ def do_eval_job(loaded, worker=0):
 def log_a_step(config, version):
     """As the trainer does after the step that made `version`."""
     metrics = {"time_step": 1.0, "mismatch_kl_no_lag": None, "no_signal_frac": 0.0}
-    Logger(config, torch.float32, version, str).log(version, metrics, [])
+    files = tiny.write_rollouts(config.output_dir.parent / "fed", [{"input_ids": [1, 2], "advantages": 1.0}])
+    Logger(config, torch.float32, version, str).log(version, metrics, files)
 
 
 @pytest.mark.parametrize("right", range(6))
@@ -133,8 +139,8 @@ def test_sets_count_equally_and_their_variances_add_up():
     assert [graded[key] for key in ("accuracy", "stderr_accuracy", "pass@1")] == [None] * 3
     assert graded["sets"]["small"]["accuracy"] == 0.5
     unscored = summary(small=[1, 1], large=[None, None])
-    assert (unscored["reward"], unscored["reward_count_a"]) == (None, 1) and not best.beats(unscored, result)
-    assert best.beats(summary(small=[0, 1], large=[0.75]), graded)  # by the set that has no accuracy
+    assert (unscored["reward"], unscored["reward_count_a"]) == (None, 1) and not beats(unscored, result)
+    assert beats(summary(small=[0, 1], large=[0.75]), graded)  # by the set that has no accuracy
     assert (graded["reward"], graded["stderr_reward"], graded["scored"]) == (0.375, None, 3)
 
 
@@ -204,6 +210,16 @@ def test_the_hash_is_the_one_that_a_stored_run_holds(tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(tiny.ROOT / "tests" / "stored", tmp_path / "stored", symlinks=True))
     stored = json.loads(Path("lora/out/best/best.json").read_text())["measure"]
     assert Evaluator(*chatty.load("lora/run.toml")[1:]).hash == stored
+
+
+def test_tensorboard_gets_the_first_completions_as_plain_text(tmp_path):
+    rows = [{"input_ids": [1, 2], "group_id": 0, "reward": n, "completion": f"# <b>\n{n}"} for n in range(6)]
+    logger = Logger(Config(model={"name": "m"}, output_dir=tmp_path), torch.float32, Version(), str)
+    metrics = {"time_step": 1.0, "mismatch_kl_no_lag": None, "no_signal_frac": 0.0, "loss": float("nan")}
+    logger.log(Version().next(), metrics, tiny.write_rollouts(tmp_path, rows))
+    (event,) = EventAccumulator(str(tmp_path / "tensorboard")).Reload().Tensors("samples/text_summary")
+    expected = "".join(f"    reward {n}\n    # <b>\n    {n}\n    \n" for n in range(4))
+    assert event.tensor_proto.string_val[0].decode() == expected and tiny.read_metrics(tmp_path)[0]["loss"] is None
 
 
 def test_no_result_is_without_its_records_after_a_failed_write_or_a_resume(model_folder, tmp_path):

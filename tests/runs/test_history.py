@@ -4,6 +4,7 @@ import errno
 import json
 import math
 import os
+import re
 import shutil
 import subprocess
 
@@ -19,7 +20,7 @@ from flatgrpo.files import writing
 from flatgrpo.runs import history
 from flatgrpo.runs.resume import Resume
 from flatgrpo.runs.run_dir import RunDir
-from report import read_changes, step_groups
+from flatgrpo.viewer.runs import Run
 
 import forks
 import stepping
@@ -34,6 +35,11 @@ def rows(out, step):
 
 def part(out, step):
     return out / "rollouts" / f"step_{step:06d}" / "part-000-of-001.parquet"
+
+
+def first_step_in_the_report(out):
+    tiny.script("report.py", out)
+    return json.loads(re.search(r'id="step-0">(.*?)</script>', (out / "report.html").read_text())[1])
 
 
 def settings(*flags):
@@ -64,13 +70,13 @@ def test_a_resume_takes_the_advised_fixes_and_says_and_records_what_changed(mode
     rewards = [{"name": f"{tmp_path}/rewards.py:{name}"} for name in ("count_a", "by_step")]
     flags = ["--data.bad_prompts", "skip", "--infer.reward_timeout", 5, "--rewards", json.dumps(rewards)]
     printed = tiny.script("run.py", config, "--steps", 3, *flags).stdout
-    assert 'data.bad_prompts changes from "refuse" to "skip"' in printed and "prompts.jsonl have changed" in printed
+    assert 'data.bad_prompts changes from "refuse" to "skip"' in printed and "training data have changed" in printed
     assert "resuming after step 2" in printed and tiny.read_metrics(out)[2]["reward_by_step"] == 1
     assert {row["prompt"] for row in rows(out, 2)} <= {"new rows", "more"}
     of_settings, of_rows = history.notes(out)
     assert of_settings["settings"].keys() == {"steps", "data.bad_prompts", "infer.reward_timeout", "rewards"}
     assert (of_settings["step"], of_settings["settings"]["infer.reward_timeout"]) == (2, [600, 5])
-    assert of_rows["step"] == 2 and read_changes(out)[1] == "Changed after 2 steps: the data's rows."
+    assert of_rows["step"] == 2 and Run(out).notes[1] == "Changed after 2 steps: the data's rows."
 
 
 @pytest.mark.parametrize(
@@ -121,13 +127,13 @@ def test_a_run_keeps_its_code_and_shows_what_it_trained_on_after_an_edit(model_f
     assert {path.name for path in (kept / "user").rglob("*.py")} == {"rewards.py", "scale.py"}
     assert "+    by_episode = dict(zip(rewards, (found + 7)" in (kept / "scripts.diff").read_text()
     assert (kept / "scripts" / "data.py").read_text() == (checkout / "data.py").read_text()
-    step = step_groups(out, 0, settings(*flags), None, 10**6)  # with this checkout's data.py, which would give 0
+    step = first_step_in_the_report(out)  # with this checkout's data.py, which would give 0
     episodes = [episode for group in step["groups"] for episode in group["episodes"]]
     assert step["recorded"] and {episode["advantage"] for episode in episodes} == {7}
     for e in episodes:
         assert e["notes"] == [f"rl: weight 7 on {e['tokens']} tokens", f"sft: weight 0.25 on {e['tokens']} tokens"]
     shutil.rmtree(out / "trained")
-    assert not step_groups(out, 0, settings(*flags), None, 10**6)["recorded"]
+    assert not first_step_in_the_report(out)["recorded"]
 
     (tmp_path / "judges" / "scale.py").write_text("BY = 22")
     stepping.write_records(part(out, 1), rows(out, 0), {"weights_id": "base"})  # with the old reward

@@ -17,8 +17,8 @@ from flatgrpo.errors import UserError
 from flatgrpo.files import numbered
 from flatgrpo.model.state_dict import untie
 from flatgrpo.runs.migrate import as_begun
-from flatgrpo.runs.resume import Progress, Resume, register_sampler
-from flatgrpo.runs.run_dir import RunDir, Version
+from flatgrpo.runs.resume import Resume, register_sampler
+from flatgrpo.runs.run_dir import Progress, RunDir, Version
 
 import forks
 import saved

@@ -13,12 +13,10 @@ import pytest
 from flatgrpo.config import Config, LogConfig
 from flatgrpo.errors import UserError
 from flatgrpo.files import write_json
-from flatgrpo.runs import loggers
-from flatgrpo.runs.loggers import TrackerFeed, Trackers, check_trackers
-from flatgrpo.runs.resume import Progress
-from flatgrpo.runs.run_dir import RunDir, Version
+from flatgrpo.runs import sharing
+from flatgrpo.runs.run_dir import Progress, RunDir, Version
+from flatgrpo.runs.sharing import TrackerFeed, Trackers, check_trackers
 
-import forks
 import tiny
 
 
@@ -82,14 +80,14 @@ def test_a_run_without_a_launcher_sends_its_settings_every_step_and_the_last_res
 
 def is_feed(process):
     with suppress(psutil.NoSuchProcess):
-        return loggers.START_FEED in process.cmdline()
+        return sharing.START_FEED in process.cmdline()
 
 
 def are_behind(config):
-    return all(any(TrackerFeed(name, config.output_dir, "flatgrpo").unsent()) for name in config.log.trackers)
+    return all(any(TrackerFeed(name, config).unsent()) for name in config.log.trackers)
 
 
-def followers():
+def feeds():
     return [child for child in psutil.Process().children() if is_feed(child)]
 
 
@@ -103,15 +101,9 @@ def write_steps(out, rewards):
     (out / "metrics.jsonl").write_text("".join(lines) + '{"step": ')
 
 
-def follow_by_fork(config, progress):
-    """As `Trackers` does, without its seconds of imports."""
-    out = config.output_dir
-    (out / "order").write_text(json.dumps(Trackers(RunDir(config), progress).order("trackio")) + "\nfinish\n")
-    (out / "start.py").write_text(
-        "import os, sys; os.dup2(os.open('order', os.O_RDONLY), 0)\n"
-        f"sys.argv.append({str(tiny.ROOT)!r}){loggers.START_FEED}"
-    )
-    forks.finish([forks.start(out / "start.py", cwd=out)])
+def send(config, progress):
+    with Trackers(RunDir(config), progress):
+        pass
 
 
 def test_a_resume_continues_its_tracked_run_and_an_emptied_folder_begins_another(tmp_path):
@@ -119,16 +111,18 @@ def test_a_resume_continues_its_tracked_run_and_an_emptied_folder_begins_another
     config = Config(model={"name": "m"}, output_dir=(out := tmp_path / "out"), log=log)
     write_steps(out, [0, 1, 2])
     write_json(out / "evals" / "step_000000.json", {"step": 0, "reward": 5, "sets": {"a": {"reward": 6}}})
-    follow_by_fork(config, at(0))
+    send(config, at(0))
     assert not are_behind(config)
+    with Trackers(RunDir(config), None):  # a finished run that owes nothing
+        assert not feeds()
     shutil.move(out, tmp_path / "aside")
     write_steps(out, [7])
-    follow_by_fork(config, at(0))
+    send(config, at(0))
     shutil.rmtree(out)
     shutil.move(tmp_path / "aside", out)
     write_steps(out, [0, 1, 20, 30])  # it went back to a checkpoint after two steps
     assert are_behind(config)
-    follow_by_fork(config, at(2))
+    send(config, at(2))
 
     logged, settings = in_trackio(tmp_path)
     first, second = dict.fromkeys(row[0] for row in logged)
@@ -140,25 +134,23 @@ def test_a_resume_continues_its_tracked_run_and_an_emptied_folder_begins_another
     assert [x["model"]["name"] for x in settings] == ["m", "m"] and "allow_val_change" not in settings[0]
 
 
-def test_a_tracker_that_fails_or_hangs_costs_one_warning_and_is_owed_the_rest(tmp_path, monkeypatch, capsys):
+def test_a_tracker_that_fails_or_hangs_costs_one_warning_and_is_owed_the_rest(tmp_path, monkeypatch, capfd):
     config = Config(model={"name": "m"}, output_dir=tmp_path, log={"trackers": ["wandb", "trackio"]})
     write_steps(tmp_path, [0])
     monkeypatch.setattr(loggers, "CLOSE_SECONDS", 0.2)
     (tmp_path / "broken").mkdir()
-    (tmp_path / "broken" / "accelerate.py").write_text(  # a broken installation: the first fails, the second hangs
-        "import os, time\nif os.readlink('/proc/self/fd/2').endswith('wandb.log'): raise OSError('no\\nroute')\n"
-        "time.sleep(1000)"
-    )
+    (tmp_path / "broken" / "wandb.py").write_text("raise OSError('no route\\nto host')")
+    (tmp_path / "broken" / "trackio.py").write_text("import time; time.sleep(1000)")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path / "broken"))
     with Trackers(RunDir(config), at(0)):
-        tiny.until(lambda: "FAILED" in (tmp_path / "trackers" / "wandb.log").read_text() and len(followers()) == 1)
-    failed, hung = capsys.readouterr().out.splitlines()
+        tiny.until(lambda: "OSError" in (tmp_path / "trackers" / "wandb.log").read_text() and len(feeds()) == 1)
+    failed, hung = capfd.readouterr().out.splitlines()
     assert failed.startswith("warning: wandb has failed (OSError: no route)")
-    assert hung.startswith("warning: trackio did not answer") and not followers() and are_behind(config)
+    assert hung.startswith("warning: trackio did not answer") and not feeds() and are_behind(config)
 
 
 def test_an_unknown_or_missing_tracker_is_named_at_the_start(monkeypatch):
-    with pytest.raises(UserError, match=r'log.trackers names "wanb". Use "wandb" or "trackio"'):
+    with pytest.raises(UserError, match=r'names "wanb". Use "wandb" or "trackio"'):
         check_trackers(LogConfig(trackers=["wanb"]))
     monkeypatch.setattr("sys.path", [])
     with pytest.raises(UserError, match=r"pip install 'flatgrpo\[trackio\]'"):
