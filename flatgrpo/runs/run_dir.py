@@ -258,7 +258,7 @@ class RunDir:
             yield job
             remove(self.stuck_notes(worker))
 
-    def write_rollouts(self, job: Job, samples: list[rollouts.Sample], metadata: dict[str, Any]) -> None:
+    def write_rollouts(self, job: Job, samples: list[Any], metadata: dict[str, Any]) -> None:
         self._check_settings()
         rollouts.write(job.path, samples, {"weights_id": job.version.id} | metadata)
 

@@ -137,7 +137,7 @@ def test_a_resume_continues_its_tracked_run_and_an_emptied_folder_begins_another
 def test_a_tracker_that_fails_or_hangs_costs_one_warning_and_is_owed_the_rest(tmp_path, monkeypatch, capfd):
     config = Config(model={"name": "m"}, output_dir=tmp_path, log={"trackers": ["wandb", "trackio"]})
     write_steps(tmp_path, [0])
-    monkeypatch.setattr(loggers, "CLOSE_SECONDS", 0.2)
+    monkeypatch.setattr(sharing, "CLOSE_SECONDS", 0.2)
     (tmp_path / "broken").mkdir()
     (tmp_path / "broken" / "wandb.py").write_text("raise OSError('no route\\nto host')")
     (tmp_path / "broken" / "trackio.py").write_text("import time; time.sleep(1000)")
