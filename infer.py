@@ -5,19 +5,19 @@
 With `infer.workers` above 1, start one for each I from 0. A sampler reads from the run folder what is to be done, so
 it can be killed and started again at any time, and it follows a trainer that goes back to a checkpoint.
 
-Edit `run_episode` to change how an episode goes, in training and in evaluation. Edit `sample_step` to change which
-groups a step trains on.
+`main` is the loop. Edit `run_episode` to change how an episode goes, in training and in evaluation. Edit `sample_step`
+to change which groups a step trains on.
 """
 
 import argparse
 from statistics import fmean
 from typing import Any
 
-from flatgrpo import launch, preview
+from flatgrpo import launch
 from flatgrpo.chat import supervised
-from flatgrpo.config import Config, check_sampling, load_config
+from flatgrpo.config import check_sampling, load_config
 from flatgrpo.engine import Engine, gpu_turn, load_engine
-from flatgrpo.envs.environment import Environment
+from flatgrpo.envs import Environment
 from flatgrpo.episode import AsyncEngine, Episode
 from flatgrpo.errors import UserError
 from flatgrpo.evaluator import Evaluator
@@ -35,8 +35,7 @@ async def run_episode(engine: AsyncEngine, env: Environment, episode: Episode) -
     episode.start(await env.reset())
     while not episode.done:
         reply = await episode.chat(engine)  # records tokens and log-probabilities
-        if not episode.done:  # it is if the reply was cut off, or calls a tool in the last turn
-            episode.add(await env.step(reply, episode.messages))  # tool results, the user's turn, or the end
+        episode.add(await env.step(reply))  # tool results, the user's turn, or the end
 
 
 def sample_step(
@@ -44,19 +43,17 @@ def sample_step(
 ) -> tuple[list[Sample], dict[str, Any]]:
     """This worker's samples of a step, and what the curriculum wants stored with them."""
     config, infer = task.config, task.config.infer
-    group_ids = list(range(worker, infer.prompts_per_step, infer.workers))
-    picks, samples = curriculum.pick(step), []
+    # A slot is one attempt at one group. It has its own prompt and seed, whichever worker plays it.
+    picks = curriculum.pick(step)  # a row of the data for each slot
+    slots = list(range(worker, infer.prompts_per_step, infer.workers))
+    samples = []
     if config.data.messages_column:  # a supervised warm-up samples nothing: each group is one given conversation
-        for group_id in group_ids:
-            samples += supervised.samples(picks[group_id].source, picks[group_id].row, infer.stop, group_id)
+        for slot in slots:
+            samples += supervised.samples(picks[slot].source, picks[slot].row, infer.stop, group_id=slot)
         return samples, {}
 
-    # Dynamic sampling (DAPO, arXiv:2503.14476): a group that teaches nothing is played again on a fresh prompt.
-    # Each attempt has a slot with its own prompt and seed, so the result does not depend on the number of workers.
-    attempts: dict[int, list[Group]] = {group_id: [] for group_id in group_ids}
-    outcomes = []
+    played: dict[int, Group] = {}  # by slot
     for attempt in range(infer.resample_rounds + 1):
-        slots = [attempt * infer.prompts_per_step + group_id for group_id in group_ids]
         prompts = curriculum.prompts([picks[slot] for slot in slots])
         seeds = [(config.seed, TRAIN_STREAM, step, slot) for slot in slots]
         with task.environment.closing():
@@ -64,26 +61,22 @@ def sample_step(
                 groups = task.play(engine, prompts, seeds, run_episode)
             with timed(timings, "time_reward"):
                 task.score(groups, step)
-        for group_id, slot, group in zip(group_ids, slots, groups, strict=True):
-            attempts[group_id].append(group)
-            outcomes.append((picks[slot], valid_rewards(group)))
-        group_ids = [group_id for group_id in group_ids if teaches_nothing(attempts[group_id][-1])]
-        if not group_ids:
+        played.update(zip(slots, groups, strict=True))
+        if infer.resample_rounds:
+            timings["resample_rounds"] = attempt
+        # Dynamic sampling (DAPO, arXiv:2503.14476): if a group's rewards are all equal, every advantage is 0, so
+        # play its next slot.
+        slots = [slot + infer.prompts_per_step for slot in slots if len(set(valid_rewards(played[slot]))) < 2]
+        if not slots:
             break
 
-    columns = {}
-    for group_id, groups in attempts.items():
-        if infer.resample_rounds:  # the rewards of the kept groups no longer say how good the policy is
-            first_rewards = valid_rewards(groups[0])
-            columns["reward_before_resampling"] = fmean(first_rewards) if first_rewards else None
-            timings["resample_rounds"] = attempt
-        samples += task.samples(groups[-1], group_id, **columns)  # the last attempt stays, whatever its rewards
-    return samples, curriculum.metadata(outcomes)
-
-
-def teaches_nothing(group: Group) -> bool:
-    """If all rewards are equal, every advantage is 0."""
-    return len(set(valid_rewards(group))) < 2
+    last_attempts = {slot % infer.prompts_per_step: group for slot, group in played.items()}  # whatever their rewards
+    for group_id, group in last_attempts.items():
+        # With dynamic sampling, only the first attempts say how good the policy is.
+        first_rewards = valid_rewards(played[group_id])
+        unfiltered = fmean(first_rewards) if infer.resample_rounds and first_rewards else None
+        samples += task.samples(group, group_id, reward_before_resampling=unfiltered)
+    return samples, curriculum.metadata((picks[slot], valid_rewards(group)) for slot, group in played.items())
 
 
 def valid_rewards(group: Group) -> list[float]:
@@ -116,31 +109,17 @@ def main() -> None:
                 if job.version != loaded:
                     loaded = job.version if weights.load_version(engine, run, job.version) else None
             if loaded is None:
-                continue  # they were pruned while we read them, so there are newer ones
+                continue  # the weights were pruned while we read them, so there are newer ones
             with gpu_turn(engine, config, worker):
                 if job.is_eval:
                     evaluator.write_part(job, engine, run_episode)
-                    engine.take_metrics()  # they are no part of the next step's
+                    engine.take_metrics()  # or the next step would count the evaluation's tokens
                     continue
                 curriculum.catch_up(job.step, job.version)
                 samples, metadata = sample_step(engine, task, curriculum, job.step, worker, timings)
             for sample in samples:
                 sample.policy_version = job.version.number
             run.write_rollouts(job, samples, metadata | {"timings": timings | engine.take_metrics()})
-
-
-def check(config: Config) -> None:
-    """For `run.py --check`: estimate the memory, and show one group of each source. Nothing is written."""
-    check_sampling(config)
-    config = weights.with_snapshots(config).model_copy()
-    task = Task(config)
-    preview.show_memory(task)
-    config.infer = config.infer.model_copy(update={"prompts_per_step": 1, "workers": 1, "resample_rounds": 0})
-    engine = load_engine(config, task.tokenizer)
-    for source in task.train:
-        if source.weight:
-            samples, _ = sample_step(engine, task, Curriculum(config, [source]), step=0, worker=0, timings={})
-            preview.show(samples, source, task)
 
 
 if __name__ == "__main__":

@@ -31,8 +31,9 @@ def main() -> int:
     config = load_config(arguments, __doc__)
     if "--check" in sys.argv:
         import infer  # only now, like all that brings in torch, so that a mistyped key is reported at once
+        from flatgrpo import preview
 
-        infer.check(config)
+        preview.check(config, infer.sample_step)
         return 0
     if CHECKED not in os.environ:
         # Start afresh after the checks, or the libraries and the data would stay in memory for the whole run.

@@ -7,15 +7,14 @@ has rewritten the history, say by stripping old reasoning, a new row starts. A s
 
 import asyncio
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import chain
 from typing import Any
 
 from flatgrpo import workers
 from flatgrpo.chat.replies import Message, Reply
-from flatgrpo.chat.template import decode_after, encode_after
+from flatgrpo.chat.template import decode_after, encode_after, tokenisable
 from flatgrpo.engine import Engine, Request, SamplingParams, draw_uniforms
 from flatgrpo.prompts.source import Encoder, Prompt
 from flatgrpo.rollouts import Sample
@@ -36,9 +35,11 @@ class AsyncEngine:
         self.waiting: dict[Request, asyncio.Future[None]] = {}
         self.orders: deque[Callable[[], None]] = deque()  # for the main thread to carry out between two passes
         self.changed = asyncio.Event()
-        # A completion's text leaves out stop and padding tokens, unless they are ordinary pieces of text.
-        tokenizer = engine.tokenizer
-        self.hidden_ids = {*params.stop_token_ids, tokenizer.pad_token_id} & tokenizer.added_tokens_decoder.keys()
+        # A turn's text leaves out stop and padding tokens, unless they are ordinary pieces of text.
+        hidden = {*params.stop_token_ids, engine.tokenizer.pad_token_id}
+        self.hidden_tokens = {
+            i: str(token) for i, token in engine.tokenizer.added_tokens_decoder.items() if i in hidden
+        }
 
     async def generate(self, request: Request) -> None:
         """Return when the engine has filled in the request."""
@@ -75,49 +76,42 @@ class AsyncEngine:
 
 
 @dataclass
-class Call:
-    """One call to the model. Its prompt is all the tokens before it in its row."""
-
-    ids: list[int]  # the completion, with its stop token
-    text: str  # the same for people, without stop and padding tokens
-    logprobs: Sequence[float] = ()  # a supervised turn has none
-    support_sizes: Sequence[int] = ()  # how many tokens top-k and top-p left to sample from
-
-
-@dataclass
 class Row:
-    """Calls that extend each other, and the tokens between them."""
+    """Calls to the model that extend each other, and the tokens between them. It becomes one `Sample`."""
 
     prompt: str  # the context of the first call
     prompt_len: int
     images: tuple[bytes, ...]
     ids: list[int]
-    loss_mask: list[bool]  # true for the tokens of the calls' completions
-    calls: list[Call] = field(default_factory=list)
+    loss_mask: list[bool]  # true for the tokens that the model wrote
+    turns: list[str] = field(default_factory=list)  # the text of each call, without stop and padding tokens
     evictions: list[dict[str, int]] | None = None
-
-    def spread(self, values: Iterator[Any]) -> list[Any]:
-        """A column that has the next of the values at each completion token, and 0 elsewhere."""
-        return [next(values) if is_completion else 0 for is_completion in self.loss_mask]
 
 
 @dataclass(eq=False)
 class Episode:
+    """`start` it, and then call `chat` and `add` in turn until it is `done`."""
+
     prompt: Prompt
     encoder: Encoder
     max_turns: int = 1
     seed: tuple[int, ...] = ()
     uniforms: Any = None  # [max_new_tokens] the random numbers of the next turn
 
-    rows: list[Row] = field(default_factory=list)
-    calls: list[Call] = field(default_factory=list)  # those of all rows
-    text: str = ""  # of the last row
-    last_turn: str = ""  # the text of the last call, with its stop token
-    history: list[Message] = field(default_factory=list)  # the whole conversation, as the chat template gets it
-    messages: list[Message] = field(default_factory=list)  # those after the prompt, as rewards get them
-    finish_reason: str = ""  # "stop", "length", "turns" or "error"; empty until then
-    error: str = ""  # why it cannot be scored, if its environment failed
-    scores: dict[str, Any] = field(default_factory=dict)  # its rewards and metrics, by the names of their columns
+    def __post_init__(self) -> None:
+        self.rows: list[Row] = []
+        self.text = ""  # of the last row
+        self.last_turn = ""  # the text of the last call, with its stop token
+        self.history: list[Message] = []  # the whole conversation, as the chat template gets it
+        self.messages: list[Message] = []  # those after the prompt, as rewards get them
+        # What the model wrote, over all rows:
+        self.turn_lengths: list[int] = []
+        self.completion_ids: list[int] = []  # with the stop tokens
+        self.logprobs: list[float] = []  # a supervised conversation has none
+        self.support_sizes: list[int] = []  # how many tokens top-k and top-p left to sample from
+        self.finish_reason = ""  # "stop", "length", "turns" or "error"; empty until then
+        self.error = ""  # why it cannot be scored, if its environment failed
+        self.scores: dict[str, Any] = {}  # its rewards and metrics, by the names of their columns
 
     @property
     def done(self) -> bool:
@@ -129,11 +123,7 @@ class Episode:
 
     @property
     def completion(self) -> str:
-        return "\n".join(call.text for call in self.calls)
-
-    @property
-    def completion_ids(self) -> list[int]:
-        return [token for call in self.calls for token in call.ids]
+        return "\n".join(turn for row in self.rows for turn in row.turns)
 
     def start(self, prompt: Prompt) -> None:
         """Begin with this prompt: the dataset's, or what the environment has made of it."""
@@ -149,27 +139,24 @@ class Episode:
         request = Request(list(row.ids), engine.params, self.uniforms[:room], row.images, session, row.prompt_len)
         await engine.generate(request)
 
-        # Rewards get the turn without padding tokens. The template gets it whole, so that the next context extends it.
-        decode = partial(decode_after, row.ids, tokenizer=self.encoder.tokenizer)
-        ids = request.ids
-        text_ids = ids[:-1] if ids[-1] in engine.params.stop_token_ids else ids
-        visible_ids = [token for token in ids if token not in engine.hidden_ids]
-        whole, text = decode(ids), decode(text_ids)
-        visible = text if visible_ids == text_ids else decode(visible_ids)
-        self.record(Call(ids, visible, request.logprobs, request.support_sizes), whole)
+        ids, hidden, tokenizer = request.ids, engine.hidden_tokens, self.encoder.tokenizer
+        text = decode_after(row.ids, [token for token in ids if token not in hidden], tokenizer)
+        self.record(ids, decode_after(row.ids, ids, tokenizer), text)
+        self.logprobs += request.logprobs
+        self.support_sizes += request.support_sizes
         row.evictions = request.evictions
 
-        parse, end = self.encoder.template.parser.parse, whole[len(text) :]
-        reply = parse(text, end, context)
-        self.messages.append(reply.message if visible == text else parse(visible, end, context).message)
+        parser, end = self.encoder.template.parser, hidden.get(ids[-1], "")
+        reply = parser.parse(text, end, context)
+        self.messages.append(reply.message)
         if self.history and self.history[-1]["role"] == "assistant":
             begun = self.history.pop()["content"]  # the prompt had begun this turn
-            reply = parse(begun + text, end, context.removesuffix(begun))
+            reply = parser.parse(begun + text, end, context.removesuffix(begun))
         self.history.append(reply.for_template)
 
         if request.finish_reason == "length":
             self.finish_reason = "length"
-        elif reply.calls and len(self.calls) == self.max_turns:
+        elif reply.calls and len(self.turn_lengths) == self.max_turns:
             self.finish_reason = "turns"
         return reply
 
@@ -178,17 +165,17 @@ class Episode:
 
         An answer that the model never gets to see is left out, so that no reward can take it for the model's own.
         """
+        template, prompt, turns = self.encoder.template, self.prompt, len(self.turn_lengths)
         if not answers:
-            self.finish_reason = "stop"
-        elif len(self.calls) == self.max_turns:
+            self.finish_reason = self.finish_reason or "stop"
+        elif turns == self.max_turns:
             self.finish_reason = "turns"
         else:
-            template, prompt = self.encoder.template, self.prompt
             context = template.render_next(self.text, self.last_turn, self.history, answers, prompt.where, prompt.tools)
-            if self.set_context(context, prompt.images, self.encoder.max_tokens, exact=False):
+            if self.set_context(tokenisable(context), prompt.images, self.encoder.max_tokens, exact=False):
                 self.history += answers
                 self.messages += answers
-                (self.uniforms,) = draw_uniforms((*self.seed, len(self.calls)), 1, len(self.uniforms))
+                (self.uniforms,) = draw_uniforms((*self.seed, turns), 1, len(self.uniforms))
             else:
                 self.finish_reason = "length"
 
@@ -214,28 +201,28 @@ class Episode:
             self._new_row(text, ids, images)
         return True
 
-    def record(self, call: Call, text: str) -> None:
-        """Add a call whose prompt is the current context. `text` is that of all its tokens."""
+    def record(self, ids: list[int], whole_text: str, text: str) -> None:
+        """Add a turn of the model to the current context. `text` leaves out its stop and padding tokens."""
         row = self.rows[-1]
-        row.calls.append(call)
-        row.ids += call.ids
-        row.loss_mask += [True] * len(call.ids)
-        self.calls.append(call)
-        self.last_turn = text
-        self.text += text
+        row.ids += ids
+        row.loss_mask += [True] * len(ids)
+        row.turns.append(text)
+        self.turn_lengths.append(len(ids))
+        self.completion_ids += ids
+        self.last_turn = whole_text
+        self.text += whole_text
 
-    def samples(self, **columns: Any) -> list[Sample]:
-        """One sample for each row. They share the episode's scores, and these further columns."""
+    def samples(self, **columns: Any) -> Iterator[Sample]:
+        """One sample for each row. They share the episode's scores, and those further columns that are not None."""
         columns |= {"prompt_id": self.prompt.id, "answer": self.prompt.answer, "source": self.prompt.source or None}
         columns = {name: value for name, value in columns.items() if value is not None} | self.scores
-        # A value for each completion token, in the order of the calls. An iterator goes on from row to row.
+        # These have a value for each token that the model wrote. An iterator goes on from row to row.
         by_token = {
-            "logprobs": list(chain(*(call.logprobs for call in self.calls))),
-            "kept_counts": list(chain(*(call.support_sizes for call in self.calls))),
+            "logprobs": self.logprobs,
+            "kept_counts": self.support_sizes,
             "scores_by_token": columns.pop("scores_by_token", None),
         }
         iterators = {name: iter(values) for name, values in by_token.items() if values}
-        samples = []
         for row in self.rows:
             own = {
                 "input_ids": row.ids,
@@ -245,11 +232,11 @@ class Episode:
                 "image_files": row.images,
                 "finish_reason": self.finish_reason or None,
                 "prompt": row.prompt,
-                "completion": "\n".join(call.text for call in row.calls),
+                "completion": "\n".join(row.turns),
             }
-            own |= {name: row.spread(values) for name, values in iterators.items()}
-            samples.append(Sample.from_columns(columns | own))
-        return samples
+            for name, values in iterators.items():
+                own[name] = [next(values) if is_written else 0 for is_written in row.loss_mask]
+            yield Sample.from_columns(columns | own)
 
     def _new_row(self, text: str, ids: list[int], images: tuple[bytes, ...]) -> None:
         self.rows.append(Row(text, len(ids), images, ids, [False] * len(ids)))

@@ -2,16 +2,16 @@
 
 import asyncio
 import json
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterator
 from itertools import chain
 
 from flatgrpo import workers
 from flatgrpo.chat import supervised
 from flatgrpo.chat.replies import ReplyParser
 from flatgrpo.chat.template import ChatTemplate
-from flatgrpo.config import Config, EvalConfig, InferConfig, truncates
-from flatgrpo.engine import NO_SUPPORT_SIZES, Engine, SamplingParams, draw_uniforms
-from flatgrpo.envs.environment import Environment, EnvironmentFailed, EnvironmentPool
+from flatgrpo.config import Config
+from flatgrpo.engine import Engine, SamplingParams, draw_uniforms
+from flatgrpo.envs import Environment, EnvironmentFailed, EnvironmentPool
 from flatgrpo.episode import AsyncEngine, Episode
 from flatgrpo.errors import UserError, log, printable
 from flatgrpo.model import loading
@@ -36,7 +36,7 @@ class Task:
     def __init__(self, config: Config, check_prompts: bool = True):
         self.config = config
         self.environment = environment = EnvironmentPool(config)
-        self.multi_turn = bool(environment.tools or environment.user or environment.has_class)
+        self.multi_turn = bool(environment.tools or environment.user or environment.class_name)
         self.rewards = self._load_rewards()
         self.scorer = Scorer(self.rewards, config.infer)
         if check_prompts and any(reward.name == "reasoning_gym" for reward in config.rewards):
@@ -64,7 +64,7 @@ class Task:
                 continue
             columns = list(dict.fromkeys([*source.reward_columns, *self.mix_columns]))
             for reward in self.rewards:
-                reward.check_columns(columns, source.path, environment.has_class)
+                reward.check_columns(columns, source.path, bool(environment.class_name))
             environment.check_columns(source)
             if check_prompts:
                 source.check()
@@ -72,7 +72,7 @@ class Task:
         # An evaluation scores a batch at a time, for which a reward has its time limit, and plays several at once.
         # But an episode holds its instance of an environment class until it is scored.
         self.eval_scoring_size = max(1, config.infer.batch_size // config.eval.samples)
-        self.eval_batch_size = self.eval_scoring_size * (1 if environment.has_class else EVAL_BATCHES_AT_ONCE)
+        self.eval_batch_size = self.eval_scoring_size * (1 if environment.class_name else EVAL_BATCHES_AT_ONCE)
 
     def _load_rewards(self) -> list[Reward]:
         config, environment = self.config, self.environment
@@ -93,7 +93,7 @@ class Task:
         self,
         engine: Engine,
         prompts: list[Prompt],
-        seeds: Sequence[tuple[int, ...]],
+        seeds: list[tuple[int, ...]],
         run_episode: RunEpisode,
         is_eval: bool = False,
     ) -> list[Group]:
@@ -102,7 +102,7 @@ class Task:
         Play and score them within `with task.environment.closing()`.
         """
         config, pool = self.config, self.environment
-        settings: InferConfig | EvalConfig = config.eval if is_eval else config.infer
+        settings = config.eval if is_eval else config.infer
         group_size = config.eval.samples if is_eval else config.infer.group_size
         stop_token_ids = frozenset(self.template.stop_token_ids(engine.end_tokens))
         params = SamplingParams(
@@ -114,7 +114,7 @@ class Task:
             members = enumerate(draw_uniforms(seed, group_size, config.infer.max_new_tokens))
             groups.append([Episode(prompt, self.encoder, max_turns, (*seed, i), uniforms) for i, uniforms in members])
         episodes = list(chain(*groups))
-        pool.open(episodes, self.encoder)
+        pool.open(episodes)
         async_engine = AsyncEngine(engine, params, len(episodes), lockstep=not pool.concurrent)
 
         async def play_one(episode: Episode) -> None:
@@ -149,10 +149,9 @@ class Task:
         environments, episodes = self.environment.environments, []
         for episode in chain(*groups):
             if self.multi_turn:
-                episode.scores |= {"turns": len(episode.calls)} | environments[episode].metrics
+                episode.scores |= {"turns": len(episode.turn_lengths)} | environments[episode].metrics
             if episode.error:
-                unscored = dict.fromkeys(["reward", *(f"reward_{reward.name}" for reward in self.rewards)])
-                episode.scores |= unscored | {"scoring_error": episode.error}
+                episode.scores |= {"reward": None, "scoring_error": episode.error}
             elif self.rewards:
                 episodes.append(episode)
             else:  # the loss needs no reward
@@ -167,8 +166,8 @@ class Task:
             "completions": [e.completion if isinstance(e.prompt.content, str) else e.messages for e in episodes],
             "completion_ids": [episode.completion_ids for episode in episodes],
         }
-        turns = [[len(call.ids) for call in episode.calls] for episode in episodes]
-        instances = [environments[episode].instance for episode in episodes] if self.environment.has_class else None
+        turns = [episode.turn_lengths for episode in episodes]
+        instances = [environments[episode].instance for episode in episodes] if self.environment.class_name else None
         scores = self.scorer.score(columns, turns, instances, global_step=step, max_steps=self.config.steps)
         for episode, own in zip(episodes, scores, strict=True):
             episode.scores |= own
@@ -182,14 +181,11 @@ class Task:
                 self.score(groups[first : first + self.eval_scoring_size], self.config.steps)
         return groups
 
-    def samples(self, group: Group, group_id: int, **columns: float | None) -> list[Sample]:
+    def samples(self, group: Group, group_id: int, **columns: float | None) -> Iterator[Sample]:
         """A scored group as the trainer gets it, with these further columns."""
-        infer, samples = self.config.infer, []
+        infer = self.config.infer
         for episode_id, episode in enumerate(group, group_id * infer.group_size):
-            if truncates(infer) and not all(call.support_sizes for call in episode.calls):
-                raise UserError(NO_SUPPORT_SIZES)
             messages = json.dumps(episode.messages, default=str) if self.multi_turn else None
-            samples += episode.samples(
+            yield from episode.samples(
                 group_id=group_id, episode_id=episode_id, temperature=infer.temperature, messages=messages, **columns
             )
-        return samples

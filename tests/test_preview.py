@@ -11,7 +11,7 @@ import tiny
 
 
 def run_check(tmp_path, capsys, model, *flags, **files):
-    infer.check(load_config([tiny.write_config(tmp_path, model, **files), *flags], ""))
+    preview.check(load_config([tiny.write_config(tmp_path, model, **files), *flags], ""), infer.sample_step)
     assert not (tmp_path / "out").exists()
     return capsys.readouterr().out
 
@@ -52,7 +52,7 @@ def test_it_shows_a_supervised_conversation(tmp_path, capsys, model_folder):
     assert "<s>user: why\nassistant:" in printed and "[assistant] so\n\nNo warnings." in printed
 
 
-def test_it_shows_figures_and_scores_by_turn(tmp_path, capsys, model_folder):
+def test_it_shows_metrics_and_scores_by_turn(tmp_path, capsys, model_folder):
     (tmp_path / "f.py").write_text("def f(solution_str):\n    return {'score': [2], 'acc': 0.5, 'pred': 'x'}")
     printed = run_check(tmp_path, capsys, model_folder(), "--rewards", f'[{{"name": "{tmp_path}/f.py:f"}}]')
     assert printed.count("\n  extra/f/acc: 0.5\n  text/f/pred: x\n  scores by turn: 2\n") == 4

@@ -10,7 +10,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from transformers import PreTrainedTokenizerBase as Tokenizer
 from transformers.utils.chat_parsing import parse_response
 
 Message = dict[str, Any]
@@ -58,28 +57,27 @@ class Reply:
     calls: Calls
 
 
+@dataclass
 class ReplyParser:
     """Reads turns in one syntax. With only a tokenizer, it leaves every turn as it was written."""
 
-    def __init__(
-        self,
-        tokenizer: Tokenizer,
-        tools: Sequence[Schema] = (),
-        syntax: Syntax | None = None,
-        needs_reasoning_apart: bool = False,
-    ):
-        self.tokenizer = tokenizer
-        self.tools = list(tools)
-        self.syntax = syntax
-        self.needs_reasoning_apart = needs_reasoning_apart
-        # A tokenizer may know its model's syntax where we do not.
-        self.tokenizer_parses = not syntax and getattr(tokenizer, "response_template", None)
+    tokenizer: Any
+    tools: Sequence[Schema] = ()
+    syntax: Syntax | None = None
+    needs_reasoning_apart: bool = False  # whether the template ignores <think> tags in a message's content
 
+    @property
+    def tokenizer_parses(self) -> bool:
+        """A tokenizer may know its model's syntax where we do not."""
+        return not self.syntax and bool(self.tokenizer.response_template)
+
+    def malformed_notice(self) -> Message:
+        """What the model is told of a call that cannot be read."""
         notice = "Error: malformed tool call. It needs a name, and its arguments by name."
-        if syntax in (BARE_JSON, CHANNELS):
+        if self.syntax in (BARE_JSON, CHANNELS):
             notice += " Make one call, and end the turn with it."
         # A template whose syntax we do not know may refuse a tool's result that follows no call.
-        self.malformed_notice = {"role": "user" if self.tokenizer_parses else "tool", "content": notice}
+        return {"role": "user" if self.tokenizer_parses else "tool", "content": notice}
 
     def parse(self, text: str, end: str, context: str) -> Reply:
         """Read a turn that was written after `context`. `end` is the text of its stop token, if it has one."""
@@ -90,8 +88,7 @@ class ReplyParser:
             return Reply(written, written, [])
         if self.tokenizer_parses:
             try:
-                parsed: Any = self.tokenizer.parse_response(text + end, prefix=context, tools=[*self.tools])
-                message = assistant("") | parsed
+                message = assistant("") | self.tokenizer.parse_response(text + end, prefix=context, tools=self.tools)
                 calls = [_checked(call["function"]) for call in message.get("tool_calls") or ()]
             except Exception:  # whatever the model wrote, the run goes on
                 calls = [None]
@@ -144,7 +141,7 @@ class ReplyParser:
         }
         response_template = {"start_anchor": "<tool_call>", "fields": {"call": field}}
         try:
-            return _checked(parse_response(body, response_template, prefix="", tools=self.tools)["call"]["function"])
+            return _checked(parse_response(body, response_template, prefix="", tools=[*self.tools])["call"]["function"])
         except (KeyError, RecursionError):
             return None
 
@@ -196,9 +193,7 @@ class ReplyParser:
             calls = [call if is_well_formed else None]
             if not is_well_formed:
                 content += f"\n{body}"
-            # JSON can spell half of a surrogate pair, which no tokenizer takes.
-            if not is_well_formed or re.search("[\ud800-\udfff]", json.dumps(call, ensure_ascii=False)):
-                call = {"name": name, "arguments": body}
+                call["arguments"] = body
             for_template = assistant("", [call], thinking="\n".join(thoughts + answers))  # one text fits before a call
         return Reply(assistant(content.strip(), calls, reasoning_content=reasoning.strip()), for_template, calls)
 

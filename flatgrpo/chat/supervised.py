@@ -5,7 +5,7 @@ import json
 from transformers import PreTrainedTokenizerBase as Tokenizer
 
 from flatgrpo.chat.template import encode_after
-from flatgrpo.episode import Call, Episode
+from flatgrpo.episode import Episode
 from flatgrpo.errors import UserError, log
 from flatgrpo.prompts import images
 from flatgrpo.prompts.source import BadPrompt, Source
@@ -22,7 +22,9 @@ def samples(source: Source, index: int, stop: list[str], group_id: int = 0) -> l
         way_out = 'Fix or remove the row, or set data.bad_prompts to "skip".'
         raise UserError(f"{source.where(index)}: it {error}. {way_out}") from None
     messages = json.dumps(episode.messages, default=str)
-    return episode.samples(group_id=group_id, episode_id=group_id, temperature=1.0, advantages=0.0, messages=messages)
+    return list(
+        episode.samples(group_id=group_id, episode_id=group_id, temperature=1.0, advantages=0.0, messages=messages)
+    )
 
 
 def check(source: Source, stop: list[str]) -> None:
@@ -49,12 +51,11 @@ def _replay(source: Source, index: int, stop: list[str]) -> Episode:
         encoder.check_text(context + text)
         text = _with_end(text, encoder.tokenizer, stop)
         episode.set_context(context, prompt.images[: images.count(messages[:turn])])
-        episode.record(Call(encode_after(context, text, encoder.tokenizer), text), text)
+        episode.record(encode_after(context, text, encoder.tokenizer), text, text)
 
-    longest = max(len(row.ids) for row in episode.rows)
-    if encoder.max_tokens and longest > encoder.max_tokens:
-        raise BadPrompt(f"is too long: {longest} tokens exceed the limit of {encoder.max_tokens}")
     for row in episode.rows:
+        if encoder.max_tokens and len(row.ids) > encoder.max_tokens:
+            raise BadPrompt(f"is too long: {len(row.ids)} tokens exceed the limit of {encoder.max_tokens}")
         encoder.check_ids(row.ids)
     episode.messages = messages[turns[0] :]
     return episode

@@ -4,12 +4,12 @@ Chat templates differ in what they accept, and drop what they do not know withou
 its template a few probe conversations, and adapts every message to what it finds. The model's name plays no part.
 """
 
-import copy
 import json
 import re
 import uuid
 from collections.abc import Sequence
-from functools import cached_property
+from copy import deepcopy
+from functools import cached_property, partial
 from typing import Any
 
 import jinja2
@@ -86,13 +86,15 @@ class ChatTemplate:
         """
         prefilled = messages[-1]["role"] == "assistant"
         preserved = self._preserved_turns(messages[:-1] if prefilled else messages)
-        options = {"add_generation_prompt": not prefilled, "continue_final_message": prefilled}
-        text = self._render(messages, preserved, where, tools, **options)
+        text = self._render(
+            messages, preserved, where, tools, add_generation_prompt=not prefilled, continue_final_message=prefilled
+        )
         for name in map(tool_name, tools):
             if name not in text:
                 raise UserError(
-                    f'{where}: the chat template does not tell the model about the tool "{name}". '
-                    'Set chat.template to one that lists `tools`, or data.tools_column to "" to go without them.'
+                    f'{where}: the chat template does not tell the model about the tool "{name}". Set chat.template '
+                    "to one that lists `tools`, or describe the tool in data.system_prompt. "
+                    'To go without the tools of a dataset, set data.tools_column to "".'
                 )
         return text
 
@@ -163,13 +165,8 @@ class ChatTemplate:
     def check_tools(self, opening: str) -> None:
         """Refuse a template that ignores tools or their results. `opening` is text that every prompt has."""
         question = {"role": "user", "content": opening}
-        text = self.render([question], "chat.tools")
-        for name in map(tool_name, self.tools):
-            if name not in text:
-                raise UserError(
-                    f'The chat template does not tell the model about "{name}", which is a tool. '
-                    "Set chat.template to one that lists `tools`, or describe the tool in data.system_prompt."
-                )
+        self.render([question], "chat.tools", self.tools)
+        name = tool_name(self.tools[0])
         call = {"name": name, "arguments": {"x": PROBE}}
         # With reasoning in the turn, flags that cannot preserve a channel are refused now and not at the first call.
         turn = assistant("", [call], thinking="why" if self.syntax is replies.CHANNELS else "")
@@ -209,15 +206,14 @@ class ChatTemplate:
 
     def _preserved_turns(self, messages: list[Message]) -> list[int]:
         """The indices of the turns whose reasoning the `chat.preserve` flags keep."""
-        turns = []
-        for index, message in enumerate(messages):
-            if message["role"] == "assistant":
-                turns.append(index)
-            elif message["role"] == "user" and not self.settings.preserve_all_thinking:
-                turns.clear()
-        return (
-            turns if self.settings.preserve_all_thinking or self.settings.preserve_thinking_between_tool_calls else []
-        )
+        keeps_all, turns = self.settings.preserve_all_thinking, []
+        if keeps_all or self.settings.preserve_thinking_between_tool_calls:
+            for index, message in enumerate(messages):
+                if message["role"] == "assistant":
+                    turns.append(index)
+                elif message["role"] == "user" and not keeps_all:
+                    turns.clear()
+        return turns
 
     def _render(
         self, messages: list[Message], preserved: list[int], where: str, tools: Sequence[Schema], **options: Any
@@ -265,7 +261,7 @@ class ChatTemplate:
     def _adapt(self, message: Message) -> Message:
         """The message in the form that this template reads."""
         if self.needs_json_arguments and message.get("tool_calls"):
-            message = copy.deepcopy(message)
+            message = deepcopy(message)
             for call in message["tool_calls"]:
                 arguments = call["function"]["arguments"]
                 if not isinstance(arguments, str):
@@ -309,12 +305,14 @@ def encode_after(before: str, text: str, tokenizer: Tokenizer) -> list[int]:
 
 def decode_after(before: list[int], ids: list[int], tokenizer: Tokenizer) -> str:
     """The text of `ids` where they follow `before`. On their own, some tokenizers would drop a leading space."""
-
-    def decode(ids: list[int]) -> str:
-        return str(tokenizer.decode(ids, clean_up_tokenization_spaces=False))
-
+    decode: Any = partial(tokenizer.decode, clean_up_tokenization_spaces=False)
     head, whole = decode(before[-8:]), decode(before[-8:] + ids)
     return whole.removeprefix(head) if whole.startswith(head) else decode(ids)
+
+
+def tokenisable(text: str) -> str:
+    """JSON can spell half of a surrogate pair, which no tokenizer takes."""
+    return text.encode(errors="replace").decode()
 
 
 def _common_prefix(first: Any, second: Any) -> Any:

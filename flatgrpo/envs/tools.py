@@ -4,57 +4,46 @@ import inspect
 import json
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, get_type_hints
 
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
 from transformers.utils.chat_template_utils import get_json_schema
 
-from flatgrpo.chat.replies import Schema
 from flatgrpo.errors import UserError, brief
 
 
-@dataclass
 class Tool:
-    function: Callable[..., Any]
-    schema: Schema
-    is_method: bool = False  # of the environment class, so that each episode calls it on its own instance
+    """A function with its JSON schema, which comes from its type hints and its docstring."""
+
+    def __init__(self, function: Callable[..., Any], label: str, way_out: str = ""):
+        self.function = function
+        try:
+            self.schema = get_json_schema(function)
+        except Exception as error:  # transformers has no one type for these
+            raise UserError(
+                f"Cannot describe {label} to the model ({brief(error)}). Give the function type hints, "
+                f'and a docstring with each argument under "Args:".{way_out}'
+            ) from None
+        self.validators: dict[str, TypeAdapter[Any]] = {}
+        hints = get_type_hints(function, include_extras=True)
+        for name, parameter in inspect.signature(function).parameters.items():
+            hint = hints.get(name, Any)
+            with suppress(PydanticUserError):  # a class of the user's, which JSON cannot spell
+                self.validators[name] = TypeAdapter(hint | None if parameter.default is None else hint)
 
     def check_arguments(self, arguments: dict[str, Any]) -> None:
         """Raise TypeError for an argument that does not fit its hint. Arguments are never cast: "3" is no int.
 
         Calling the function tells which arguments are missing or unknown.
         """
-        for name, (adapter, default) in self._validators.items():
-            if name not in arguments or (arguments[name] is None and default is None):
-                continue
-            written = json.dumps(arguments[name])
+        for name, value in arguments.items():
+            written = json.dumps(value)
             try:
-                adapter.validate_json(written, strict=True)
+                if name in self.validators:
+                    self.validators[name].validate_json(written, strict=True)
             except ValidationError as error:
                 reasons = ", or ".join(dict.fromkeys(problem["msg"] for problem in error.errors()))
                 raise TypeError(f'the argument "{name}" is {written:.80}. {reasons}.') from None
-
-    @cached_property
-    def _validators(self) -> dict[str, tuple[TypeAdapter[Any], Any]]:
-        """Each parameter's validator and default."""
-        hints, validators = get_type_hints(self.function, include_extras=True), {}
-        for name, parameter in inspect.signature(self.function).parameters.items():
-            with suppress(PydanticUserError):  # a class of the user's, which JSON cannot spell
-                validators[name] = TypeAdapter(hints.get(name, Any)), parameter.default
-        return validators
-
-
-def describe(function: Callable[..., Any], label: str, way_out: str = "") -> Schema:
-    """The function's JSON schema, from its type hints and its docstring."""
-    try:
-        return get_json_schema(function)
-    except Exception as error:  # transformers has no one type for these
-        raise UserError(
-            f"Cannot describe {label} to the model ({brief(error)}). Give the function type hints, "
-            f'and a docstring with each argument under "Args:".{way_out}'
-        ) from None
 
 
 def join_parts(result: Any, who: str) -> Any:
@@ -73,8 +62,3 @@ def as_text(result: Any) -> str:
         return result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
     except (TypeError, ValueError):  # such as a board whose keys are pairs
         return str(result)
-
-
-def tokenisable(text: str) -> str:
-    """JSON can spell half of a surrogate pair, which no tokenizer takes."""
-    return text.encode(errors="replace").decode()

@@ -1,6 +1,8 @@
 """Episodes with tools, in the syntaxes of Qwen3.5, GLM-4.5, Llama 3.1 and gpt-oss."""
 
+import cProfile
 import json
+import pstats
 import random
 import re
 import time
@@ -158,7 +160,7 @@ def test_a_known_syntax_is_read_in_the_same_way_if_the_tokenizer_has_a_response_
     tokenizer.response_template = {"start_anchor": "<|start|>assistant", "fields": {"content": {}}}
     parser = ChatTemplate(tokenizer, task_with(HARMONY).template.tools).parser
     assert parser.parse(HARMONY_CALL, "<|call|>", "").calls == [CALL["function"]]
-    assert parser.malformed_notice["role"] == "tool"
+    assert parser.malformed_notice()["role"] == "tool"
 
 
 VALUES = dict(code="  if a < b:\n    [1]\n", flag="true", items="[1, 2]", share="0.5", table='{"a": null}')
@@ -204,7 +206,7 @@ def test_whatever_the_model_writes_has_a_next_context_and_is_read_quickly(task_w
     task = task_with(template)
     asked, draw = conversation(family)[:1], random.Random(0)
     context, pieces = task.template.render(asked, ""), re.split(r"(<[^<>]*>)", "".join(turns))
-    texts = [turns[0].replace("12", "\\ud800"), *(piece * 20_000 for piece in set(pieces) if "<" in piece)]
+    texts = [piece * 20_000 for piece in set(pieces) if "<" in piece]
     texts += ["".join(x if draw.random() < 0.8 else draw.choice(pieces) for x in pieces[:n]) for n in range(60)]
     started = time.process_time()
     for text in texts:
@@ -212,6 +214,13 @@ def test_whatever_the_model_writes_has_a_next_context_and_is_read_quickly(task_w
         following = task.template.render([*asked, reply.for_template, *(answers[:3] or asked)], "")
         assert following.encode().endswith(context[-10:].encode())
     assert time.process_time() - started < 10
+
+
+@pytest.mark.parametrize("family", ["llama", "harmony"])
+def test_half_of_a_surrogate_pair_in_a_call_does_not_reach_the_tokenizer(task_with, family):
+    template, call, _, done = FAMILIES[family]
+    rows = chatty.play(task_with(template), [call.replace("12", "\\ud800"), done])
+    assert json.loads(rows[-1]["messages"])[1]["content"] == "??" and rows[-1]["finish_reason"] == "stop"
 
 
 # Templates for which what a turn adds depends on turns long ago.
@@ -244,19 +253,19 @@ def test_each_turn_of_a_long_episode_has_the_context_of_the_whole_conversation(t
 
 
 @pytest.mark.parametrize("turn", [1, 3], ids=["tools", "user"])
-def test_ten_times_the_turns_take_about_ten_times_the_cpu(tmp_path, turn):
-    def seconds(turns, repeats):
+def test_a_late_turn_costs_no_more_calls_and_no_more_tokenising_than_an_early_one(tmp_path, turn):
+    def work(turns):
+        """How many functions an episode calls, in Python and in C, and how many characters it tokenises."""
         flags = ["--chat.environment", f"{tmp_path}/functions.py:more", "--chat.preserve_all_thinking"]
-        task = dialects.load(tmp_path, QWEN, *flags, "--chat.max_turns", turns, "--infer.group_size", 2)
-        times = []
-        for _ in range(repeats):
-            engine, started = (
-                chatty.ScriptedEngine(task.tokenizer, [FAMILIES["qwen"][turn]] * turns),
-                time.process_time(),
-            )
-            rows = chatty.sample(engine, task)
-            times.append(time.process_time() - started)
-            assert [row["turns"] for row in rows] == [turns] * 2
-        return min(times)
+        task = dialects.load(tmp_path, QWEN, *flags, "--chat.max_turns", turns)
+        script = [FAMILIES["qwen"][turn]] * turns
+        chatty.play(task, script)  # the first episode also probes the template
+        engine, encode, lengths = chatty.ScriptedEngine(task.tokenizer, script), task.tokenizer.encode, []
+        task.tokenizer.encode = lambda text, **options: lengths.append(len(text)) or encode(text, **options)
+        with cProfile.Profile() as profile:
+            (row,) = chatty.sample(engine, task)
+        assert row["turns"] == turns
+        return pstats.Stats(profile).total_calls, sum(lengths)
 
-    assert seconds(100, repeats=2) < 20 * seconds(10, repeats=3)
+    for short, medium, long in zip(work(15), work(30), work(90), strict=True):
+        assert 0 < (long - medium) / 60 < 1.05 * (medium - short) / 15
