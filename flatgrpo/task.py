@@ -114,12 +114,12 @@ class Task:
             members = enumerate(draw_uniforms(seed, group_size, config.infer.max_new_tokens))
             groups.append([Episode(prompt, self.encoder, max_turns, (*seed, i), uniforms) for i, uniforms in members])
         episodes = list(chain(*groups))
-        pool.open(episodes)
         async_engine = AsyncEngine(engine, params, len(episodes), lockstep=not pool.concurrent)
 
         async def play_one(episode: Episode) -> None:
+            env = pool.environments[episode] = Environment(pool, episode)
             try:
-                await run_episode(async_engine, pool.environments[episode], episode)
+                await run_episode(async_engine, env, episode)
             except EnvironmentFailed as error:
                 if config.infer.on_reward_error == "stop":
                     raise

@@ -13,7 +13,6 @@ from tokenizers.models import BPE
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 import infer
-from flatgrpo import workers as event_loop
 from flatgrpo.config import check_sampling, load_config
 from flatgrpo.engine import Engine, make_engine
 from flatgrpo.envs import Environment
@@ -21,6 +20,7 @@ from flatgrpo.episode import Episode
 from flatgrpo.model import loading
 from flatgrpo.prompts.curriculum import Curriculum
 from flatgrpo.task import Task
+from flatgrpo.workers import run
 
 import tiny
 
@@ -177,8 +177,8 @@ def play(task, script):
 def answers(task, text, end="</s>", context=""):
     """A turn as the task's parser reads it, and the messages with which its tools answer."""
     reply = task.template.parser.parse(text, end, context)
-    env = Environment(task.environment, Episode(*task.train[0].take([0]), task.encoder), event_loop.MAIN)
-    return reply, event_loop.run(env.step(reply)) if reply.calls else []
+    env = Environment(task.environment, Episode(*task.train[0].take([0]), task.encoder))
+    return reply, run(env.step(reply)) if reply.calls else []
 
 
 def turns(record):

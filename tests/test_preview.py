@@ -1,7 +1,7 @@
+import json
 import re
 
 import infer
-import report
 from flatgrpo import preview, rollouts
 from flatgrpo.config import load_config
 from flatgrpo.prompts.curriculum import Curriculum
@@ -87,6 +87,7 @@ def test_a_step_of_episodes_that_never_began_is_shown_and_trains_nothing(tmp_pat
     tiny.script("train.py", *flags)
     expected = {"invalid_frac": 1, "reward_error_frac": 1, "turns": 0, "reward/b": None, "share/b": 1, "grad_norm": 0}
     assert tiny.read_metrics(out)[0].items() >= expected.items()
-    (group,) = report.step_groups(out, 0, config, None, 10_000)["groups"]
+    tiny.script("report.py", out)
+    (group,) = json.loads(re.search('id="step-0">(.*?)</script>', (out / "report.html").read_text())[1])["groups"]
     (card,) = group["episodes"]
     assert (group["source"], card["finish"], card["advantage"], card["count"]) == ("b", "error", None, 2)

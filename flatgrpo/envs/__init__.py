@@ -67,7 +67,8 @@ class EnvironmentPool:
         self.timeout, self.max_result_chars = limits.get("timeout"), limits.get("max_result_chars")
         self.concurrent = limits["concurrency"] > 1
         self.slots = asyncio.Semaphore(limits["concurrency"])
-        self.max_threads = max(workers.MAX_THREADS, 0 if settings.concurrency == "auto" else settings.concurrency)
+        max_threads = max(workers.MAX_THREADS, 0 if settings.concurrency == "auto" else settings.concurrency)
+        self.threads = workers.thread_pool(max_threads) if self.concurrent else repeat(workers.MAIN)  # for all steps
 
         self.user = load_function(chat.environment, "chat.environment") if chat.environment else None
         if self.user and "reply" in self.methods:
@@ -75,7 +76,7 @@ class EnvironmentPool:
                 f"chat.environment and {self.class_name}.reply would both write the user's turns. Remove one."
             )
 
-        self.environments: dict[Episode, Environment] = {}  # until they are closed
+        self.environments: dict[Episode, Environment] = {}  # those that `closing` is to close
         self.observed: dict[tuple[int, str], Prompt] = {}  # so that a group renders an equal text of `reset` once
 
     def _load_class(self, spec: str, kwargs: dict[str, Any]) -> None:
@@ -125,12 +126,6 @@ class EnvironmentPool:
                     f"columns of {source.path}: {', '.join(columns) or 'none'}."
                 ) from None
 
-    def open(self, episodes: list[Episode]) -> None:
-        """Give each episode an environment. Call this within `closing`."""
-        threads = workers.thread_pool(self.max_threads) if self.concurrent else repeat(workers.MAIN)
-        for episode in episodes:
-            self.environments[episode] = Environment(self, episode, next(threads))
-
     async def get_rewards(self, environments: list[Any]) -> list[Any]:
         """The class's `get_reward` as a reward function, which is given the instances."""
         by_instance = {id(env.instance): env for env in self.environments.values()}
@@ -143,7 +138,7 @@ class EnvironmentPool:
 
     @contextmanager
     def closing(self) -> Iterator[None]:
-        """Close the environments that the block opens, however it ends. SIGTERM takes effect only after that."""
+        """Close the `environments` that the block adds, however it ends. SIGTERM takes effect only after that."""
         terminated, can_interrupt = False, True
 
         def on_sigterm(*_: Any) -> None:
@@ -156,16 +151,14 @@ class EnvironmentPool:
         async def close_all() -> None:
             await asyncio.gather(*(env.close() for env in self.environments.values()))
 
-        has_close = "close" in self.methods
-        if has_close:
-            handler = signal.signal(signal.SIGTERM, on_sigterm)
+        handler = signal.signal(signal.SIGTERM, on_sigterm) if "close" in self.methods else None
         try:
             yield
         finally:
             can_interrupt = False
             if self.class_name:
                 workers.run(close_all())
-            if has_close:
+            if handler is not None:
                 signal.signal(signal.SIGTERM, handler)
             self.environments, self.observed = {}, {}
             if terminated:
@@ -175,10 +168,10 @@ class EnvironmentPool:
 class Environment:
     """One episode's side of the user's code, with its own instance of the class if the run has one."""
 
-    def __init__(self, pool: EnvironmentPool, episode: Episode, thread: workers.Thread):
+    def __init__(self, pool: EnvironmentPool, episode: Episode):
         self.pool = pool
         self.episode = episode
-        self.thread = thread
+        self.thread = next(pool.threads)
         self.instance: Any = None
         self.unclosed: dict[int, Any] = {}  # that instance, and any that a late constructor has made, by id
         self.resetting: asyncio.Task[str | None] | None = None

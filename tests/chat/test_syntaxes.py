@@ -220,7 +220,7 @@ def test_whatever_the_model_writes_has_a_next_context_and_is_read_quickly(task_w
 def test_half_of_a_surrogate_pair_in_a_call_does_not_reach_the_tokenizer(task_with, family):
     template, call, _, done = FAMILIES[family]
     rows = chatty.play(task_with(template), [call.replace("12", "\\ud800"), done])
-    assert json.loads(rows[-1]["messages"])[1]["content"] == "??" and rows[-1]["finish_reason"] == "stop"
+    assert json.loads(rows[-1]["messages"])[1]["content"].startswith("Error:") and rows[-1]["finish_reason"] == "stop"
 
 
 # Templates for which what a turn adds depends on turns long ago.

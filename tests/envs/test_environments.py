@@ -14,6 +14,7 @@ from flatgrpo.errors import UserError
 from flatgrpo.user_code import load_function
 
 import chatty
+import forks
 import textbook
 import tiny
 
@@ -245,9 +246,10 @@ class Crowd:
     def _check(self):
         EVENTS.append(threading.active_count())
         return self.thread is threading.current_thread()
-    add = adding(_check)
+    def reply(self, messages):
+        self.replied_there = self._check()
     def get_reward(self):
-        return self._check()
+        return self.replied_there and self._check()
 
 class Slow(Plain):
     add = adding(lambda self: time.sleep(1))
@@ -428,15 +430,6 @@ def test_a_method_is_described_without_its_instance_and_any_result_becomes_text(
     assert "{(1, 2): 'x'}" in [text for row in play("Board") for text in results(row)]
 
 
-def test_playing_with_plain_functions_leaves_no_thread_behind(tmp_path):
-    loaded = chatty.load(chatty.write_config(tmp_path), "--chat.concurrency", 4)
-    before = set(threading.enumerate())
-    chatty.sample(*loaded)
-    for thread in set(threading.enumerate()) - before:
-        thread.join(30)
-        assert not thread.is_alive()
-
-
 @pytest.mark.parametrize(("name", "cause"), [("Rude", "Rude.reply raised OSError"), ("Endless", "room for 2040")])
 def test_a_failed_reply_or_an_overlong_prompt_follows_the_same_rule(play, name, cause):
     with pytest.raises((RuntimeError, UserError), match=cause):
@@ -493,10 +486,17 @@ def test_an_async_tool_keeps_its_loop_from_call_to_call(play):
 
 def test_2560_episodes_share_a_bounded_pool_and_each_keeps_its_thread(play):
     before = threading.active_count()
-    task = play.task("Crowd", "--infer.group_size", 640, "--infer.max_new_tokens", 100, rewards=[])
-    rows = chatty.play(task, [CALL, "</s>"])
-    assert [(results(row), row["reward"]) for row in rows] == [(["true"], 1)] * 2560
-    assert max(play.module.EVENTS) < before + 300
+    task = play.task("Crowd", "--infer.group_size", 640, rewards=[])
+    assert [row["reward"] for row in chatty.play(task, ["</s>"])] == [1] * 2560
+    assert len(play.module.EVENTS) == 2 * 2560 and max(play.module.EVENTS) < before + 300
+
+
+def test_later_steps_take_no_further_threads(play):
+    task = play.task("Crowd", "--infer.group_size", 64, rewards=[])
+    chatty.play(task, ["</s>"])
+    threads = set(threading.enumerate())
+    assert [row["reward"] for row in chatty.play(task, ["</s>"])] == [1] * 256
+    assert set(threading.enumerate()) <= threads
 
 
 def test_64_slow_tools_wait_side_by_side(play):
@@ -542,14 +542,9 @@ def test_halving_wins_every_game_and_no_fixed_guesses_win_half():
 
 def test_ctrl_c_closes_every_instance(play, tmp_path):
     flags = play.flags("Waiting", "--environment.kwargs.folder", tmp_path)
-    with subprocess.Popen([sys.executable, tiny.ROOT / "run.py", *flags]) as launcher:
-        try:
-            while not (tmp_path / "waiting").exists():
-                assert launcher.poll() is None
-                time.sleep(0.05)
-            assert len(list(tmp_path.glob("open-*"))) == 24
-            os.kill(launcher.pid, signal.SIGINT)
-            assert launcher.wait(120) == 130
-        finally:
-            launcher.kill()
+    with forks.running("run.py", *flags) as launcher:
+        tiny.until(lambda: (tmp_path / "waiting").exists() or launcher.exitcode is not None)
+        assert len(list(tmp_path.glob("open-*"))) == 24, launcher.output()
+        os.kill(launcher.pid, signal.SIGINT)
+        assert forks.finish([launcher], check=False).returncode == 130
     assert not list(tmp_path.glob("open-*"))
