@@ -64,8 +64,8 @@ def sample_step(
         played.update(zip(slots, groups, strict=True))
         if infer.resample_rounds:
             timings["resample_rounds"] = attempt
-        # Dynamic sampling (DAPO, arXiv:2503.14476): if a group's rewards are all equal, every advantage is 0, so
-        # play its next slot.
+        # Dynamic sampling (DAPO, arXiv:2503.14476). A group whose rewards are all equal has no advantages and teaches
+        # nothing, so it gets another attempt, in its next slot.
         slots = [slot + infer.prompts_per_step for slot in slots if len(set(valid_rewards(played[slot]))) < 2]
         if not slots:
             break

@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from itertools import chain
 
 from flatgrpo import workers
@@ -93,7 +93,7 @@ class Task:
         self,
         engine: Engine,
         prompts: list[Prompt],
-        seeds: list[tuple[int, ...]],
+        seeds: Sequence[tuple[int, ...]],
         run_episode: RunEpisode,
         is_eval: bool = False,
     ) -> list[Group]:

@@ -48,13 +48,16 @@ class Tool:
 
 def join_parts(result: Any, who: str) -> Any:
     """TRL lets a tool or `reset` return a message's parts. They become their text, and all else stays as it is."""
-    if not (result and isinstance(result, list) and all(isinstance(part, dict) for part in result)):
+    if not isinstance(result, list):
         return result
-    if any(part.get("type") == "image" and "image" in part for part in result):
-        raise UserError(f"{who} returned an image, and the model gets only those of the dataset. Return text.")
-    if all(part.keys() == {"type", "text"} and part["type"] == "text" for part in result):
-        return "".join(str(part["text"]) for part in result)
-    return result
+    texts = []
+    for part in result:
+        match part:
+            case {"type": "image", "image": _}:
+                raise UserError(f"{who} returned an image, and the model gets only those of the dataset. Return text.")
+            case {"type": "text", "text": text} if len(part) == 2:
+                texts.append(str(text))
+    return "".join(texts) if 0 < len(texts) == len(result) else result
 
 
 def as_text(result: Any) -> str:

@@ -257,6 +257,10 @@ class Slow(Plain):
 class Jittery(Plain):
     add = adding(lambda self: asyncio.sleep(os.urandom(1)[0] / 1e5))
 
+class Painter(Plain):
+    def reset(self):
+        return [{"type": "text", "text": "Look."}, {"type": "image", "image": object()}]
+
 class NoReset:
     pass
 
@@ -443,6 +447,7 @@ def test_a_failed_reply_or_an_overlong_prompt_follows_the_same_rule(play, name, 
     ("arguments", "message"),
     [
         (["NoReset"], "NoReset has no method reset"),
+        (["Painter"], "Painter.reset returned an image"),
         (["Helper"], r'Cannot describe the method tidy .* start its name with "_"'),
         (["Needy"], r'no column "level".*Needy.reset needs it'),
         (["Plain", "--environment.kwargs.size", 3], "unexpected keyword argument 'size'.*Fix environment.kwargs"),
