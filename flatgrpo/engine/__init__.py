@@ -1,10 +1,7 @@
 """The inference engine, which samples tokens for requests. Start reading at engine.py, then hf.py, then scheduler.py.
 
-This file chooses the engine, and settles how much memory it gets and when.
+This file chooses the engine, and settles how much memory it gets.
 """
-
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
@@ -15,8 +12,7 @@ from flatgrpo.engine.engine import NO_SUPPORT_SIZES, Engine, Request, SamplingPa
 from flatgrpo.engine.hf import HFEngine
 from flatgrpo.engine.scheduler import PagedEngine
 from flatgrpo.engine.vllm import VLLMEngine
-from flatgrpo.model import loading, lora
-from flatgrpo.model.attention import on_fast_path
+from flatgrpo.model import attention, loading, lora
 
 __all__ = ["NO_SUPPORT_SIZES", "Engine", "Request", "SamplingParams", "draw_uniforms"]
 
@@ -41,7 +37,11 @@ def load_engine(
         if in_run and config.lora.rank:
             lora.add(model, config, model.dtype)  # never merged, so that the base stays the same bit for bit
         if worker is not None:
-            infer = _resolve_automatic(model, config, worker)
+            # The automatic choices both affect rounding, so a resume must come to the same values.
+            infer = infer.model_copy(update={"cache_gb": memory.sampler_plan(config, worker).cache_gb})
+            if model.device.type == "cpu" and infer.compile == "auto":
+                long = config.steps * infer.max_new_tokens >= COMPILE_FROM_TOKENS
+                infer.compile = long and model.num_parameters() >= COMPILE_FROM_PARAMETERS
         engine = make_engine(model, tokenizer, infer, config.compaction)
         engine.model_name = config.model.name
 
@@ -57,29 +57,8 @@ def make_engine(
     model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, infer: InferConfig, window: CompactionConfig
 ) -> HFEngine:
     """The paged engine if our attention can drive the model, and otherwise HF's `generate`."""
-    engine_class = PagedEngine if on_fast_path(model) else HFEngine
-    return engine_class(model, tokenizer, infer, window)
-
-
-def _resolve_automatic(model: PreTrainedModel, config: Config, worker: int) -> InferConfig:
-    """Choose `infer.cache_gb` and `infer.compile`. Both affect rounding, so a resume must come to the same values."""
-    infer = config.infer.model_copy(update={"cache_gb": memory.sampler_plan(config, worker).cache_gb})
-    if model.device.type == "cpu" and infer.compile == "auto":
-        long = config.steps * infer.max_new_tokens >= COMPILE_FROM_TOKENS
-        infer.compile = long and model.num_parameters() >= COMPILE_FROM_PARAMETERS
-    return infer
-
-
-@contextmanager
-def gpu_turn(engine: Engine, config: Config, worker: int) -> Iterator[None]:
-    """Wrap a step's sampling, or an evaluation. On a GPU that the trainer shares, wait for it, and free it after.
-
-    vLLM keeps its memory, and so takes no turns.
-    """
-    plan = memory.load_plan(config)
-    if isinstance(engine, VLLMEngine) or not plan.take_turns:
-        yield
-        return
-    with plan.gpu_turn(config, worker):
-        yield
-        engine.release_memory()
+    if window.window_size:
+        attention.require_fast_path(model, "compaction.window_size is set")
+    if attention.on_fast_path(model):
+        return PagedEngine(model, tokenizer, infer, window)
+    return HFEngine(model, tokenizer, infer.batch_size)

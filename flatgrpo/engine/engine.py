@@ -8,7 +8,6 @@
 A request brings its own random numbers, so its tokens do not depend on what else is running, up to rounding.
 """
 
-import gc
 from collections import deque
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
@@ -16,15 +15,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from transformers import PreTrainedTokenizerBase
 
-from flatgrpo import compaction
-from flatgrpo.config import CompactionConfig
+from flatgrpo import memory
 from flatgrpo.errors import UserError
 
-NO_COMPACTION = CompactionConfig()
 NO_SUPPORT_SIZES = (
     "Training with infer.top_k or infer.top_p needs the number of tokens that each draw kept, which only our own "
     'engine reports. Set infer.engine to "hf", or remove both. eval.top_k and eval.top_p may stay.'
@@ -62,6 +58,11 @@ class Request:
         """How many tokens at the start are never evicted."""
         return self.window_start or len(self.prompt_ids)
 
+    @property
+    def prompt_key(self) -> Hashable:
+        """Equal for the requests of a group."""
+        return tuple(self.prompt_ids), self.images
+
 
 def draw_uniforms(seed: Sequence[int], group_size: int, max_new_tokens: int) -> NDArray[np.float32]:
     """The random numbers of a group's requests, [group_size, max_new_tokens]. Resuming a run relies on this layout."""
@@ -82,14 +83,11 @@ class Engine:
 
     model: Any = None  # the HF model, if the engine has one
 
-    def __init__(
-        self, tokenizer: PreTrainedTokenizerBase, end_tokens: set[int], window: CompactionConfig = NO_COMPACTION
-    ) -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, end_tokens: set[int]) -> None:
         self.tokenizer = tokenizer
         self.end_tokens = end_tokens
-        self.window = window
         self.waiting: deque[Request] = deque()
-        self.running: dict[Any, Any] = {}  # what each engine keeps about the requests that it has started
+        self.running: dict = {}  # what each engine keeps about the requests that it has started
         self.sessions: set[Hashable] = set()  # those that have finished a call
 
     @property
@@ -120,17 +118,16 @@ class Engine:
 
     def release_memory(self) -> None:
         """Give an idle engine's working memory back to the GPU's driver. The next request takes it again."""
-        gc.collect()
-        torch.cuda.empty_cache()
+        memory.empty_cache()
 
-    def add_token(self, request: Request, token: int, logprob: float, support_size: float = 0) -> bool:
-        """Record a sampled token, and return whether it finishes the request."""
+    def add_token(self, request: Request, token: float, logprob: float, support_size: float = 0) -> bool:
+        """Record a row of `sample_tokens`, and return whether its token finishes the request."""
         if not logprob > -np.inf:
             raise UserError(
                 "The model's logits are not finite. If training diverged, move the newest checkpoint away, "
                 "to go back to the one before, and lower train.lr."
             )
-        request.ids.append(token)
+        request.ids.append(int(token))
         request.logprobs.append(logprob)
         if support_size:
             request.support_sizes.append(int(support_size))
@@ -141,10 +138,6 @@ class Engine:
             request.finish_reason = "length"
         else:
             return False
-        evictable = len(request.prompt_ids) + len(request.ids) - request.protected
-        request.evictions = compaction.schedule(
-            request.protected, evictable, self.window.window_size, self.window.stride
-        )
         if request.session is not None:
             self.sessions.add(request.session)
         return True

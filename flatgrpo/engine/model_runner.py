@@ -1,178 +1,187 @@
 """The model's passes over the paged cache: a prefill of packed chunks, and one token for each running sequence.
 
-Axes: R rows, W pages a row, K keys, V vocabulary, D head size.
+With `infer.compile`, a decoding pass has no Python between its operations: on a GPU it is a CUDA graph, and on a CPU
+the pass of a single row is compiled. Such a fast pass must first give the logits of the eager one. If it does not, or
+cannot be made, one log line says so and decoding goes on without it. Sampling stays outside, so the same graph serves
+any sampling settings.
+
+Axes: R rows, T tokens, V vocabulary, D head size.
 """
 
+from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from flatgrpo import compaction
-from flatgrpo.config import CompactionConfig
-from flatgrpo.engine.attention import Backend, DecodeBatch, gathered, shared_prompts
-from flatgrpo.engine.cuda_graphs import FastPasses
+from flatgrpo.engine.attention import Backend, DecodeBatch, flex, gathered, shared_prompts
 from flatgrpo.engine.kv_cache import EMPTY_PAGE, SCRATCH_PAGE, KVCache, Output, Sequence
 from flatgrpo.engine.sampling import sample_tokens, to_device
+from flatgrpo.errors import brief, log
 from flatgrpo.memory import PREFILL_TOKENS
 from flatgrpo.model import attention, lm_head, vision
-from flatgrpo.model.attention import Layer, Reach
+from flatgrpo.model.attention import Layer
 from flatgrpo.model.recurrent import RecurrentLayer
 
 WORTH_SHARING = 2e6  # bytes of one layer that `shared_prompts` must save from being copied
 SMALLEST_BUCKET = 8  # a graph's rows, and its pages a row, are powers of two from this on
-Result = Callable[[], list[list[float]]]  # waits for what `sample_tokens` gave, and for no later pass
+CHECKED_ROWS = 8  # of a new fast pass
+FastPass = Callable[[DecodeBatch], Tensor]  # gives the logits, [R, V]
 
 
 class Chunk(NamedTuple):
     """Some of a sequence's tokens, queued for a prefill."""
 
     sequence: Sequence
-    positions: range
-    cache_slots: list[int]
+    start: int
+    size: int
     before: Output
     after: Output
 
 
 class ModelRunner:
-    def __init__(self, model: PreTrainedModel, cache: KVCache, window: CompactionConfig, use_fast: bool) -> None:
+    def __init__(self, model: PreTrainedModel, cache: KVCache, compiles: bool) -> None:
         self.model = model
         self.cache = cache
-        self.window = window
-        self.use_fast = use_fast
-        self.fast = FastPasses(self.forward, cache)
+        self.on_gpu = model.device.type == "cuda"
         self.to_device = partial(to_device, device=model.device)
-        self.queued: list[Chunk] = []
+        self.chunks: list[Chunk] = []
+        self.chunk_tokens: list[tuple[int, ...]] = []  # the same, as `_place` takes them
         # Each batch slot's last token stays on the device, so a pass can start before the host has read the last one.
         self.last_tokens = cache.positions.new_zeros(cache.batch_size + 1)
-
-    def evicted(self, sequence: Sequence, position: int) -> range:
-        return compaction.evicted(sequence.request.protected, position, self.window.window_size, self.window.stride)
+        self.fast_backends: list[Backend] = []  # those that have not failed, the best first
+        if compiles:
+            self.fast_backends = [flex, gathered] if self.on_gpu else [gathered]
+        self.fast_passes = cache.graphs if self.on_gpu else {}  # by shape; a compiled pass serves any
 
     def queue_prefill(self, sequence: Sequence, end: int) -> None:
         """Give pages to the sequence's tokens up to `end`, and add them to the next `prefill`."""
-        positions = range(sequence.length, end)
-        if sum(len(chunk.positions) for chunk in self.queued) + len(positions) > PREFILL_TOKENS:
+        chunk = Chunk(sequence, sequence.length, end - sequence.length, sequence.output, Output())
+        if len(self.chunk_tokens) + chunk.size > PREFILL_TOKENS:
             self.prefill()
-        before, sequence.output = sequence.output, Output()
-        cache_slots = self.cache.append(sequence, len(positions))
-        self.queued.append(Chunk(sequence, positions, cache_slots, before, sequence.output))
+        sequence.output = chunk.after
+        self.chunks.append(chunk)
+        for position, expiry, slot in self.cache.append(sequence, chunk.size):
+            self.chunk_tokens.append((sequence.tokens[position], position + sequence.rope_shift, position, expiry, slot))
+
+    def _place(self, tokens: list[tuple[int, ...]]) -> tuple[Tensor, ...]:
+        """Enter new tokens in the cache's slots, and return their columns on the device, all but the expiries.
+
+        Each is its id or batch slot, its rotary position, and the three numbers from `KVCache.append`.
+        """
+        ids, rotary_positions, positions, expiries, cache_slots = self.to_device(np.transpose(tokens))
+        self.cache.positions.view(-1)[cache_slots] = positions
+        self.cache.expiries.view(-1)[cache_slots] = expiries
+        return ids, rotary_positions, positions, cache_slots
 
     def prefill(self) -> None:
         """Run the queued chunks in one pass, without padding. A chunk may follow one that is earlier in the queue."""
-        chunks, self.queued = self.queued, []
-        if not chunks:
+        if not self.chunks:
             return
-        cache, sizes = self.cache, [len(chunk.positions) for chunk in chunks]
-        inputs = [
-            (chunk.sequence.tokens[position], position, position + chunk.sequence.rope_shift, slot)
-            for chunk in chunks
-            for position, slot in zip(chunk.positions, chunk.cache_slots, strict=True)
-        ]
-        tokens, positions, rotary_positions, cache_slots = self.to_device(np.transpose(inputs))
-        cache.positions.flatten().index_copy_(0, cache_slots, positions)
-        tables = [self.to_device(chunk.sequence.pages) for chunk in chunks]
-        biases: dict[tuple[int, Reach], Tensor] = {}
+        tokens, rotary_positions, positions, cache_slots = self._place(self.chunk_tokens)
+        chunks, self.chunks, self.chunk_tokens = self.chunks, [], []
+        sizes = [chunk.size for chunk in chunks]
+        contexts = {}  # a sequence's first chunk sees only itself, and needs neither pages nor a mask
+        for index, (chunk, own_positions) in enumerate(zip(chunks, positions.split(sizes), strict=True)):
+            if chunk.start:
+                table = self.to_device([chunk.sequence.pages])
+                contexts[index] = table, self.cache.biases(table, own_positions[None])
 
-        def attend(layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:  # [1, heads, tokens, D]
-            cache.write(layer, cache_slots, key[0].transpose(0, 1), value[0].transpose(0, 1))
+        def attend(layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:  # [1, heads, T, D]
+            self.cache.write(layer, cache_slots, key, value)
             outputs = []
             for index, (q, k, v) in enumerate(zip(*(x.split(sizes, 2) for x in (query, key, value)), strict=True)):
-                if chunks[index].positions.start:  # otherwise it sees only itself, and needs no mask
-                    table = tables[index]
-                    k, v = (x[table].flatten(0, 1).transpose(0, 1)[None] for x in cache.keys_values[layer.module])
-                    if (index, layer.reach) not in biases:
-                        biases[index, layer.reach] = attention.as_bias(self._mask(layer, chunks[index], table), q.dtype)
-                outputs.append(attention.attention(layer, q, k, v, biases.get((index, layer.reach))))
+                bias = None
+                if index in contexts:
+                    table, biases = contexts[index]
+                    (k, v), bias = self.cache.read(layer, table, {}), biases[layer.reach]
+                outputs.append(attention.attention(layer, q, k, v, bias))
             return torch.cat(outputs, dim=2)
 
-        def recur(mixer: RecurrentLayer, x: Tensor) -> Tensor:  # [1, tokens, hidden]
+        def recur(layer: RecurrentLayer, x: Tensor) -> Tensor:  # [1, T, hidden]
             outputs = []
             for chunk, own in zip(chunks, x.split(sizes, 1), strict=True):
                 # The layer may write into the state that it gets, and the one that it returns may be a large view.
-                output, state = mixer.run(own, tuple(map(torch.clone, chunk.before.states.get(mixer, ()))))
-                chunk.after.states[mixer] = tuple(map(torch.clone, state))
+                output, state = layer.run(own, tuple(map(torch.clone, chunk.before.states.get(layer, ()))))
+                chunk.after.states[layer] = tuple(map(torch.clone, state))
                 outputs.append(output)
             return torch.cat(outputs, dim=1)
 
-        runs = [(chunk.sequence.picture, chunk.positions.start, len(chunk.positions)) for chunk in chunks]
-        image_inputs = vision.input_embeds(self.model, tokens[None], rotary_positions[None], runs)
-        hidden = attention.hidden_states(self.model, tokens[None], rotary_positions[None], attend, recur, image_inputs)
+        inputs = self.model, tokens[None], rotary_positions[None]
+        embeds = vision.input_embeds(*inputs, [(chunk.sequence.images, chunk.start, chunk.size) for chunk in chunks])
+        hidden = attention.hidden_states(*inputs, attend, recur, embeds)
         for chunk, last in zip(chunks, hidden[0, self.to_device(np.cumsum(sizes) - 1)], strict=True):
             chunk.after.hidden = last
-            picture = chunk.sequence.picture
-            if picture and chunk.positions.stop >= picture.length:
-                picture.features = None
-
-    def _mask(self, layer: Layer, chunk: Chunk, table: Tensor) -> Tensor:
-        """Which keys in the table's pages each token of the chunk sees, [tokens, K]."""
-        keys = self.cache.positions[table].flatten()
-        visible = attention.visible(layer, self.to_device(chunk.positions), keys)
-        if self.window.window_size:
-            evicted_to = self.to_device([self.evicted(chunk.sequence, position).stop for position in chunk.positions])
-            visible &= (keys < chunk.sequence.request.protected) | (keys >= evicted_to[:, None])
-        return visible
+            images = chunk.sequence.images
+            if images and chunk.start + chunk.size >= (images.length or 0):
+                images.features = None
 
     def start(self, sequences: list[Sequence]) -> Tensor:
         """Finish the prefill, put the recurrent states into the batch, and return the next logits, [R, V]."""
         self.prefill()
-        rows: dict[Tensor, int] = {}  # the sequences of a group have the same hidden state
-        indices = [rows.setdefault(sequence.output.hidden, len(rows)) for sequence in sequences]
+        distinct: dict[Any, int] = {}  # the sequences of a group have the same hidden state
+        rows = [distinct.setdefault(sequence.output.hidden, len(distinct)) for sequence in sequences]
         for sequence in sequences:
-            for mixer, state in sequence.output.states.items():
-                for stored, own in zip(self.cache.states[mixer], state, strict=True):
+            for layer, state in sequence.output.states.items():
+                for stored, own in zip(self.cache.states[layer], state, strict=True):
                     stored[sequence.slot] = own[0]
             sequence.output = Output()
-        return lm_head.logits(self.model, torch.stack(list(rows)))[self.to_device(indices)]
-
-    def save_state(self, sequence: Sequence) -> None:
-        """Copy the sequence's recurrent state out of the batch."""
-        for mixer, state in self.cache.states.items():
-            sequence.output.states[mixer] = tuple(x[sequence.slot, None].clone() for x in state)
+        return lm_head.logits(self.model, torch.stack(list(distinct)))[self.to_device(rows)]
 
     def decode(self, sequences: list[Sequence]) -> Tensor:
         """Take in each sequence's last token, in the fastest way that the device has. Returns the logits, [R, V]."""
-        rows = []
+        cache, rows = self.cache, []
         for sequence in sequences:
-            position, evicted = sequence.length, sequence.evicted
-            rotary = position + sequence.rope_shift + (sequence.picture.shift if sequence.picture else 0)
-            rows.append((sequence.slot, position, rotary, *self.cache.append(sequence, 1), evicted.start, evicted.stop))
+            rotary_position = sequence.length + sequence.rope_shift + (sequence.images.shift if sequence.images else 0)
+            rows.append((sequence.slot, rotary_position, *cache.append(sequence, 1)[0]))
         tables = [sequence.pages for sequence in sequences]
-        width = max(map(len, tables))
 
-        if self.use_fast and self.fast.backends:
+        if self.fast_backends and self.on_gpu:
             # Padding rows see only themselves, in a page and a batch slot that are no one's.
             padding = _bucket(len(rows)) - len(rows)
-            rows += [(self.cache.batch_size, 0, 0, SCRATCH_PAGE * self.cache.page_size, 0, 0)] * padding
-            batch = self._batch(rows, tables + [[SCRATCH_PAGE]] * padding, _bucket(width))
-            return self.fast.graphed(batch)[: len(sequences)]
-        backend = self._shared_prompts(sequences)
-        if backend:
-            own_pages = [sequence.pages[sequence.prompt_pages :] for sequence in sequences]
-            return self.forward(self._batch(rows, own_pages), backend)
-        batch = self._batch(rows, tables, 2)  # the compiler takes a width of 1 for a case of its own
-        if self.use_fast and len(rows) == 1 and self.last_tokens.is_cpu:
-            return self.fast.compiled(batch)
-        return self.forward(batch, gathered)
+            rows += [(cache.batch_size, 0, 0, 1, SCRATCH_PAGE * cache.page_size)] * padding
+            batch = self._batch(rows, tables + [[SCRATCH_PAGE]] * padding, _bucket(max(map(len, tables))))
+            return self._run_fast(batch, batch.block_table.shape)[: len(sequences)]
+        if self.fast_backends and len(rows) == 1:
+            return self._run_fast(self._batch(rows, tables, 2), None)  # the compiler takes a width of 1 for a constant
 
-    def forward(self, batch: DecodeBatch, backend: Backend) -> Tensor:
+        if not self.on_gpu and cache.plain_attention:
+            groups = defaultdict(list)  # rows, by the pages of their prompt
+            for row, sequence in enumerate(sequences):
+                groups[tuple(sequence.pages[: sequence.prompt_pages])].append(row)
+            saved_pages = sum(len(pages) * (len(members) - 1) for pages, members in groups.items())
+            if saved_pages * cache.page_bytes > WORTH_SHARING * len(cache.keys_values):
+                backend = partial(shared_prompts, prompts=self._table(groups), groups=self._table(groups.values()))
+                own_pages = [sequence.pages[sequence.prompt_pages :] for sequence in sequences]
+                return self.forward(self._batch(rows, own_pages), backend)
+        return self.forward(self._batch(rows, tables))
+
+    def _batch(self, rows: list[tuple[int, ...]], tables: list[list[int]], least_width: int = 1) -> DecodeBatch:
+        return DecodeBatch._make([*self._place(rows), self._table(tables, least_width)])
+
+    def _table(self, lines: Any, least_width: int = 1) -> Tensor:
+        """Lists of numbers, padded to one width."""
+        table = np.full((len(lines), max(least_width, *map(len, lines))), EMPTY_PAGE)
+        for padded, line in zip(table, lines, strict=True):
+            padded[: len(line)] = line
+        return self.to_device(table)
+
+    def forward(self, batch: DecodeBatch, backend: Backend = gathered) -> Tensor:
         """The decoding pass itself. It reads nothing back from the device, so that it can be compiled or captured."""
-        cache = self.cache
-        cache.positions.flatten().index_copy_(0, batch.cache_slots, batch.positions)
-        attend_to_cache = backend(cache, batch)
+        attend_to_cache = backend(self.cache, batch)
 
         def attend(layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:  # [R, heads, 1, D]
-            cache.write(layer, batch.cache_slots, key[:, :, 0], value[:, :, 0])
+            self.cache.write(layer, batch.cache_slots, key, value)
             by_key_head = query.reshape(*key.shape[:2], -1, query.shape[3])
             return attend_to_cache(layer, by_key_head).reshape(*query.shape[:3], -1)
 
-        def recur(mixer: RecurrentLayer, x: Tensor) -> Tensor:
-            state = cache.states[mixer]
-            output, after = mixer.run(x, tuple(part.index_select(0, batch.batch_slots) for part in state))
+        def recur(layer: RecurrentLayer, x: Tensor) -> Tensor:
+            state = self.cache.states[layer]
+            output, after = layer.run(x, tuple(part.index_select(0, batch.batch_slots) for part in state))
             for stored, new in zip(state, after, strict=True):
                 stored.index_copy_(0, batch.batch_slots, new.to(stored.dtype))
             return output
@@ -181,49 +190,83 @@ class ModelRunner:
         hidden = attention.hidden_states(self.model, tokens, batch.rotary_positions[:, None], attend, recur)
         return lm_head.logits(self.model, hidden[:, 0])
 
-    def sample(self, sequences: list[Sequence], logits: Tensor) -> Result:
-        """Sample each sequence's next token, and start to copy the result to the host."""
-        uniforms = [sequence.request.uniforms[sequence.num_sampled] for sequence in sequences]
+    def sample(self, sequences: list[Sequence], logits: Tensor) -> Tensor:
+        """Sample each sequence's next token, and start to copy the result of `sample_tokens` to the host."""
+        uniforms = [sequence.request.uniforms[sequence.completion_length] for sequence in sequences]
         result = sample_tokens(logits, uniforms, [sequence.request.params for sequence in sequences])
-        self.last_tokens.index_copy_(0, self.to_device([sequence.slot for sequence in sequences]), result[:, 0].long())
-        if not result.is_cuda:
-            return result.tolist
-        on_host = torch.empty(result.shape, pin_memory=True).copy_(result, non_blocking=True)
-        arrived = torch.cuda.Event()
-        arrived.record()
+        self.last_tokens[self.to_device([sequence.slot for sequence in sequences])] = result[:, 0].long()
+        return result.to("cpu", non_blocking=True)
 
-        def wait() -> list[list[float]]:
-            arrived.synchronize()
-            return on_host.tolist()
+    def _run_fast(self, batch: DecodeBatch, shape: torch.Size | None) -> Tensor:
+        """Run the fast pass for this shape, which is made and checked when the shape first comes."""
+        if shape in self.fast_passes:
+            return self.fast_passes[shape](batch)
 
-        return wait
+        # A pass writes the same keys and values however often it runs, but recurrent states move on each time.
+        saved = [(state, state[batch.batch_slots]) for state in self.cache.state_tensors]
 
-    def _batch(self, rows: list[tuple[int, ...]], tables: list[list[int]], least_width: int = 1) -> DecodeBatch:
-        return DecodeBatch._make([*self.to_device(np.transpose(rows)), self._table(tables, least_width)])
+        def from_saved_states(run: FastPass) -> Tensor:
+            for state, before in saved:
+                state[batch.batch_slots] = before
+            return run(batch)
 
-    def _table(self, tables: list[list[int]], least_width: int = 1) -> Tensor:
-        padded = np.full((len(tables), max(least_width, *map(len, tables))), EMPTY_PAGE)
-        for line, pages in zip(padded, tables, strict=True):
-            line[: len(pages)] = pages
-        return self.to_device(padded)
+        expected = self.forward(DecodeBatch._make(x[:CHECKED_ROWS] for x in batch)).float().log_softmax(-1)
+        while self.fast_backends:
+            try:
+                run = self._capture(batch, self.fast_backends[0]) if self.on_gpu else self._compile()
+                logits = from_saved_states(run)
+                found = logits[:CHECKED_ROWS].float().log_softmax(-1)
+                kl = (expected.exp() * (expected - found)).sum(-1).max()
+                if not kl <= (1e-5 if logits.dtype == torch.float32 else 2e-2) and expected.isfinite().all():
+                    raise ValueError(f"its KL from the eager pass is {kl:.2g}")
+                self.fast_passes[shape] = run
+                return logits
+            except Exception as error:  # no C++ compiler, a model that reads a tensor on the host, a kernel's limits
+                self.fast_passes.clear()  # the next capture then starts with a new memory pool
+                failed = self.fast_backends.pop(0).__name__
+                instead = "gathered attention is tried" if self.fast_backends else "decoding is eager"
+                log(f"sampler: compiling a pass with {failed} attention failed ({brief(error):.200}), so {instead}.")
+        return from_saved_states(self.forward)
 
-    def _shared_prompts(self, sequences: list[Sequence]) -> Backend | None:
-        """That backend, if the sequences share enough pages for it to pay."""
-        cache = self.cache
-        if not (cache.positions.is_cpu and cache.plain_attention and cache.keys_values):
-            return None
-        groups: dict[tuple[int, ...], list[int]] = {}
-        for row, sequence in enumerate(sequences):
-            groups.setdefault(tuple(sequence.pages[: sequence.prompt_pages]), []).append(row)
-        saved_pages = sum(len(pages) * (len(rows) - 1) for pages, rows in groups.items())
-        if saved_pages * cache.page_bytes / len(cache.keys_values) <= WORTH_SHARING:
-            return None
-        group_size = max(map(len, groups.values()))
-        places = np.empty(len(sequences), np.int64)
-        for group, rows in enumerate(groups.values()):
-            places[rows] = group * group_size + np.arange(len(rows))
-        prompts = self._table(list(map(list, groups)))
-        return partial(shared_prompts, prompts=prompts, places=self.to_device(places), group_size=group_size)
+    def _compile(self) -> FastPass:
+        """One compilation serves every length and every size of the cache."""
+        log("sampler: compiling the pass of a last row, which takes a minute or two. infer.compile can turn that off.")
+        compiled = torch.compile(self.forward, fullgraph=True, options={"compile_threads": 1})
+        for x in self.cache.page_tensors:
+            torch._dynamo.maybe_mark_dynamic(x, 0)
+
+        def run(batch: DecodeBatch) -> Tensor:
+            batch = DecodeBatch._make(map(torch.clone, batch))  # the compiler would guard on how the views overlap
+            torch._dynamo.maybe_mark_dynamic(batch.block_table, 1)
+            return compiled(batch)
+
+        return run
+
+    def _capture(self, inputs: DecodeBatch, backend: Backend) -> FastPass:
+        """A CUDA graph of the pass. It goes on reading `inputs`, so each batch is copied there."""
+        main, side = torch.cuda.current_stream(), torch.cuda.Stream()
+        side.wait_stream(main)
+        try:
+            with torch.cuda.stream(side):
+                self.forward(inputs, backend)  # compiles, and lets the libraries set themselves up
+                torch.cuda.set_sync_debug_mode("error")  # a read by the host fails cleanly here, and badly in a capture
+                self.forward(inputs, backend)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+            main.wait_stream(side)
+        if not self.fast_passes:  # graphs share a pool, since only one runs at a time, and it ends with the last of them
+            self.memory_pool = torch.cuda.graph_pool_handle()
+        graph = torch.cuda.CUDAGraph()
+        # The outer block restores the stream even if the capture fails.
+        with torch.cuda.stream(main), torch.cuda.graph(graph, self.memory_pool, capture_error_mode="thread_local"):
+            logits = self.forward(inputs, backend)
+
+        def replay(batch: DecodeBatch) -> Tensor:
+            torch._foreach_copy_(inputs, batch)
+            graph.replay()
+            return logits
+
+        return replay
 
 
 def _bucket(size: int) -> int:

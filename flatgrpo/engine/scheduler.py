@@ -5,6 +5,9 @@ running sequence. When the cache is full, new requests wait. If a running sequen
 dropped, and then the youngest sequence is preempted, to be prefilled again later. Nothing depends on the clock, so the
 same calls give the same passes.
 
+On a GPU the engine runs one pass ahead: it launches the next pass before it reads this one's tokens, so that the GPU
+never idles. A sequence that ends then keeps its batch slot for one more pass.
+
 Speculative decoding, with drafts from a group's other sequences, was measured on a CPU and did not pay.
 """
 
@@ -12,22 +15,23 @@ import math
 from collections import Counter, deque
 from collections.abc import Hashable
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from flatgrpo import compaction, memory
 from flatgrpo.config import CompactionConfig, InferConfig
 from flatgrpo.engine.engine import Request
 from flatgrpo.engine.hf import HFEngine
-from flatgrpo.engine.kv_cache import RESERVED_PAGES, KVCache, PrefixCache, Sequence
-from flatgrpo.engine.model_runner import ModelRunner, Result
+from flatgrpo.engine.kv_cache import KVCache, Output, PrefixCache, Sequence
+from flatgrpo.engine.model_runner import ModelRunner
 from flatgrpo.errors import log
-from flatgrpo.memory import PAGE_TOKENS, PREFILL_TOKENS, free_cache_gb
 from flatgrpo.model import attention, layers, probe
 from flatgrpo.model.vision import ImageInputs
 
-PAST_WINDOW = 512  # under compaction, the tokens that a prefill may hold beyond the prompt and the window
+CHUNK_TOKENS = 512  # of a prefill that follows cached tokens. It bounds the mask, and what compaction has yet to evict.
 
 
 class PagedEngine(HFEngine):
@@ -35,24 +39,25 @@ class PagedEngine(HFEngine):
 
     running: dict[int, Sequence]  # by batch slot, the oldest first
 
+    @torch.inference_mode()
     def __init__(
         self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, infer: InferConfig, window: CompactionConfig
     ) -> None:
-        super().__init__(model, tokenizer, infer, window)
+        super().__init__(model, tokenizer, infer.batch_size)
+        self.window = window
         self.on_gpu = model.device.type == "cuda"
-        gigabytes = infer.cache_gb or free_cache_gb(model.device)
-        self.cache = KVCache(model, PAGE_TOKENS[model.device.type], gigabytes, infer.batch_size)
-        self.prefixes = PrefixCache(self.cache, compacts=bool(window.window_size))
-        self.runner = ModelRunner(model, self.cache, window, self.on_gpu if infer.compile == "auto" else infer.compile)
-        self.runs_ahead = self.on_gpu  # launch the next pass before reading this one's tokens, so the GPU never idles
-        self.unread: deque[tuple[list[Sequence], Result]] = deque()
+        self.short_rope_length = attention.traits(model).short_rope_length
+        self.cache = KVCache(model, window, infer.cache_gb or memory.free_cache_gb(model.device), infer.batch_size)
+        self.prefixes = PrefixCache(self.cache)
+        self.runner = ModelRunner(model, self.cache, self.on_gpu if infer.compile == "auto" else infer.compile)
+        self.unread: deque[tuple[list[Sequence], Tensor, Any]] = deque()  # passes: their batch, result and event
         self.unfinished: Counter[Hashable] = Counter()  # requests, by their prompt
-        self.counts: Counter[str] = Counter()
+        self.decode_passes = self.decoded_tokens = self.prefill_tokens = 0
         self.warned = False
 
     def submit(self, request: Request) -> None:
         if not self._needs_fallback(request):
-            self.unfinished[_prompt_key(request)] += 1
+            self.unfinished[request.prompt_key] += 1
         elif self.window.window_size:
             attention.require_fast_path(self.model, "compaction.window_size is set", plain_rows=True)
         super().submit(request)
@@ -63,9 +68,9 @@ class PagedEngine(HFEngine):
             return super().step()
         launched = self._admit() or self._decode()
         finished = []
-        while len(self.unread) > (1 if self.runs_ahead and launched and self.running else 0):
+        while len(self.unread) > (1 if self.on_gpu and launched and self.running else 0):
             finished += self._read()
-        self._shrink_if_empty()
+        self._shrink_if_unused()
         return finished
 
     def load_weights(self, folder: Path | None) -> None:
@@ -74,47 +79,42 @@ class PagedEngine(HFEngine):
             self.prefixes.drop(owner)
         for sequence in self.running.values():
             sequence.stale = True
-        addresses = [parameter.data_ptr() for parameter in self.model.parameters()]
+        addresses = list(map(Tensor.data_ptr, self.model.parameters()))
         try:
             super().load_weights(folder)
         finally:
-            if addresses != [parameter.data_ptr() for parameter in self.model.parameters()]:
-                self.runner.fast.forget_graphs()
+            if addresses != list(map(Tensor.data_ptr, self.model.parameters())):  # the output layer was untied
+                self.cache.graphs.clear()
 
     def end_session(self, session: Hashable) -> None:
         super().end_session(session)
         self.prefixes.drop(session)
-        self._shrink_if_empty()
+        self._shrink_if_unused()
 
     def take_metrics(self) -> dict[str, float]:
-        counts, self.counts = self.counts, Counter()
-        metrics: dict[str, float] = {name: counts[name] for name in ("decode_passes", "prefill_tokens")}
-        if counts["decode_passes"]:
-            metrics["slot_use"] = counts["decoded_tokens"] / (counts["decode_passes"] * self.cache.batch_size)
+        metrics: dict[str, float] = {"decode_passes": self.decode_passes, "prefill_tokens": self.prefill_tokens}
+        if self.decode_passes:
+            metrics["slot_use"] = self.decoded_tokens / (self.decode_passes * self.cache.batch_size)
+        self.decode_passes = self.decoded_tokens = self.prefill_tokens = 0
         return metrics
 
     def release_memory(self) -> None:
-        self.runner.fast.forget_graphs()
-        self.cache.regrow_to = len(self.cache.positions)  # in one go, so that graphs are captured for one size only
-        # The old tensors go last: a small new one that is cut from a freed block would keep all of that block taken.
-        old_tensors = self.cache.page_tensors() + self.cache.state_tensors()
-        super().release_memory()
-        self._shrink_if_empty(on_gpu_too=True)
-        del old_tensors
+        # It grows back in one go, so that graphs are captured for one size only.
+        self.cache.regrow_to = max(self.cache.regrow_to, len(self.cache.positions))
+        self._shrink_if_unused(on_gpu_too=True)
         super().release_memory()
 
-    def _shrink_if_empty(self, on_gpu_too: bool = False) -> None:
+    def _shrink_if_unused(self, on_gpu_too: bool = False) -> None:
         """On a CPU the trainer may need the memory now. On a GPU, shrinking would cost us the graphs."""
         if (on_gpu_too or not self.on_gpu) and not self.busy and not self.prefixes.by_owner:
-            self.cache.resize(RESERVED_PAGES)
+            self.cache.resize(0)
 
     def _needs_fallback(self, request: Request) -> bool:
         return bool(request.images) and not probe.fast_with_images(self.model)
 
     def _free_pages(self) -> int:
         """How many more the limit allows."""
-        cache = self.cache
-        return cache.limit - len(cache.ref_counts) + len(cache.free) - len(self.prefixes.by_owner) * cache.state_pages
+        return self.cache.limit - len(self.cache.ref_counts) - len(self.prefixes.by_owner) * self.cache.state_pages
 
     def _admit(self) -> bool:
         """Give free batch slots to waiting requests, prefill them, and sample their next tokens."""
@@ -123,10 +123,10 @@ class PagedEngine(HFEngine):
             if not self.waiting or self._needs_fallback(self.waiting[0]):
                 break
             request = self.waiting[0]
-            key, tokens = _prompt_key(request), request.prompt_ids + request.ids  # it has ids if it was preempted
-            rope_shift = layers.rope_shift(len(tokens), attention.traits(self.model).short_rope_length)
-            picture = ImageInputs(request.prompt_ids, request.images) if request.images else None
-            sequence = self.prefixes.match(Sequence(request, tokens, rope_shift, picture, slot, len(request.ids)), key)
+            key, tokens = request.prompt_key, request.prompt_ids + request.ids  # it has ids if it was preempted
+            rope_shift = layers.rope_shift(len(tokens), self.short_rope_length)
+            images = ImageInputs(request.prompt_ids, request.images) if request.images else None
+            sequence = self.prefixes.match(Sequence(request, tokens, rope_shift, images, slot, [], Output()))
 
             # The prompt of a first call is cached for its group. A later turn's prompt is hardly anyone else's.
             is_new = key not in self.prefixes.by_owner and sequence.length < len(request.prompt_ids)
@@ -138,7 +138,7 @@ class PagedEngine(HFEngine):
             self.waiting.popleft()
             self.running[slot] = sequence
             admitted.append(sequence)
-            self.cache.retain(sequence.pages)
+            self.cache.ref_counts.update(sequence.pages)
             self.prefixes.drop(request.session)  # the sequence now holds what it needs of the last turn
             while needed > self._free_pages() and self.prefixes.drop_newest(sparing=[key]):
                 pass
@@ -149,7 +149,7 @@ class PagedEngine(HFEngine):
                 self.prefixes.store(key, sequence)
             self._prefill(sequence, len(tokens))
         if admitted:
-            self._launch(admitted, self.runner.start(admitted))
+            self._sample(admitted, self.runner.start(admitted))
         return bool(admitted)
 
     def _pages_to_start(self, sequence: Sequence) -> int:
@@ -160,29 +160,27 @@ class PagedEngine(HFEngine):
         if not window:
             return pages
         # Evicted pages make up for the rest. The window may start and end inside a page.
-        most_held = math.ceil((request.protected + window + min(uncached, PAST_WINDOW)) / page_size) + 2
+        most_held = math.ceil((request.protected + window + min(uncached, CHUNK_TOKENS)) / page_size) + 2
         return min(pages, most_held - len(sequence.pages))
 
     def _prefill(self, sequence: Sequence, end: int) -> None:
-        """Queue the tokens up to `end` in chunks, which bound the size of a mask. A first chunk needs no mask."""
-        self.counts["prefill_tokens"] += end - sequence.length
+        """Queue the tokens up to `end` in chunks. The first chunk has no mask, so it ends before the first eviction."""
+        self.prefill_tokens += end - sequence.length
         window = self.window.window_size
-        first_eviction = sequence.request.protected + window if window else end
+        first_stop = sequence.request.protected + window if window else end
         while sequence.length < end:
-            start, stop = sequence.length, first_eviction
-            if start:
-                stop = min(start + PREFILL_TOKENS, max(start, first_eviction) + PAST_WINDOW)
+            stop = sequence.length + CHUNK_TOKENS if sequence.length else first_stop
             self.runner.queue_prefill(sequence, min(stop, end))
             if window and stop < end:  # run it now, so that the next chunk can reuse its evicted pages
                 self.runner.prefill()
-                self.cache.evict(sequence, self.runner.evicted(sequence, stop))
+                self.cache.release_expired(sequence)
 
     def _decode(self) -> bool:
         """Launch a pass over the running sequences, once their next tokens fit. False if none was launched."""
-        short_length = attention.traits(self.model).short_rope_length
-        while batch := [seq for seq in self.running.values() if seq.num_sampled < len(seq.request.uniforms)]:
+        # A sequence whose last token is sampled already is only waiting for the host to read that.
+        while batch := [seq for seq in self.running.values() if seq.completion_length + 1 < len(seq.request.uniforms)]:
             # A sequence that outgrows the short rotary frequencies runs again from its start, with the long ones.
-            outgrown = [seq for seq in batch if seq.length == short_length and not seq.rope_shift]
+            outgrown = [seq for seq in batch if seq.length == self.short_rope_length]
             needed = sum(self.cache.pages_needed(sequence, 1) for sequence in batch)
             if not outgrown and needed <= max(0, self._free_pages()):
                 break
@@ -190,15 +188,16 @@ class PagedEngine(HFEngine):
                 return False
             if outgrown:
                 self._preempt(outgrown[-1])
-            elif not self.prefixes.drop_newest(sparing={_prompt_key(seq.request) for seq in batch}):
+            elif not self.prefixes.drop_newest(sparing={seq.request.prompt_key for seq in batch}):
                 if len(batch) == 1:
                     break
                 self._preempt(batch[-1])
         if not batch:
             return False
-        self.counts["decode_passes"] += 1
-        self._launch(batch, self.runner.decode(batch))
-        if len(self.cache.ref_counts) > self.cache.limit and not self.warned:
+        self.decode_passes += 1
+        self.decoded_tokens += len(batch)
+        self._sample(batch, self.runner.decode(batch))
+        if len(self.cache.positions) > self.cache.limit and not self.warned:
             self.warned = True
             log("warning: one row alone needs more than infer.cache_gb, and gets it. Raise that, or shorten the rows.")
         return True
@@ -207,44 +206,42 @@ class PagedEngine(HFEngine):
         self.cache.release(self.running.pop(sequence.slot).pages)
         self.waiting.appendleft(sequence.request)
 
-    def _launch(self, batch: list[Sequence], logits: Tensor) -> None:
+    def _sample(self, batch: list[Sequence], logits: Tensor) -> None:
         """Sample the next tokens on the device. `_read` takes them in later."""
-        self.unread.append((batch, self.runner.sample(batch, logits)))
-        for sequence in batch:
-            sequence.num_sampled += 1
-            if self.window.window_size:
-                self.cache.evict(sequence, self.runner.evicted(sequence, sequence.length))
+        result, arrived = self.runner.sample(batch, logits), torch.get_device_module(logits.device).Event()
+        arrived.record()
+        self.unread.append((batch, result, arrived))
+        if self.window.window_size:
+            for sequence in batch:
+                self.cache.release_expired(sequence)
 
     def _read(self) -> list[Request]:
         """Take in the oldest pass's tokens. This is the only place where the host waits for the device."""
-        batch, result = self.unread.popleft()
+        batch, result, arrived = self.unread.popleft()
+        arrived.synchronize()
         finished = []
-        for sequence, (token, logprob, support_size) in zip(batch, result(), strict=True):
+        for sequence, sampled in zip(batch, result.tolist(), strict=True):
             request = sequence.request
-            if request.finish_reason:  # this pass was launched before we knew
-                continue
-            if len(request.prompt_ids) + len(request.ids) > len(sequence.tokens):  # its first came from the prefill
-                self.counts["decoded_tokens"] += 1
-            if self.add_token(request, int(token), logprob, support_size):
+            # It has finished already if this pass was launched before we read the one that ended it.
+            if not request.finish_reason and self.add_token(request, *sampled):
                 self._finish(sequence)
                 finished.append(request)
         return finished
 
     def _finish(self, sequence: Sequence) -> None:
-        request = sequence.request
+        request, key = sequence.request, sequence.request.prompt_key
+        sequence.tokens = request.prompt_ids + request.ids
+        evictable = len(sequence.tokens) - request.protected
+        request.evictions = compaction.schedule(
+            request.protected, evictable, self.window.window_size, self.window.stride
+        )
         if request.session is not None and not sequence.stale:
-            # A pass ahead may have taken in the last token too. `length` counts it then, as the recurrent state does.
-            sequence.tokens = request.prompt_ids + request.ids
-            self.runner.save_state(sequence)
+            # The pass ahead may have taken in the last token too. `length` counts it then, as the recurrent state does.
+            for layer, state in self.cache.states.items():
+                sequence.output.states[layer] = tuple(x[sequence.slot, None].clone() for x in state)
             self.prefixes.store(request.session, sequence)
         self.cache.release(self.running.pop(sequence.slot).pages)
-        key = _prompt_key(request)
         self.unfinished[key] -= 1
         if not self.unfinished[key]:
             del self.unfinished[key]
             self.prefixes.drop(key)
-
-
-def _prompt_key(request: Request) -> Hashable:
-    """The owner of its prompt in the prefix cache. A collision would do no harm, since matches compare the tokens."""
-    return "prompt", hash((*request.prompt_ids, request.images))

@@ -6,6 +6,7 @@ vLLM only samples tokens. It has no tokenizer, and `Engine.add_token` says when 
 import logging
 import os
 import tempfile
+import uuid
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -58,7 +59,6 @@ class VLLMEngine(Engine):
         super().__init__(tokenizer, end_tokens)
         self.model_name = name
         self.batch_size = infer.batch_size
-        self.started = 0
         self.dtype = loading.compute_dtype(config.model.dtype, torch.device("cuda" if on_gpu else "cpu"))
         max_tokens = min(config.chat.max_tokens, loading.context_length(model_config) or config.chat.max_tokens)
         arguments = {
@@ -124,10 +124,10 @@ class VLLMEngine(Engine):
             detokenize=False,
             output_kind=RequestOutputKind.DELTA,
         )
-        self.started += 1
-        self.running[str(self.started)] = request
+        request_id = uuid.uuid4().hex
+        self.running[request_id] = request
         prompt = {"type": "token", "prompt_token_ids": request.prompt_ids}
-        self.llm.llm_engine.add_request(str(self.started), prompt, params)
+        self.llm.llm_engine.add_request(request_id, prompt, params)
 
     def load_weights(self, folder: Path | None) -> None:
         if not self.llm.reset_prefix_cache():  # its keys and values come from the old weights
