@@ -1,39 +1,41 @@
 """Sample from a model in tests, and check what was sampled against the plain forward."""
 
 import random
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
+import pytest
 import torch
 from pytest import approx
 
-from flatgrpo.config import InferConfig
-from flatgrpo.engine import Engine, Request, SamplingParams, attention, draw_uniforms, make_engine, scheduler
-from flatgrpo.engine.engine import NO_COMPACTION
-from flatgrpo.engine.kv_cache import RESERVED_PAGES
+from flatgrpo.config import CompactionConfig, InferConfig
+from flatgrpo.engine import Engine, Request, SamplingParams, draw_uniforms, make_engine
+from flatgrpo.memory_estimate import PAGE_TOKENS
 
 import textbook
 import tiny
 
+RESERVED_PAGES = 2  # the empty page and the scratch page
 default_tokenizer, plain = cache(tiny.make_tokenizer), cache(textbook.load)
 
 
 def engine(model, page_size=4, pages=None, like_gpu=False, window=None, tokenizer=None, **settings):
-    """Pages are small, so that short rows cross them, and `pages` limits their number.
+    """On a CPU pages are small, so that short rows cross them, and `pages` limits their number.
 
-    `like_gpu` runs a pass ahead, with the padded shapes of CUDA graphs: all but the capture itself.
+    There, `like_gpu` runs a pass ahead, with the padded shapes of CUDA graphs: all but the capture itself.
     """
-    device, infer = model.device.type, InferConfig(**({"compile": True} if like_gpu else {}) | settings)
-    usual = scheduler.PAGE_TOKENS[device]
-    scheduler.PAGE_TOKENS[device] = page_size or usual
-    try:
-        made = make_engine(model, tokenizer or default_tokenizer(), infer, window or NO_COMPACTION)
-    finally:
-        scheduler.PAGE_TOKENS[device] = usual
+    infer = InferConfig(**({"compile": True} if like_gpu else {}) | settings)
+    with pytest.MonkeyPatch.context() as patch:
+        if page_size and model.device.type == "cpu":
+            patch.setitem(PAGE_TOKENS, "cpu", page_size)
+        made = make_engine(model, tokenizer or default_tokenizer(), infer, window or CompactionConfig())
     if pages:
         made.cache.limit = RESERVED_PAGES + pages
-    if like_gpu:
-        made.runs_ahead, made.runner.fast.backends = True, [attention.gathered]
+    if like_gpu and model.device.type == "cpu":
+        runner = made.runner
+        made.on_gpu = runner.on_gpu = True
+        runner.fast_passes = made.cache.graphs
+        runner._capture = lambda _, backend: partial(runner.forward, backend=backend)
     return made
 
 
@@ -97,13 +99,13 @@ def converse(engine, first, later, seed=0, between_steps=lambda: None):
 
 
 @torch.no_grad()
-def check(folder, finished):
+def check(folder, finished, tolerance=1e-4):
     """Each token is the one that its random number picks from the plain forward's distribution."""
     for request in finished:
         ids, temperature = request.prompt_ids + request.ids, request.params.temperature
         whole = textbook.distributions(plain(folder), ids, temperature, request.evictions)
         whole, picked = whole[len(request.prompt_ids) - 1 :], (range(len(request.ids)), request.ids)
         found, upper = whole[picked], whole.exp().cumsum(-1)[picked].numpy()
-        assert request.finish_reason and request.logprobs == approx(found.tolist(), abs=1e-4)
+        assert request.finish_reason and request.logprobs == approx(found.tolist(), abs=tolerance)
         drawn = 1 - request.uniforms[: len(found)]
-        assert (upper - found.exp().numpy() - 1e-4 < drawn).all() and (drawn < upper + 1e-4).all()
+        assert (upper - found.exp().numpy() - tolerance < drawn).all() and (drawn < upper + tolerance).all()

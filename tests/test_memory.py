@@ -97,7 +97,7 @@ def test_the_cache_counts_a_recurrent_state_for_empty_slots_too(model_folder):
     for request in decode.requests([[5, 6]], group_size=3, max_new_tokens=4):
         engine.submit(request)
     engine.step()
-    real = sum(x.nbytes for x in (*engine.cache.page_tensors(), *engine.cache.state_tensors()))
+    real = sum(x.nbytes for x in (*engine.cache.page_tensors, *engine.cache.state_tensors))
     assert real == approx(estimate.unlimited_cache, rel=0.15)
 
 

@@ -1,7 +1,10 @@
 """The inference engine, which samples tokens for requests. Start reading at engine.py, then hf.py, then scheduler.py.
 
-This file chooses the engine, and settles how much memory it gets.
+This file chooses the engine, and settles how much memory it gets and when.
 """
+
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
@@ -29,7 +32,7 @@ def load_engine(
     remembers the size of its cache.
     """
     launch.if_out_of_memory("while loading the model", memory.smaller_model(config, trains=False))
-    infer = config.infer
+    infer, plan = config.infer, None
     if infer.engine == "vllm":
         engine: HFEngine | VLLMEngine = VLLMEngine(config, tokenizer, in_run)
     else:
@@ -38,12 +41,13 @@ def load_engine(
             lora.add(model, config, model.dtype)  # never merged, so that the base stays the same bit for bit
         if worker is not None:
             # The automatic choices both affect rounding, so a resume must come to the same values.
-            infer = infer.model_copy(update={"cache_gb": memory.sampler_plan(config, worker).cache_gb})
+            plan = memory.sampler_plan(config, worker)
+            infer = infer.model_copy(update={"cache_gb": plan.cache_gb})
             if model.device.type == "cpu" and infer.compile == "auto":
                 long = config.steps * infer.max_new_tokens >= COMPILE_FROM_TOKENS
                 infer.compile = long and model.num_parameters() >= COMPILE_FROM_PARAMETERS
         engine = make_engine(model, tokenizer, infer, config.compaction)
-        engine.model_name = config.model.name
+        engine.model_name, engine.plan = config.model.name, plan
 
     way_out = f"infer.batch_size (now {infer.batch_size})"
     if type(engine) is not HFEngine:
@@ -62,3 +66,14 @@ def make_engine(
     if attention.on_fast_path(model):
         return PagedEngine(model, tokenizer, infer, window)
     return HFEngine(model, tokenizer, infer.batch_size)
+
+
+@contextmanager
+def gpu_turn(engine: Engine, config: Config, worker: int) -> Iterator[None]:
+    """Wrap a step's sampling, or an evaluation. On a GPU that the trainer shares, wait for it, and free it after."""
+    if engine.plan and engine.plan.take_turns:
+        with engine.plan.gpu_turn(config, worker):
+            yield
+            engine.release_memory()
+    else:
+        yield

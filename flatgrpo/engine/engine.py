@@ -82,6 +82,7 @@ class Engine:
     """
 
     model: Any = None  # the HF model, if the engine has one
+    plan: memory.Plan | None = None  # in a run. vLLM has none, since it keeps its memory and so takes no turns.
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, end_tokens: set[int]) -> None:
         self.tokenizer = tokenizer

@@ -66,7 +66,9 @@ class ModelRunner:
         sequence.output = chunk.after
         self.chunks.append(chunk)
         for position, expiry, slot in self.cache.append(sequence, chunk.size):
-            self.chunk_tokens.append((sequence.tokens[position], position + sequence.rope_shift, position, expiry, slot))
+            self.chunk_tokens.append(
+                (sequence.tokens[position], position + sequence.rope_shift, position, expiry, slot)
+            )
 
     def _place(self, tokens: list[tuple[int, ...]]) -> tuple[Tensor, ...]:
         """Enter new tokens in the cache's slots, and return their columns on the device, all but the expiries.
@@ -254,7 +256,9 @@ class ModelRunner:
         finally:
             torch.cuda.set_sync_debug_mode("default")
             main.wait_stream(side)
-        if not self.fast_passes:  # graphs share a pool, since only one runs at a time, and it ends with the last of them
+        if (
+            not self.fast_passes
+        ):  # graphs share a pool, since only one runs at a time, and it ends with the last of them
             self.memory_pool = torch.cuda.graph_pool_handle()
         graph = torch.cuda.CUDAGraph()
         # The outer block restores the stream even if the capture fails.

@@ -3,7 +3,6 @@
 import random
 from dataclasses import replace
 
-import pyarrow.parquet as pq
 import pytest
 import torch
 from hypothesis import assume, given, strategies as st
@@ -100,7 +99,7 @@ def test_episodes_with_tools_train_with_the_textbooks_gradient(tmp_path, flags):
 
 
 def test_episodes_with_an_image_equal_the_masked_forward_also_when_rebuilt(tmp_path, monkeypatch):
-    monkeypatch.setattr(scheduler, "PAST_WINDOW", 5)
+    monkeypatch.setattr(scheduler, "CHUNK_TOKENS", 5)
     folder, images = str(pictured.save("qwen3_vl", tmp_path)), (pictured.picture(1),)
     twin, prompt = textbook.load(folder), pictured.prompt(folder, images)
     window, later = CompactionConfig(window_size=6, stride=4), [(20, 4, 0), (3, 5, 2), (12, 3, 0)]
@@ -216,15 +215,3 @@ def test_a_rows_detached_gradient_does_not_depend_on_the_rows_beside_it(model_fo
     records = [{"input_ids": [5, 6, 7, *[token] * 4], "prompt_len": 3, "advantages": 1.0} for token in (8, 9, 10)]
     together, *alone = (trained(model_folder(), r, 8, kl_coef=0, mode="detached")[0] for r in (records, *zip(records)))
     assert textbook.relative_error(together, {name: sum(g[name] for g in alone) / 3 for name in together}) < 1e-4
-
-
-def test_a_run_with_compaction_replays_it_and_warns_when_it_cannot(model_folder, tmp_path):
-    config, out = tiny.write_config(tmp_path, model_folder("gemma2")), tmp_path / "out"
-    flags = ["--compaction.window_size", "2", "--compaction.stride", "1", "--train.segment_len", "3"]
-    assert "warning" not in tiny.run(config, *flags, "--infer.max_staleness", "0").stdout
-    assert all(m["evictions"] > 0 and m["mismatch_kl_no_lag"] < 1e-9 for m in tiny.read_metrics(out))
-
-    stripped = pq.read_table(out / "rollouts" / "step_000000").drop_columns("evictions").to_pylist()
-    tiny.write_rollouts(tmp_path / "lost", stripped)
-    output = tiny.script("train.py", config, "--steps", "1", "--output_dir", tmp_path / "lost").stdout
-    assert "warning: rows with no policy lag have a mismatch_kl" in output

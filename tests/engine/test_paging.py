@@ -2,7 +2,6 @@
 
 import heapq
 import shutil
-import weakref
 from functools import cache
 
 import numpy as np
@@ -14,7 +13,6 @@ from torch.overrides import TorchFunctionMode
 
 from flatgrpo.config import CompactionConfig, Config
 from flatgrpo.engine import Request, attention, kv_cache, model_runner, scheduler
-from flatgrpo.engine.kv_cache import RESERVED_PAGES
 from flatgrpo.model import layers, loading, vision
 
 import chatty
@@ -22,6 +20,7 @@ import decode
 import pictured
 import textbook
 import tiny
+from decode import RESERVED_PAGES
 
 PROMPTS = [[5, 2, 6], [1, *range(3, 30)], [*range(10, 26)], [7]]
 SETTINGS = {"group_size": 3, "max_new_tokens": 20, "stop": ["e"]}
@@ -36,8 +35,9 @@ def model_of(folder):
 
 def load(folder, endless=False, runs_ahead=False, **options):
     engine = decode.engine(model_of(folder), **options)
-    engine.runs_ahead |= runs_ahead
-    engine.on_gpu = True  # so that the cache stays, to be measured
+    engine.on_gpu |= runs_ahead
+    resize = engine.cache.resize
+    engine.cache.resize = lambda pages: pages and resize(pages)  # it never shrinks, so that it can be measured
     if endless:
         engine.end_tokens = set()
     return engine
@@ -48,7 +48,7 @@ def sample(engine, prompts=PROMPTS, **settings):
 
 
 def pages_allocated(engine):
-    return len(engine.cache.positions) - RESERVED_PAGES
+    return max(0, len(engine.cache.positions) - RESERVED_PAGES)
 
 
 def pages_in_use(engine):
@@ -57,17 +57,18 @@ def pages_in_use(engine):
 
 def chunks_of(monkeypatch, tokens):
     monkeypatch.setattr(model_runner, "PREFILL_TOKENS", tokens)
-    monkeypatch.setattr(scheduler, "PREFILL_TOKENS", tokens)
+    monkeypatch.setattr(scheduler, "CHUNK_TOKENS", tokens)
 
 
-@pytest.mark.parametrize("way", ["gathered", "shared_prompts", "buckets"])
+@pytest.mark.parametrize("way", ["shared_prompts", "buckets"])
 @pytest.mark.parametrize("architecture", tiny.SHARED)
 def test_each_way_to_read_the_pages_equals_the_plain_forward(model_folder, monkeypatch, architecture, way):
-    monkeypatch.setattr(model_runner, "WORTH_SHARING", 0 if way == "shared_prompts" else np.inf)
+    """test_sampling.py has the usual way."""
+    monkeypatch.setattr(model_runner, "WORTH_SHARING", 0)
     engine = load(model_folder(architecture), like_gpu=way == "buckets", batch_size=10)
     decode.check(model_folder(architecture), sample(engine))
     if way == "buckets":
-        assert set() < set(engine.runner.fast.graphs) <= {(8, 8), (8, 16), (16, 8), (16, 16)}
+        assert set() < set(engine.cache.graphs) <= {(8, 8), (8, 16), (16, 8), (16, 16)}
 
 
 @given(
@@ -181,7 +182,7 @@ def evictions_by_hand(request, window):
     pages=st.sampled_from([1, 10, 14, 20, 999]),
     page_size=st.sampled_from([1, 4, 16]),
     like_gpu=st.booleans(),
-    past_window=st.sampled_from([3, 8, 512]),
+    past_window=st.sampled_from([3, 8, 11, 512]),
     seed=st.integers(0, 1000),
 )
 @example("gemma2", [(30, 1, 0), (0, 1, 0), (3, 8, 0)], (5, 5), 999, 4, True, 5, 0)  # no page is ever lost
@@ -190,9 +191,8 @@ def evictions_by_hand(request, window):
 def test_compacted_episodes_equal_the_masked_forward_whatever_the_cache(
     model_folder, monkeypatch, architecture, later, window, pages, page_size, like_gpu, past_window, seed
 ):
-    monkeypatch.setattr(scheduler, "PAST_WINDOW", past_window)
     monkeypatch.setattr(model_runner, "WORTH_SHARING", 0 if seed % 2 else np.inf)
-    chunks_of(monkeypatch, 11)
+    chunks_of(monkeypatch, past_window)
     folder, window = model_folder(architecture), CompactionConfig(window_size=window[0], stride=window[1])
     engine = load(folder, page_size=page_size, pages=pages, like_gpu=like_gpu, window=window, batch_size=2 + seed % 3)
     first = decode.requests([[*range(10, 11 + seed % 9)]], group_size=3, max_new_tokens=9, stop=[*"abcde"])
@@ -206,7 +206,7 @@ def test_compacted_episodes_equal_the_masked_forward_whatever_the_cache(
 def test_an_episode_holds_only_its_prompt_and_window_at_rest_and_when_rebuilt(
     model_folder, monkeypatch, episodes, runs_ahead
 ):
-    monkeypatch.setattr(scheduler, "PAST_WINDOW", 12)
+    monkeypatch.setattr(scheduler, "CHUNK_TOKENS", 12)
     # Pages have 4 tokens, and a window may lie across one more. The cache grows past its limit if a row needs it to.
     resting, most, in_use = (12 + 8) // 4 + 1, (12 + 8 + 12) // 4 + 1, []
     window = CompactionConfig(window_size=8, stride=4)
@@ -222,7 +222,7 @@ def test_an_episode_holds_only_its_prompt_and_window_at_rest_and_when_rebuilt(
 
 @pytest.mark.parametrize("runs_ahead", [False, True])
 def test_requests_that_are_preempted_after_evictions_go_on_as_if_they_were_not(model_folder, monkeypatch, runs_ahead):
-    monkeypatch.setattr(scheduler, "PAST_WINDOW", 2)
+    monkeypatch.setattr(scheduler, "CHUNK_TOKENS", 2)
     window, preempted = CompactionConfig(window_size=8, stride=8), set()
     engine = load(model_folder(), endless=True, runs_ahead=runs_ahead, page_size=1, pages=33, window=window)
 
@@ -269,14 +269,14 @@ def test_on_a_cpu_the_memory_goes_back_once_the_last_session_has_ended(model_fol
 
 @pytest.mark.parametrize("architecture", ["llama", "qwen3_5"])
 def test_released_memory_leaves_no_cache_or_graph_and_comes_back_at_once(model_folder, architecture):
-    engine, found = load(model_folder(architecture), like_gpu=True), []
+    engine, found = decode.engine(model_of(model_folder(architecture)), like_gpu=True), []
     for _ in range(2):
         found.append([(x.ids, x.logprobs) for x in sample(engine, [[3] * 20, [5, 6]])])
-        tensors = [weakref.ref(x) for x in engine.cache.page_tensors() + engine.cache.state_tensors()]
         size = pages_allocated(engine)
-        assert size and engine.runner.fast.graphs
+        assert size and engine.cache.graphs
         engine.release_memory()
-        assert all(tensor() is None for tensor in tensors) and not engine.runner.fast.graphs
+        tensors = engine.cache.page_tensors + engine.cache.state_tensors
+        assert not any(x.untyped_storage().nbytes() for x in tensors) and not engine.cache.graphs
     assert found[0] == found[1]
     sample(engine, [[5]], group_size=1, max_new_tokens=1)
     assert pages_allocated(engine) == size  # so that graphs are captured for one size only
@@ -388,16 +388,17 @@ def test_the_host_reads_once_a_pass_and_on_a_gpu_only_after_launching_the_next(m
 
 def one_pass(model):
     """The function of a decoding pass, and its arguments."""
-    pages = kv_cache.KVCache(model, 4, batch_size=2)
+    pages = kv_cache.KVCache(model, CompactionConfig(), 1, batch_size=2)
     pages.resize(4)
-    numbers = torch.tensor([[0, 1], [0, 0], [0, 0], [8, 12], [0, 0], [0, 0]], device=model.device)
+    numbers = torch.tensor([[0, 1], [0, 0], [0, 0], [32, 48]], device=model.device)
     batch = attention.DecodeBatch(*numbers, torch.tensor([[2, 0], [3, 0]], device=model.device))
-    return model_runner.ModelRunner(model, pages, CompactionConfig(), False).forward, (batch, attention.gathered)
+    return model_runner.ModelRunner(model, pages, False).forward, (batch, attention.gathered)
 
 
 @pytest.mark.parametrize("architecture", [name for name in tiny.SHARED if name != "qwen3_moe"])
 @torch.inference_mode()
-def test_a_pass_runs_on_tensors_that_have_no_values(model_folder, architecture):
+def test_a_pass_runs_on_tensors_that_have_no_values(model_folder, monkeypatch, architecture):
+    monkeypatch.setitem(kv_cache.PAGE_TOKENS, "meta", 16)
     forward, arguments = one_pass(loading.load_model(model_folder(architecture), torch.float32, tiny.CPU).to("meta"))
     assert forward(*arguments).shape == (2, tiny.VOCAB)
 
@@ -426,23 +427,23 @@ def test_one_compilation_serves_a_last_row_of_any_length_and_new_weights(model_f
 
 @needs_compiler
 def test_flex_attention_reads_the_pages_in_place(model_folder, monkeypatch, capsys):
-    monkeypatch.setitem(kv_cache.POOL_GROWTH, "cpu", 30)  # one size of cache, so one compilation
+    monkeypatch.setitem(kv_cache.MORE_PAGES, "cpu", 64)  # one size of cache, so one compilation
     window = CompactionConfig(window_size=4, stride=2)
     engine = load(model_folder("mistral"), page_size=16, like_gpu=True, window=window, batch_size=7)
-    engine.runner.fast.backends = [attention.flex]
+    engine.runner.fast_backends = [attention.flex]
     decode.check(model_folder("mistral"), sample(engine))
-    assert engine.runner.fast.graphs and not capsys.readouterr().out
+    assert engine.cache.graphs and not capsys.readouterr().out
 
 
-def test_a_graph_that_differs_from_the_eager_pass_is_dropped_with_one_line(model_folder, capsys):
+@pytest.mark.parametrize("architecture", ["llama", "lfm2"])  # whose state must not move on with each try
+def test_a_graph_that_differs_from_the_eager_pass_is_dropped_with_one_line(model_folder, capsys, architecture):
     def blind(cache, batch):
         return lambda layer, query: torch.zeros_like(query)
 
-    for use_graphs in (False, True):
-        engine = load(model_folder(), compile=use_graphs)
-        engine.runner.fast.backends = [blind]
-        decode.check(model_folder(), sample(engine, stop=[], room=[3] * 4))
-        assert bool(engine.runner.fast.backends) != use_graphs
+    engine = load(model_folder(architecture), like_gpu=True)
+    engine.runner.fast_backends = [blind]
+    decode.check(model_folder(architecture), sample(engine, stop=[], room=[3] * 4))
+    assert not engine.runner.fast_backends and not engine.cache.graphs
     (line,) = capsys.readouterr().out.splitlines()
     assert "KL from the eager pass" in line and line.endswith("so decoding is eager.")
 

@@ -16,7 +16,6 @@ import textbook
 import tiny
 
 PROMPTS = [[*range(3, 30)], [5, 9, 6, 20, 11]]
-DEVICES = [tiny.CPU, *([torch.device("cuda")] if torch.cuda.is_available() else [])]
 # The cap is far above the scores, so that SDPA, which has none, is a yardstick for it too.
 CAPPED = dict(attention_bias=True, attn_logit_softcapping=1e5, query_pre_attn_scalar=16, sliding_window=16)
 ROPE = dict(rope_type="default", rope_theta=1e6)
@@ -63,7 +62,6 @@ def kl(found, truth):
     return float((gap.exp() - gap - 1).mean())
 
 
-@pytest.mark.parametrize("device", DEVICES, ids=str)
 @pytest.mark.parametrize("size", [8, 2])  # rows that share their prompt, and rows with copies of it
 def test_the_sampler_is_as_close_to_float32_as_sdpa(folder, size, device):
     model = loading.load_model(folder, torch.bfloat16, device)
@@ -76,7 +74,6 @@ def test_the_sampler_is_as_close_to_float32_as_sdpa(folder, size, device):
     assert kl(found, truth) < 2 * yardstick < 1e-3
 
 
-@pytest.mark.parametrize("device", DEVICES, ids=str)
 def test_the_trainers_scores_and_gradient_are_as_close_to_float32_as_sdpas(folder, device):
     rng = np.random.default_rng(0)
     sequences = [(prompt, rng.integers(tiny.VOCAB, size=12).tolist()) for prompt in PROMPTS for _ in range(4)]

@@ -57,7 +57,7 @@ def test_sampler_trainer_and_plain_forward_agree_at_every_token(model_folder, ar
     assert trainer.tolist() == approx([x for completion in completions for x in completion.logprobs], abs=1e-4)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.cuda
 @pytest.mark.parametrize("architecture", tiny.SHARED)
 def test_sampler_on_cuda_agrees_with_the_plain_forward(model_folder, architecture):
     folder = model_folder(architecture)
@@ -68,9 +68,9 @@ def test_sampler_on_cuda_agrees_with_the_plain_forward(model_folder, architectur
 
 
 @pytest.mark.parametrize("architecture", ["gpt2", "llama", "gemma2"])
-def test_sampler_in_bfloat16_is_as_close_to_float32_as_the_plain_forward_is(model_folder, architecture):
+def test_sampler_in_bfloat16_is_as_close_to_float32_as_the_plain_forward_is(model_folder, architecture, device):
     """How far bfloat16 strays depends on the processor's kernels, so HF's own forward in it sets the bound."""
-    folder, device = model_folder(architecture), torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    folder = model_folder(architecture)
     model, plain, ours, theirs = loading.load_model(folder, torch.bfloat16, device), textbook.load(folder), [], []
     rounded = type(plain).from_pretrained(folder, dtype=torch.bfloat16)
     for index, completion in enumerate(sample(folder, model=model, stop=["e", "q"])):

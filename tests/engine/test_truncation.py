@@ -73,6 +73,25 @@ def test_the_tokens_kept_are_those_that_transformers_keeps_and_the_trainer_agree
         assert trainer.tolist() == approx(logprobs.tolist(), abs=2e-6)
 
 
+@pytest.mark.parametrize("top_k", [50, 0])
+def test_a_real_vocabulary_in_bfloat16_keeps_as_many_and_has_autograds_gradient(top_k, device):
+    torch.manual_seed(0)
+    rows, vocabulary = 64 if device.type == "cuda" else 3, 151936
+    spread, ones = torch.linspace(1, 8, rows, device=device), torch.ones(rows, device=device)
+    logits = (spread[:, None] * torch.randn(rows, vocabulary, device=device)).bfloat16()
+    tokens, logprobs, kept = draw(logits, np.arange(rows) / rows, 1.0, top_k, 0.95)
+    counts = processed(logits.double(), top_k, 0.95).isfinite().sum(-1)
+    assert ((kept - counts).abs() / counts).mean() < 1e-3  # a float32 sum may end a few tokens apart in a flat row
+
+    ours = lm_head.token_scores(x := logits.float().requires_grad_(), tokens, ones, kept)[0]
+    assert ours.tolist() == approx(logprobs.tolist(), abs=1e-4)
+    dropped = truncate(logits, SamplingParams(1.0, top_k, 0.95)).isinf()
+    twin = x.masked_fill(dropped, -torch.inf).log_softmax(-1).gather(1, tokens[:, None])
+    # Sorted, since the two may keep other tokens of a tie.
+    found, expected = (torch.autograd.grad(y.sum(), x)[0].sort().values for y in (ours, twin))
+    assert (found - expected).abs().max() < 1e-4
+
+
 @pytest.mark.parametrize(("top_k", "top_p"), SETTINGS[1:4])
 def test_a_draw_runs_on_tensors_that_have_no_values(top_k, top_p):
     drawn = draw(torch.empty(2, 60, device="meta"), [0, 0], 0.7, top_k, top_p)
@@ -98,9 +117,10 @@ def sample(model, **settings):
 
 
 @pytest.mark.parametrize("way", ["eager", "graphs", "generate", "no_cache"])
-def test_every_way_to_sample_draws_from_the_truncated_distribution(model_folder, capsys, way):
-    folder = model_folder("llama" if way in ("eager", "graphs") else "bloom")
-    engine = decode.engine(stepping.loaded(folder, "base"), like_gpu=way == "graphs", batch_size=5)
+def test_every_way_to_sample_draws_from_the_truncated_distribution(model_folder, capsys, way, device):
+    folder = model_folder("qwen3" if way in ("eager", "graphs") else "bloom")
+    model = loading.load_model(folder, torch.float32, device)
+    engine = decode.engine(model, like_gpu=way == "graphs", compile=way == "graphs", batch_size=5)
     engine.use_cache = way != "no_cache"
     requests = [
         request
@@ -297,8 +317,10 @@ def test_a_rank_without_truncated_rows_keeps_pace_with_one_that_has_them(model_f
 
 
 def test_unchanged_weights_give_ratio_one_over_turns_rewritten_rows_and_evictions(tmp_path):
+    """And the trainer warns if the evictions are lost."""
     flags = ["--infer.top_k", 6, "--infer.top_p", 0.9, "--infer.prompts_per_step", 2, "--compaction.window_size", 6]
-    tiny.run(chatty.write_config(tmp_path), *flags, "--compaction.stride", 2)
+    config = chatty.write_config(tmp_path)
+    assert "warning" not in tiny.run(config, *flags, "--compaction.stride", 2, "--train.segment_len", 48).stdout
     for step in tiny.read_metrics(tmp_path / "out"):
         assert step["mismatch_kl"] < 1e-9 and step["grad_norm"] > 0 and 2 < step["kept_tokens"] < 6
     assert step["kl"] > 0 and tiny.read_metrics(tmp_path / "out")[0]["kl"] < 1e-9 < step["evictions"]
@@ -307,6 +329,12 @@ def test_unchanged_weights_give_ratio_one_over_turns_rewritten_rows_and_eviction
     assert all([count > 0 for count in row["kept_counts"]] == row["loss_mask"] for row in rows)
     assert any(len(rollouts.turns(row["loss_mask"])) > 1 for row in rows)
     assert "`kept_tokens`" in (tiny.ROOT / "docs" / "formats.md").read_text()
+
+    lost = tmp_path / "lost" / FIRST_PART
+    lost.parent.mkdir(parents=True)
+    pq.write_table(pq.read_table(path).drop_columns("evictions"), lost)
+    output = tiny.script("train.py", config, "--steps", 1, "--output_dir", tmp_path / "lost").stdout
+    assert "warning: rows with no policy lag have a mismatch_kl" in output
 
 
 def test_evaluation_has_settings_of_its_own(model_folder, tmp_path):
@@ -356,7 +384,7 @@ def test_bad_counts_are_named_with_their_row(tmp_path, counts, cause):
 
 def test_counts_hold_at_masked_in_tokens_alone_and_beside_process_rewards(tmp_path):
     record = {"kept_counts": [None, -7, 5], "scores_by_token": [0.0, 0.0, 1.0]}
-    assert read(tmp_path, record, overlays=[{"function": "sft", "mask": "all"}]).kept.tolist() == [0, 0, 0, 5]
+    assert read(tmp_path, record, overlays=[{"function": "sft", "mask": "all"}]).support_sizes.tolist() == [0, 0, 0, 5]
     with pytest.raises(UserError, match='"kept_counts" holds string'):
         read(tmp_path, {"kept_counts": "many"}, {"format_version": 4})
 
@@ -369,4 +397,4 @@ def test_in_an_older_format_a_column_of_that_name_is_the_users_own(tmp_path, val
     stored = {"kept_counts": value}, version and {"format_version": version}
     batch = read(tmp_path, *stored, primary={"weight": f"{tmp_path}/own.py:weight"})
     assert batch.support_sizes is None and batch.weights.tolist() == [[1, np.sum(value)]]
-    assert read(tmp_path, *stored).kept is None
+    assert read(tmp_path, *stored).support_sizes is None
