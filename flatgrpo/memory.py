@@ -43,13 +43,12 @@ from flatgrpo.runs.run_dir import RunDir
 SIZING = "FLATGRPO_SIZING"  # in the environment: the user's word on the machine, as JSON
 PLAN = "FLATGRPO_PLAN"  # in the environment: the launcher's plan, as JSON
 
-# How the two sides allocate. They import these, so that the estimate cannot drift from them.
+# How the engine allocates. It imports these, so that the estimate cannot drift from it.
 PAGE_TOKENS = {"cpu": 16, "cuda": 128}  # in a page of the KV cache. FlexAttention wants large blocks.
 POOL_GROWTH = {"cpu": 1.25, "cuda": 2.0}  # of that cache. A GPU must make its kernels and graphs again each time.
 MORE_PAGES = {"cpu": 8, "cuda": 128}  # on top of each growth
 PREFILL_TOKENS = 2048  # in one prefill pass of the engine
 VLLM_SHARE = 0.3  # of its device, unless infer.engine_kwargs says otherwise
-BLOCK_TOKENS = 256  # on a CPU, the trainer joins short completions into attention calls of about this size
 
 KEPT_PER_CHANNEL = 1.3  # values that a gated MLP keeps for backward, for each channel into and out of its matrices
 TRACED_TOKENS = 256  # recurrent layers pad to chunks of up to this many
@@ -241,10 +240,10 @@ class Estimate:
             unsharded["teacher"] = width * teacher.num_parameters()
         shards = config.train.ranks if self.sharded else 1
         process = 0.8e9 if self.on_gpu else 0.55e9  # Python and the libraries; on a GPU, the context and the kernels
+        if model.has_experts and width < 4 and not self.on_gpu:
+            process += 0.3e9  # oneDNN keeps code for each shape of their matmuls
         self.trainer_held = {name: size / shards for name, size in unsharded.items()} | {"process": process}
         self.sampler_held = {"weights": frozen + width * adapters, "process": process}
-        if model.has_experts and width < 4 and not self.on_gpu:  # oneDNN keeps code for each shape of their matmuls
-            self.trainer_held["process"] += 0.5e9
 
         # Host memory. Loading beside a GPU makes a copy there, unless the weights stay as stored, mapped from files.
         self.sampler_host = loading_copy = frozen if config.model.quantize or width != model.stored_width else 0
@@ -304,10 +303,10 @@ class Estimate:
         if not model.plain:
             tokens = min(segment_len, self.step_tokens)
             with_logits = min(tokens, lm_head.CHUNK_LOGITS[self.device] // model.vocabulary)
-        # Each attention call keeps a copy of its prompt's keys and values.
+        # Each attention call keeps a copy of its prompt's keys and values. On a CPU, a call joins short completions.
         completions = self.group_size * self.completion  # of one prompt
         in_calls = min(tokens, completions * ceil(tokens / (prompt + completions)))
-        calls = ceil(in_calls / max(self.completion, 1 if self.on_gpu else BLOCK_TOKENS))
+        calls = ceil(in_calls / max(self.completion, 1 if self.on_gpu else 256))
         # A segment also gets those before it, with their gradient. For an exact one, even evicted tokens' stay.
         kept = self.completion if self.config.train.segment_mode == "exact" else self.attended
         copies = (calls + 2) * prompt + 3 * max(0, kept - tokens)

@@ -2,16 +2,18 @@
 
 import json
 import re
+from contextlib import suppress
 
 import pytest
 import torch
 from pytest import approx
 from transformers import AutoConfig, AutoModelForCausalLM
 
+import infer
 import run
 import utils
 from flatgrpo import memory
-from flatgrpo.config import Config
+from flatgrpo.config import Config, load_config
 from flatgrpo.engine.kv_cache import KVCache
 from flatgrpo.errors import UserError
 from flatgrpo.files import write_json
@@ -212,9 +214,9 @@ def test_a_resume_keeps_its_pass_while_that_fits(on_machine, budget, tmp_path, c
 
 
 def test_a_resume_keeps_the_size_of_its_cache_while_that_fits(tmp_path, monkeypatch, capsys):
-    def start(free, **infer):
+    def start(free, **settings):
         monkeypatch.setattr(memory, "free_cache_gb", lambda *_: free)
-        return memory.sampler_plan(Config(model={"name": "m"}, output_dir=tmp_path, infer=infer), 0).cache_gb
+        return memory.sampler_plan(Config(model={"name": "m"}, output_dir=tmp_path, infer=settings), 0).cache_gb
 
     (tmp_path / "checkpoints/step_000001").mkdir(parents=True)
     assert [start(free) for free in (10, 12, 9, 4)] == [10, 10, 10, 4]
@@ -248,11 +250,11 @@ def test_the_check_prints_the_whole_runs_memory_before_it_needs_weights(model_fo
     config = load_config([tiny.write_config(tmp_path, tmp_path / "model", ["cd", "cdefgh"]), "--infer.workers", "2"])
     monkeypatch.setenv("FLATGRPO_SIZING", '{"host_gb": 0.1}')
     with pytest.raises(UserError, match="Cannot load"):
-        run.check_one_group(config)
+        infer.check(config)
     assert re.search(r"prompts of 5 tokens.*trainer, .*sampler, .*not fit in host", capsys.readouterr().out, re.S)
     monkeypatch.setenv("FLATGRPO_SIZING", '{"gpu": 1}')
     with pytest.raises(UserError, match="FLATGRPO_SIZING is"):
-        run.check_one_group(config)
+        infer.check(config)
 
 
 def test_ranks_wait_for_their_turn_and_share_one_automatic_pass(model_folder, tmp_path, monkeypatch):
@@ -261,16 +263,17 @@ def test_ranks_wait_for_their_turn_and_share_one_automatic_pass(model_folder, tm
     flags = [config, "--steps=2", "--infer.max_staleness=0", "--infer.workers=2", "--train.segment_len=auto"]
     flags += ["--eval.path", tmp_path / "prompts.jsonl"]
     write_json(out / "cache/sampler-0.json", {"cache_gb": 0.001, "automatic": True})  # of a start that did not fit
+    run_dir, trainers = RunDir(load_config([config])), []
     samplers = [forks.start("infer.py", *flags, f"--worker={worker}") for worker in range(2)]
     try:
         tiny.until(lambda: len([*out.glob("rollouts/step_000000/part-*")]) == 2)
-        with storage.claim(out, "turn-1"):  # as a sampler that evaluates after a resume
+        with run_dir.claim("turn-1"):  # as a sampler that evaluates after a resume
             trainers = forks.start_ranks(2, "train.py", *flags)
 
             def has_the_first():
-                if lock := storage.try_lock(out, "turn-0"):
-                    lock.lock.release()
-                return lock is None
+                with suppress(UserError), run_dir.claim("turn-0"):
+                    return False
+                return True
 
             tiny.until(has_the_first)
             assert not (out / "weights").exists() or not [*out.glob("weights/step_*")]
@@ -293,7 +296,7 @@ HUGE = "torch.empty(2**60, dtype=torch.uint8)"
     [
         (
             "train.py",
-            "flatgrpo.model.loading.load_whole",
+            "flatgrpo.model.loading.load_base",
             "bytearray(2**60)",
             "memory while loading the models. Set lora.rank",
         ),
@@ -304,10 +307,15 @@ HUGE = "torch.empty(2**60, dtype=torch.uint8)"
             "memory in a pass. Lower train.segment_len (now 77).",
         ),
         ("train.py", "torch.optim.AdamW._init_group", "raise torch.OutOfMemoryError", "GPU memory for the optimizer's"),
-        ("train.py", "flatgrpo.runs.weights.finish", HUGE, "memory while writing the final model."),
+        (
+            "train.py",
+            "flatgrpo.trainer.checkpoint.WeightWriter.write_final",
+            HUGE,
+            "memory while writing the final model.",
+        ),
         (
             "infer.py",
-            "flatgrpo.engine.kv_cache._resize",
+            "flatgrpo.engine.kv_cache.KVCache.append",
             HUGE,
             "memory while sampling. Lower infer.cache_gb (now 0.5) or",
         ),

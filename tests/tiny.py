@@ -72,7 +72,7 @@ EXPERTS = dict(num_experts=4, num_experts_per_tok=2, moe_intermediate_size=16, s
 LONG_ROPE = dict(
     rope_type="longrope", rope_theta=1e4, short_factor=[1.0, 1.1, 1.2, 1.3], long_factor=[2.0, 3.0, 5.0, 9.0]
 )
-# Each has a layer that does more than attend to all or to a window. tests/modeling/test_families.py runs them.
+# Each has a layer that does more than attend to all or to a window. tests/model/test_families.py runs them.
 FAMILIES = {
     "qwen3_5": ("qwen3_5_text", DELTA),
     "qwen3_next": ("qwen3_next", DELTA | EXPERTS),

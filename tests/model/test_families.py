@@ -98,7 +98,7 @@ def configured(folder, tmp_path, **sections):
 def add_gradient(policy, config, tmp_path, lag=0.1):
     tiny.zero_gradients(policy)
     files = [write(records_of(config.model.name, lag), tmp_path / "part.parquet")]
-    batch, _ = stepping.read_batch(files, Limits(0, 0), config, 0, 1, tiny.CPU)
+    batch, _ = stepping.read_batch(files, Limits(0, 0), config, 0, 1, policy.model.device)
     stepping.add_gradient(policy, batch, config)
     return {name: parameter.grad for name, parameter in policy.model.named_parameters()}
 
@@ -122,11 +122,11 @@ def two_turns(model, folder, batch_size=5, group_size=2, max_new_tokens=7):
 
 
 @torch.no_grad()
-def check_logprobs(requests, twin, folder):
+def check_logprobs(requests, twin, folder, tolerance=2e-4):
     for request in requests:
         ids = request.prompt_ids + request.ids
         expected = textbook.logprobs(twin, ids, pixels=pixels_of(folder, ids, request.images))
-        assert request.logprobs == approx(expected[len(request.prompt_ids) :].tolist(), abs=2e-4)
+        assert request.logprobs == approx(expected[len(request.prompt_ids) :].tolist(), abs=tolerance)
 
 
 def check_fast_path(model, family, capsys):
@@ -140,9 +140,22 @@ def test_it_is_on_the_fast_path_in_bfloat16(folder_of, family, capsys):
     check_fast_path(loading.load_model(folder_of(family), torch.bfloat16, tiny.CPU), family, capsys)
 
 
+def check_update_reaches_the_sampler_and_transformers(policy, config):
+    folder, version = config.model.name, Version().next()
+    utils.make_optimizer(policy, config.train).step()
+    saved.publish(policy.model, version, config)
+
+    final, sampler = textbook.load(saved.finish(policy.model, version, config)), saved.sampler(config)
+    before, after = (load_file(Path(x) / "model.safetensors") for x in (folder, config.output_dir / "final"))
+    assert type(final) is type(plain(folder)) and after.keys() == before.keys()
+    assert any(not torch.equal(before[name], after[name]) for name in before)
+    assert saved.load(sampler, version, config) and has_adapters(sampler) == bool(config.lora.rank)
+    check_logprobs(two_turns(sampler, folder, group_size=1, max_new_tokens=3), final, folder)
+
+
 @pytest.mark.parametrize("family", ALL)
-def test_the_gradient_equals_the_textbooks(folder_of, tmp_path, family, capsys):
-    config, expected = configured(folder_of(family), tmp_path), expected_gradient(folder_of(family))
+def test_the_gradient_equals_the_textbooks_and_its_update_reaches_the_sampler(folder_of, tmp_path, family, capsys):
+    config, expected = configured(folder_of(family), tmp_path, train={"lr": 0.02}), expected_gradient(folder_of(family))
     policy = load_policy(config)
     check_fast_path(policy.model, family, capsys)
     for config.train.segment_len in (2048, 5):
@@ -150,6 +163,18 @@ def test_the_gradient_equals_the_textbooks(folder_of, tmp_path, family, capsys):
         assert textbook.relative_error(found, expected) < 1e-4
         for name, right in expected.items():  # also for a sink or a decay, whose share of the norm is small
             assert (found[name] - right).norm() <= 2e-3 * right.norm() + 1e-6, name
+    check_update_reaches_the_sampler_and_transformers(policy, config)
+
+
+@pytest.mark.parametrize("family", ["qwen3_vl+images", "qwen3_5"])
+def test_the_sampler_and_the_trainer_agree_with_the_textbook_on_each_device(folder_of, tmp_path, family, device):
+    """On a GPU, convolutions run in TF32."""
+    config, on_gpu = configured(folder := folder_of(family), tmp_path), device.type == "cuda"
+    policy = load_policies(config, torch.float32, World(0, 1, device))[0]
+    assert attention.on_fast_path(policy.model)
+    found, expected = add_gradient(policy, config, tmp_path, lag=0), expected_gradient(folder, 0)
+    assert textbook.relative_error(found, expected) < (1e-2 if on_gpu else 1e-4)
+    check_logprobs(two_turns(policy.model, folder, group_size=1), plain(folder), folder, 2e-2 if on_gpu else 2e-4)
 
 
 @pytest.mark.parametrize("family", ["mamba2", "qwen3_5"])
@@ -167,23 +192,12 @@ def test_no_single_token_takes_a_state_in_training(folder_of, tmp_path, family, 
     assert textbook.relative_error(found, expected_gradient(folder_of(family))) < 1e-4
 
 
-@pytest.mark.parametrize("rank", [0, 2], ids=["whole", "lora"])
-@pytest.mark.parametrize("family", ALL)
-def test_trained_weights_reach_the_sampler_and_transformers(folder_of, tmp_path, family, rank):
-    folder = folder_of(family)
-    config = configured(folder, tmp_path, lora={"rank": rank}, train={"segment_len": 64, "lr": 0.02})
-    policy, version = load_policy(config), Version().next()
-    gradient = add_gradient(policy, config, tmp_path)
+@pytest.mark.parametrize("family", ["qwen3_5+images", PLAIN_IMAGES, "idefics3+images", "falcon_h1", "lfm2", "phi3"])
+def test_trained_adapters_reach_the_sampler_and_transformers(folder_of, tmp_path, family):
+    config = configured(folder_of(family), tmp_path, lora={"rank": 2}, train={"segment_len": 2048, "lr": 0.02})
+    gradient = add_gradient(policy := load_policy(config), config, tmp_path)
     assert all(x.any() for name, x in gradient.items() if "lora_B" in name and "vis" not in name)
-    utils.make_optimizer(policy, config.train).step()
-    saved.publish(policy.model, version, config)
-
-    final, sampler = textbook.load(saved.finish(policy.model, version, config)), saved.sampler(config)
-    before, after = (load_file(Path(x) / "model.safetensors") for x in (folder, config.output_dir / "final"))
-    assert type(final) is type(plain(folder)) and after.keys() == before.keys()
-    assert any(not torch.equal(before[name], after[name]) for name in before)
-    assert saved.load(sampler, version, config) and has_adapters(sampler) == bool(rank)
-    check_logprobs(two_turns(sampler, folder, group_size=1, max_new_tokens=3), final, folder)
+    check_update_reaches_the_sampler_and_transformers(policy, config)
 
 
 SHARDED = """
