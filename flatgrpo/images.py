@@ -1,12 +1,13 @@
 """Images travel as the bytes of their files. Here they become pixels, in the same way for all who read them."""
 
 import io
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import Image, ImageOps
 
 from flatgrpo.errors import brief
 
@@ -37,10 +38,9 @@ def pixels(file: bytes | Path, limit: int, decode: bool = False) -> int:
             if decode and width * height <= limit:
                 image.load()
                 unscaled |= image.mode == "I" and bool((np.asarray(image) >> 16).any())
-    except UnidentifiedImageError:
-        raise BadImage(f"has an image that is broken, or in none of the formats {', '.join(FORMATS)}") from None
     except Exception as error:  # Pillow's readers share no error type
-        raise BadImage(f"has an image that cannot be read ({brief(error)})") from None
+        formats = ", ".join(FORMATS)
+        raise BadImage(f"has an image that is broken, or in none of the formats {formats} ({brief(error)})") from None
     if width * height > limit:
         raise BadImage(f"has an image of {width} x {height} pixels, more than data.max_image_pixels ({limit:,})")
     if unscaled:
@@ -60,8 +60,10 @@ def upright(file: bytes) -> Image.Image:
 
 def encoded(image: Image.Image) -> bytes:
     """As a file in the image's own mode, which decodes to the same pixels as the file that the image came from."""
-    image = ImageOps.exif_transpose(image) if image.mode in LOSSLESS else _plain(image)
-    image.save(file := io.BytesIO(), LOSSLESS[image.mode], compress_level=1)
+    file = io.BytesIO()
+    with suppress(OSError):  # Pillow reads its file only now. If that is broken, ours is empty, which `pixels` reports.
+        image = ImageOps.exif_transpose(image) if image.mode in LOSSLESS else _plain(image)
+        image.save(file, LOSSLESS[image.mode], compress_level=1)
     return file.getvalue()
 
 

@@ -29,7 +29,7 @@ def samples(source: Source, index: int, stop: list[str], group_id: int = 0) -> l
 
 def check(source: Source, stop: list[str]) -> None:
     """Find bad conversations now, not hours into the run."""
-    source.log_unused_images()
+    source.images.log_unused()
     skipped = [index for index in range(len(source)) if not samples(source, index, stop)]
     if len(skipped) == len(source):
         raise UserError(f'{source.path} has no usable conversation. Set data.bad_prompts to "refuse" to see why.')

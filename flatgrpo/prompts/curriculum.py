@@ -10,26 +10,27 @@ draw from one source, so dynamic sampling leaves the shares of a mix as they are
 
 import copy
 import hashlib
-import inspect
 import json
 import zlib
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from fractions import Fraction
-from functools import cache
+from functools import cache, lru_cache, partial
+from itertools import cycle, islice
 from pathlib import Path
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.random import default_rng
 
 from flatgrpo import rollouts
 from flatgrpo.config import Config
 from flatgrpo.errors import UserError, brief
-from flatgrpo.files import atomic, refresh, retried, shows, step_name
+from flatgrpo.files import listing, read_json, refresh, retried, shows, step_name, write_json
 from flatgrpo.runs.run_dir import RunDir, Version
-from flatgrpo.user_code import load_function, wanted
+from flatgrpo.user_code import load_function, required, wanted
 
 if TYPE_CHECKING:  # the trainer calls `keep_outcomes`, and should not have to load `datasets` for that
     from flatgrpo.prompts.source import Prompt, Source
@@ -66,17 +67,10 @@ class Records:
         self.reward = np.full(rows, np.nan)  # running mean of its groups' mean rewards; the newest counts one half
         self.spread = np.zeros(rows)  # the same of their standard deviations
         self.groups: dict[int, list[np.ndarray]] = {}  # by row: the rewards of its last few groups
-        self._source = source
-        self._columns: dict[tuple[str, Any], np.ndarray] = {}
+        self.column = cache(partial(_read_column, source))  # column(name, dtype=float), read once
 
     def __len__(self) -> int:
         return len(self.drawn)
-
-    def column(self, name: str, dtype: Any = float) -> np.ndarray:
-        """A column of the dataset, read once. "a.b" may be a key of the dicts in column a."""
-        if (name, dtype) not in self._columns:
-            self._columns[name, dtype] = _read_column(self._source, name, dtype)
-        return self._columns[name, dtype]
 
     def add(self, row: int, step: int, rewards: list[float]) -> None:
         """One group. If it has no valid rewards, it counts as one that taught nothing."""
@@ -111,7 +105,6 @@ class Curriculum:
         self.sources = sources
         # Exact fractions, so that no rounding can take back a group that a source was given.
         self.weights = [Fraction(str(source.weight)) for source in sources]
-        self.shuffles: dict[tuple[str, int], tuple[int, np.ndarray]] = {}  # the latest epoch of each, and its order
         self.records: dict[str, Records] = {}  # by source; empty without data.curriculum
         self.steps_read = 0
         self.weights_id = "base"  # of the newest weights when those steps were read
@@ -124,6 +117,10 @@ class Curriculum:
             )
         if spec:
             self.function = learnable if spec == "learnable" else load_function(spec, "data.curriculum")
+            if set(required(self.function)[1:]) - {"step", "max_steps"}:
+                raise UserError(
+                    f"data.curriculum, {spec}, must take the records first, and may take `step` and `max_steps`."
+                )
             self._forget()
             for source in sources:
                 if source.weight:
@@ -149,7 +146,7 @@ class Curriculum:
             own = [(source, position, row) for position, row in zip(positions, rows, strict=True)]
             groups += [own[group :: end - first] for group in range(end - first)]
         if len(self.sources) > 1:  # or some samplers might get all the groups of a slow source
-            groups = [groups[i] for i in self._random(GROUP_STREAM, step).permutation(per_step)]
+            groups = [groups[i] for i in _shuffle(self._seed(GROUP_STREAM, step), per_step)]
         return [Pick(slot, *groups[slot % per_step][slot // per_step]) for slot in range(attempts * per_step)]
 
     def prompts(self, picks: Sequence[Pick]) -> list["Prompt"]:
@@ -200,25 +197,22 @@ class Curriculum:
                 groups_per_step = weight / sum(self.weights) * self.config.infer.prompts_per_step
                 self.records[source.name] = Records(source, float(groups_per_step))
 
-    def _random(self, stream: int, number: int, name: str = "") -> np.random.Generator:
-        return np.random.default_rng([self.config.seed, stream, number, zlib.crc32(name.encode())])
+    def _seed(self, stream: int, number: int, name: str = "") -> tuple[int, ...]:
+        return self.config.seed, stream, number, zlib.crc32(name.encode())
 
     def _shuffled_row(self, name: str, rows: int, position: int) -> int:
         """The row at a position in the endless order of a source. Each epoch is a fresh shuffle of all its rows."""
         epoch, offset = divmod(position, rows)
-        if (name, rows) not in self.shuffles or self.shuffles[name, rows][0] != epoch:
-            # The name keeps sources of the same size out of step. Stored runs depend on both forms of the seed.
-            random = (
-                self._random(ORDER_STREAM, epoch, name) if name else np.random.default_rng([self.config.seed, epoch])
-            )
-            self.shuffles[name, rows] = epoch, random.permutation(rows)
-        return int(self.shuffles[name, rows][1][offset])
+        # The name keeps sources of the same size out of step. Stored runs depend on both forms of the seed.
+        seed = self._seed(ORDER_STREAM, epoch, name) if name else (self.config.seed, epoch)
+        return int(_shuffle(seed, rows)[offset])
 
     def _stand_in(self, pick: Pick) -> "Prompt":
         """A random usable prompt, which follows from the seed and the pick's position."""
         source, rows = pick.source, len(pick.source)
-        random = np.random.default_rng([self.config.seed, pick.position, 1])
-        others = random.choice(rows, min(rows, STAND_INS), replace=False).tolist()
+        others = (
+            default_rng([self.config.seed, pick.position, 1]).choice(rows, min(rows, STAND_INS), replace=False).tolist()
+        )
         for row in [self._shuffled_row("", rows, pick.position), *others]:
             if usable := source.take([row]):
                 return usable[0]
@@ -228,22 +222,17 @@ class Curriculum:
         """Rows drawn one after another in proportion to their weights. None comes twice until all have come once."""
         weights = self._row_weights(source, step)
         rows = np.flatnonzero(weights)
-        noise = self._random(CHOICE_STREAM, step, source.name).gumbel(size=len(weights))
-        ranks = -(np.log(weights[rows]) + noise[rows])  # the Gumbel top-k trick
-        found: list[int] = []
-        tried = 0
-        while len(found) < count and tried < len(rows):  # look further down the ranks if some rows are skipped
-            tried = min(len(rows), 2 * tried or count)
-            best = np.argpartition(ranks, tried - 1)[:tried]
-            found = rows[best[np.argsort(ranks[best])]].tolist()
-            if source.settings.bad_prompts == "skip":
-                found = [row for row in found if _is_usable(source, row)]
+        noise = default_rng(self._seed(CHOICE_STREAM, step, source.name)).gumbel(size=len(weights))
+        ranked: Iterable[int] = map(int, rows[np.argsort(-(np.log(weights[rows]) + noise[rows]))])  # Gumbel top-k
+        if source.settings.bad_prompts == "skip":
+            ranked = (row for row in ranked if _is_usable(source, row))
+        found = list(islice(cycle(ranked), count))
         if not found:
             raise UserError(
                 f"At step {step}, data.curriculum gives weight only to prompts of {source.path} that are skipped as "
                 "bad. Fix those, or give some weight to others."
             )
-        return np.resize(found, count).tolist()
+        return found
 
     def _row_weights(self, source: "Source", step: int) -> np.ndarray:
         """[rows] as the curriculum's function gives them, checked."""
@@ -251,20 +240,7 @@ class Curriculum:
         records = copy.copy(self.records[source.name])
         for array in ("drawn", "mixed", "last_step", "reward", "spread"):  # the function may well write into one
             setattr(records, array, getattr(records, array).copy())
-        arguments = wanted(self.function, {"step": step, "max_steps": self.config.steps})
-        try:
-            inspect.signature(self.function).bind(records, **arguments)
-        except TypeError as error:
-            raise UserError(
-                f"{name} cannot be called ({error}). It must take the records first, and may take `step` and "
-                "`max_steps`."
-            ) from None
-        try:
-            given = self.function(records, **arguments)
-        except UserError:
-            raise
-        except (Exception, SystemExit) as error:
-            raise RuntimeError(f"{name} raised {brief(error)} on {source.path} at step {step}") from error
+        given = self.function(records, **wanted(self.function, {"step": step, "max_steps": self.config.steps}))
 
         weights = np.empty(())
         with suppress(TypeError, ValueError):
@@ -298,12 +274,18 @@ def apportion(weights: Sequence[Fraction], count: int) -> list[int]:
     return apportion(weights[:half], to_left) + apportion(weights[half:], count - to_left)
 
 
+@lru_cache(maxsize=64)
+def _shuffle(seed: tuple[int, ...], count: int) -> np.ndarray:
+    return default_rng(seed).permutation(count)
+
+
 @cache
 def _is_usable(source: "Source", row: int) -> bool:
     return bool(source.take([row]))
 
 
-def _read_column(source: "Source", name: str, dtype: Any) -> np.ndarray:
+def _read_column(source: "Source", name: str, dtype: Any = float) -> np.ndarray:
+    """[rows] a column of the dataset. "a.b" may be a key of the dicts in column a."""
     names = source.dataset.column_names
     outer, _, key = (name, "", "") if name in names else name.partition(".")
     if outer not in names:
@@ -344,12 +326,9 @@ def read_outcomes(run: RunDir, step: int) -> list[Outcome]:
         if folder.exists():  # or else it was pruned while we read it
             raise
     refresh(run.path, kept.parent)
-    try:
-        return json.loads(kept.read_text())
-    except FileNotFoundError:
-        return []
-    except (OSError, ValueError) as error:
-        raise UserError(f"Cannot read {kept} ({error}). Restore it, or move it away to go on without it.") from None
+    return (
+        read_json(kept, "Restore it, or move it away to go on without it.") if kept.name in listing(kept.parent) else []
+    )
 
 
 def keep_outcomes(run: RunDir, step: int) -> None:
@@ -358,8 +337,7 @@ def keep_outcomes(run: RunDir, step: int) -> None:
     with suppress(UserError):  # a file that was damaged after its step must not stop the trainer
         outcomes = _outcomes_in(run.rollouts(step))
     if outcomes:
-        with atomic(_kept_path(run, step)) as temporary:
-            temporary.write_text(json.dumps(outcomes))
+        write_json(_kept_path(run, step), outcomes)
 
 
 def _outcomes_in(folder: Path) -> list[Outcome]:

@@ -124,14 +124,15 @@ def test_images_come_from_parquet_and_from_functions(folder, tmp_path, name):
 @pytest.mark.parametrize(
     ("row", "cause"),
     [
-        ({"image": "https://example.invalid/1.png"}, "has a URL as an image.*Download it"),
-        ({"image": "3.png"}, "'3.png', which is no file"),
-        ({"image": "cut.png"}, "cannot be read"),
+        ({"image": "https://example.invalid/1.png"}, "example.invalid/1.png' as an image.*download a URL first"),
+        ({"image": "3.png"}, "'3.png' as an image, which is no file"),
+        ({"image": "cut.png"}, "broken.*truncated"),
+        ({"image": URI[:-1]}, "no whole data: URI"),
         ({"image": "text.png"}, "broken"),
         ({"image": 7}, "has 7 as an image"),
         ({"image": "2.png"}, r"16 x 32 pixels, more than data\.max_image_pixels"),
         ({"prompt": "<image> or <image>?", "image": "1.png"}, "places for 2 images.* gives it 1"),
-        ({"prompt": user(BARE | {"index": 1}, ASKED), "image": "1.png"}, r"index \[1\].* gives it 1"),
+        ({"prompt": user(BARE | {"index": 1}, ASKED), "image": "1.png"}, r"indices \[1\].* gives it 1"),
         ({"prompt": "a <|image_pad|>", "image": "1.png"}, r"has <\|image_pad\|> in its text"),
     ],
 )
@@ -179,10 +180,10 @@ def test_a_row_without_an_image_is_a_chat_like_those_with_one(folder, tmp_path):
 @pytest.mark.parametrize(
     ("row", "logged"),
     [
-        ({"prompt": "<image>a"}, ["row 2 is the first with <image> in its text"]),
-        ({"prompt": user({"type": "text", "text": "<|image_pad|>a"})}, ["row 2 is the first with <|image_pad|>"]),
-        ({"prompt": [{"role": "user", "content": "a", "images": ["1.png"]}]}, ['a message with the key "images"']),
-        ({"prompt": "<video>a", "videos": ["1.mp4"]}, ['does not get the column "videos"', "<video> in its text"]),
+        ({"prompt": "<image>a"}, ['row 2 is the first with "<image>"']),
+        ({"prompt": user({"type": "text", "text": "<|image_pad|>a"})}, ['row 2 is the first with "<|image_pad|>"']),
+        ({"prompt": [{"role": "user", "content": "a", "images": ["1.png"]}]}, ['first with "images" in a message']),
+        ({"prompt": "<video>a", "videos": ["1.mp4"]}, ['does not get the column "videos"', "<video>"]),
         ({"prompt": "<image>a", "image": "1.png"}, []),
     ],
 )
@@ -218,7 +219,7 @@ def test_a_size_in_a_part_and_a_folder_of_images_are_refused_with_the_way_out(fo
     with pytest.raises(UserError, match=r'row 1 .*"max_pixels".*model\.processor_kwargs'):
         source(config).check()
     config.data.path = str(tmp_path)
-    with pytest.raises(UserError, match=r"Name the file.*p\.jsonl"):
+    with pytest.raises(UserError, match=r"A folder of images .* Name the file with the rows"):
         source(config)
 
 
@@ -290,7 +291,7 @@ def test_a_step_stores_each_image_once_and_the_trainer_gets_it_back(folder, tmp_
     assert {record["prompt_id"]: record["reward"] // 24 for record in records} == {0: 1, 1: 1, 2: 0}
     preview.show([sample for sample in samples if sample.extra["prompt_id"] == 0], task.train[0], task)
     assert re.search(r"\[<\|image_pad\|> x 6\].*Images: 24 x 16 pixels, in 6 tokens", capsys.readouterr().out, re.S)
-    groups = GroupView(tmp_path, config).groups(batch.samples, 10**6)["groups"]
+    groups = GroupView(tmp_path, config).groups(rollouts.read(path, all_columns=True), 10**6)["groups"]
     shown = {g["prompt_id"]: [pixels(base64.b64decode(x["jpeg"])).shape for x in g.get("images", ())] for g in groups}
     assert shown == {"0": [(16, 24, 3)], "1": [(16, 24, 3)], "2": []}
 

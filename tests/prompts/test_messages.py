@@ -170,7 +170,7 @@ NO_SYSTEM = "{% for m in messages if m.role in ('user', 'assistant') %}{{ m.cont
         ({"prompt": "[{'role': 'user', 'content': 'a'}\n {'role': 'user', 'content': 'b'}]"}, TEMPLATE, "json.dumps"),
         ({"prompt": '[{"role": "user", "content": "cut of'}, TEMPLATE, "cannot be read"),
         ({"prompt": "[{'role': 'user', 'content': print('run')}]"}, TEMPLATE, "cannot be read"),
-        ({"prompt": '[{"from": "human", "value": "a"}]'}, TEMPLATE, "must be text or a list of"),
+        ({"prompt": '[{"from": "human", "value": "a"}]'}, TEMPLATE, "must be a list of"),
         (
             {"prompt": [said("user", "a")], "tools": [{"size": 3}]},
             TEMPLATE,
@@ -228,4 +228,4 @@ def test_nan_is_no_answer_no_prompt_and_no_text_in_a_template(tmp_path, capsys):
     rows = [{"prompt": "a", "answer": 1, "hint": math.nan}, {"prompt": "b", "answer": math.nan}, {"prompt": math.nan}]
     assert texts(tmp_path, rows, bad_prompts="skip", prompt_template="{prompt}{hint}") == ["a", "b"]
     printed = capsys.readouterr().out
-    assert "no answer: 2; first at row 2" in printed and "1 empty, 0 too long; first at row 3" in printed
+    assert "no answer: 2; first at row 2" in printed and "1 empty; first at row 3" in printed

@@ -108,9 +108,9 @@ def test_a_last_message_from_the_assistant_is_continued(tmp_path):
 @pytest.mark.parametrize(
     ("values", "cause"),
     [
-        (["a", " ", None], "2 empty, 0 too long; first at row 2"),
+        (["a", " ", None], "2 empty; first at row 2"),
         ([[{"role": "system", "content": "a"}, {"role": "user", "content": ""}]], "1 empty"),
-        ([5], "row 1: the prompt must be text"),
+        ([5], "row 1: .*a prompt must be text or such a list, not 5"),
         ([[{"role": "human", "content": "a"}]], 'row 1 has the role "human"'),
     ],
 )
@@ -209,7 +209,7 @@ def test_bad_prompts_are_counted_before_the_run_even_far_down_a_large_file(tmp_p
     rows = ["cd,1"] * 30_000
     rows[20_000:20_005] = ["c" * 12 + ",1", ",1", "c" * 11 + ",", "c" * 50 + ",1", " ,1"]  # 11 and BOS just fit
     text = "prompt,answer\n" + "\n".join(rows)
-    counted = "2 empty, 2 too long; first at row 20001. The longest is row 20004: a prompt of 51 tokens"
+    counted = "2 empty, 2 too long; first at row 20001. The prompt of row 20004 is too long: 51 tokens"
     with pytest.raises(UserError, match=f"{counted}.*data.bad_prompts"):
         load(tmp_path, "p.csv", text, context=16).check()
     load(tmp_path, "p.csv", text, context=16, bad_prompts="skip").check()

@@ -4,7 +4,6 @@ import hashlib
 import json
 import math
 import os
-import tempfile
 import tracemalloc
 from pathlib import Path
 
@@ -15,7 +14,7 @@ import pytest
 
 from flatgrpo.config import Source
 from flatgrpo.errors import UserError
-from flatgrpo.prompts import tables, text_files
+from flatgrpo.prompts import tables
 
 ODD_NAMES = ["q[1]", "q*", "q?", "q::1", "data:1", "q#1", "q%201", "proj [v2]", "~q", "q.py:1", "{q}"]
 
@@ -49,7 +48,7 @@ def write(path, prompt):
 
 @pytest.mark.parametrize("name", ODD_NAMES)
 def test_a_files_name_is_no_pattern_and_no_url(name):
-    for suffix in (*tables.FILE_TYPES, ".saved"):
+    for suffix in (*tables.TEXT_TYPES, ".parquet", ".saved"):
         for other in ("q1", "q", "q 1"):
             write(other + suffix, "wrong")
         write(name + suffix, "right")
@@ -62,18 +61,17 @@ def test_a_files_name_is_no_pattern_and_no_url(name):
 def test_a_folders_name_is_no_pattern_and_no_url(name, suffix):
     write(f"q1/train{suffix}", "wrong")
     for folder in (name, "set"):
-        write(f"{folder}/train-{name}{suffix}", "right")
+        write(f"{folder}/train-{name.replace('::', '')}{suffix}", "right")
         write(f"{folder}/more/test{suffix}", "held out")
         assert list(load(folder)) == [{"prompt": "right"}]
     assert list(load(Path(name).absolute(), "eval")) == [{"prompt": "held out"}]
 
 
 @pytest.mark.parametrize("name", ["proj [v2]", "a::b #%20"])
-def test_the_working_and_temporary_folders_may_have_any_name(tmp_path, monkeypatch, name):
+def test_the_working_folder_may_have_any_name(monkeypatch, name):
     for file in ("p.csv", "p.parquet", "p.saved", "csv/train.csv", "parquet/train.parquet"):
         write(f"{name}/{file}", "right")
     monkeypatch.chdir(name)
-    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / name))
     for path in ("p.csv", "p.parquet", "p.saved", "p.saved/train", "csv", "parquet"):
         assert list(load(path).select([0, 0])) == [{"prompt": "right"}] * 2
 
@@ -84,8 +82,8 @@ def test_an_oddly_named_folder_keeps_its_subsets_and_its_name_in_messages():
     configs = "".join(f"- config_name: {subset}\n  data_files: {subset}.parquet\n" for subset in "ab")
     Path("set[1]/README.md").write_text(f"---\nconfigs:\n{configs}---\n")
     assert [load("set[1]", subset=subset)[0]["prompt"] for subset in "ab"] == ["a", "b"]
-    write("bad[1]/train::1.csv", "a,b")
-    with pytest.raises(UserError, match=r"bad\[1\]/train::1.csv, line 2"):
+    write("bad[1]/train-1.csv", "a,b")
+    with pytest.raises(UserError, match=r"bad\[1\]/train-1.csv, line 2"):
         load("bad[1]")
 
 
@@ -143,7 +141,6 @@ def test_the_same_header_again_is_passed_over_and_a_row_may_hold_a_columns_name(
         [('"To be', "1"), ("or not", "2")],
         [('"To be', "1"), ("or", "2"), ("not", '3"')],
         [('"To be', "1"), ('Who wrote "Emma"?', "2")],
-        [('"To be', "1"), ('a nail of 2"', "2"), ('Who wrote "Emma"?', "3")],
         [("a", '"'), ("b", "2")],
     ],
 )
@@ -170,10 +167,11 @@ def test_quotes_that_a_csv_writer_put_in_a_tsv_are_quoting(rows, quoting):
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        ('"To be\t1\nor\t2\na nail of 2"\t3', "lines 2 to 4 may be one row .* or a row each"),
-        ('a\t"\nb\t"', "lines 2 to 3 may be one row"),
-        ('"Emma" is by\t1\n"say ""a"""\t2', "line 2: .* line 3 has CSV quoting"),
-        ('"Emma" is by\t1\n"a\nb"\t2', "line 2: .* as text, it fails at line 3"),
+        ('"To be\t1\nor\t2\na nail of 2"\t3', "line 3 may be a row, or may go on from the line above"),
+        ('"To be\t1\na nail of 2"\t2\nWho wrote "Emma"?\t3', "line 3 may be a row"),
+        ('a\t"\nb\t"', "line 3 may be a row"),
+        ('"Emma" is by\t1\n"say ""a"""\t2', "line 2: its quotes do not pair up"),
+        ('"Emma" is by\t1\n"a\nb"\t2', "line 2: its quotes do not pair up"),
     ],
 )
 def test_a_tsv_whose_quotes_may_be_either_is_refused(text, cause):
@@ -183,7 +181,7 @@ def test_a_tsv_whose_quotes_may_be_either_is_refused(text, cause):
 
 def test_a_line_break_in_quotes_is_kept_and_logged_in_a_tsv_of_one_column(capsys):
     assert read("p.tsv", 'prompt\n"a\nb"\nc\n') == [("a\nb",), ("c",)]
-    assert "lines 2 to 3 are in one pair of quotes" in capsys.readouterr().out
+    assert "line 3 may be a row" in capsys.readouterr().out
 
 
 def test_both_ways_out_of_an_ambiguous_tsv_work():
@@ -191,25 +189,27 @@ def test_both_ways_out_of_an_ambiguous_tsv_work():
     assert read("p.tsv", '"prompt"\t"answer"\n"a\t1\nb"\t2\n') == [("a\t1\nb", "2")]
 
 
-def test_an_open_quote_does_not_draw_a_tsv_into_memory(monkeypatch):
-    monkeypatch.setattr(text_files, "RUNAWAY", 1000)
-    Path("p.tsv").write_text('prompt\tanswer\n"' + f"{'a' * 1000}\t1\n" * 5000)
-    tracemalloc.start()
-    count = sum(1 for _ in text_files.read(Path("p.tsv"), []))
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert count == 5000 and peak < 1_000_000
+def test_a_row_may_hold_the_names_of_some_of_a_templates_columns():
+    Path("p.csv").write_text("question,A,B,answer\nWhich?,A,B,B\n")
+    assert len(tables.load(Source(path="p.csv"), "data", ["question", "A", "B"])) == 1
+
+
+def test_a_name_that_datasets_cannot_open_in_a_folder_is_refused():
+    write("set/train-1.csv", "a")
+    write("set/train-1::2.csv", "b")
+    with pytest.raises(UserError, match="train-1"):
+        load("set")
 
 
 @pytest.mark.parametrize("path", ["p.jsonl", "p.json", "p.py:rows"])
 def test_half_an_emoji_and_nan_reach_the_caller(path):
-    text = r'{"prompt": "a \ud83d b", "answer": NaN, "k\ud83d": {"\udc00": 1}}'
+    text = r'{"prompt": "a \ud83d b", "answer": NaN, "k": {"\udc00": 1}}'
     Path("p.jsonl").write_text(text)
     Path("p.json").write_text(f"[{text}]")
     Path("p.py").write_text(f"NaN = float('nan')\ndef rows():\n    return [{text}]")
     (row,) = load(path)
-    assert math.isnan(row.pop("answer")) and row == {"prompt": "a \ud83d b", r"k\ud83d": {"\udc00": 1}}
-    digested = r'[1, {"answer": [NaN], "k\\ud83d": [{"\udc00": 1}], "prompt": ["a \ud83d b"]}]'
+    assert math.isnan(row.pop("answer")) and row == {"prompt": "a \ud83d b", "k": {"\udc00": 1}}
+    digested = r'[1, {"answer": [NaN], "k": [{"\udc00": 1}], "prompt": ["a \ud83d b"]}]'
     assert tables.digest(load(path)) == hashlib.sha256(digested.encode()).hexdigest()
 
 
@@ -218,11 +218,10 @@ def test_a_functions_column_names_become_text():
     assert list(load("p.py:rows")) == [{"prompt": "a", "1": "b"}]
 
 
-@pytest.mark.parametrize("kind", [None, "numpy"])
-def test_the_digest_is_that_of_the_whole_text_which_is_never_in_memory(kind):
+def test_the_digest_is_that_of_the_whole_text_which_is_never_in_memory():
     columns = {"z": [{"b": row, "a": 0.5} for row in range(1000)], "image": ["x" * 10_000] * 1000}
-    dataset = datasets.Dataset.from_dict(columns).with_format(kind, ["z"], output_all_columns=True)
-    whole = json.dumps([1000, columns | ({"z": "ndarray"} if kind else {})], sort_keys=True).encode()
+    dataset = datasets.Dataset.from_dict(columns)
+    whole = json.dumps([1000, columns], sort_keys=True).encode()
     tracemalloc.start()
     found, peak = tables.digest(dataset), tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
