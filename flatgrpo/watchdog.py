@@ -24,12 +24,12 @@ Notes = Sequence[tuple[str, str]]  # a file and a line to append to it, each
 @contextmanager
 def watching(deadline: float, message: str, notes: Notes) -> Iterator[None]:
     """Watch a block that should end by `deadline`. Before a kill, the watchdog prints `message` and writes `notes`."""
-    pipe, key = _process(os.getpid()).stdin, os.urandom(8).hex()
-    print(json.dumps([key, deadline, deadline + GRACE_SECONDS, message, notes]), file=pipe, flush=True)
+    pipe, call = _process(os.getpid()).stdin, (deadline, deadline + GRACE_SECONDS, message, notes)
+    print(json.dumps([True, call]), file=pipe, flush=True)
     try:
         yield
     finally:
-        print(json.dumps([key]), file=pipe, flush=True)
+        print(json.dumps([False, call]), file=pipe, flush=True)
 
 
 @cache
@@ -39,35 +39,31 @@ def _process(parent: int) -> subprocess.Popen[str]:
 
 
 def main(parent: int) -> None:
-    calls = {}  # those under way
+    calls = []  # those under way
 
     def listen() -> None:
-        for key, *call in map(json.loads, sys.stdin):
-            if call:
-                calls[key] = call
+        for starts, call in map(json.loads, sys.stdin):
+            if starts:
+                calls.append(call)
             else:
-                del calls[key]
+                calls.remove(call)
 
     threading.Thread(target=listen).start()
     while os.getppid() == parent:
-        for deadline, kill_at, message, notes in sorted(calls.values())[:1]:
+        for deadline, kill_at, message, notes in sorted(calls)[:1]:
             if time.monotonic() > kill_at:
                 try:
-                    _leave_word(message, notes)
+                    for path, line in notes:
+                        os.makedirs(os.path.dirname(path), exist_ok=True)
+                        with open(path, "a") as file:
+                            print(line, file=file)
+                    print(message, "It cannot be interrupted, so it is killed.", file=sys.stderr)
                 finally:
                     os.kill(parent, signal.SIGKILL)
                 return
             if time.monotonic() > deadline + POLL_SECONDS:  # an event loop that is free has ended the call by now
                 os.kill(parent, signal.SIGUSR2)
         time.sleep(POLL_SECONDS)
-
-
-def _leave_word(message: str, notes: Notes) -> None:
-    for path, line in notes:
-        os.makedirs(os.path.dirname(path), exist_ok=True)
-        with open(path, "a") as file:
-            file.write(line + "\n")
-    print(message, "It cannot be interrupted, so it is killed.", file=sys.stderr)
 
 
 if __name__ == "__main__":

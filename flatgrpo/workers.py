@@ -32,12 +32,13 @@ from functools import cache, partial
 from multiprocessing.connection import Connection, Pipe, wait
 from multiprocessing.reduction import recv_handle, send_handle
 from queue import SimpleQueue
-from typing import Any, NoReturn, TypeVar
+from typing import Any, TypeVar
 
 import psutil
 
-from flatgrpo import PACKAGE, watchdog
+from flatgrpo import PACKAGE
 from flatgrpo.errors import UserError, log, printable
+from flatgrpo.watchdog import Notes, watching
 
 MAX_THREADS = 256  # in a pool, unless the user asks for more calls at once
 LONGEST_PAUSE = 300  # seconds before a retry
@@ -58,26 +59,18 @@ class Thread:
         self.last: Future[Any] | None = None
 
     def submit(self, function: Callable[[], Any]) -> Future[Any]:
-        self._wake()
+        if self is MAIN:
+            event_loop().stop()  # `run` does the main thread's jobs, and may have to come out of the loop for that
+        elif self.last is None or self.last.running():
+            self.jobs = SimpleQueue()
+            threading.Thread(target=_serve_jobs, args=[self.jobs], daemon=True).start()
+            weakref.finalize(self, self.jobs.put, None)  # the thread ends once nothing is pinned to it
         self.last = Future()
         self.jobs.put(partial(contextvars.copy_context().run, _settle, self.last, function))
         return self.last
 
-    def _wake(self) -> None:
-        if self.last is None or self.last.running():
-            self.jobs = SimpleQueue()
-            threading.Thread(target=_serve_jobs, args=[self.jobs], daemon=True).start()
-            weakref.finalize(self, self.jobs.put, None)  # the thread ends once nothing is pinned to it
 
-
-class MainThread(Thread):
-    """Its jobs are done by `run`, which may have to come out of the loop for that."""
-
-    def _wake(self) -> None:
-        event_loop().stop()
-
-
-MAIN = MainThread()
+MAIN = Thread()
 
 
 def thread_pool(size: int = MAX_THREADS) -> Iterator[Thread]:
@@ -155,25 +148,18 @@ def run(coroutine: Coroutine[Any, Any, T], background: bool = False) -> T:
 
 
 class Overdue(TimeoutError):
-    """A call did not return in time."""
+    """A call did not return in time. Each call makes its own as it starts, for the signal handler to check."""
 
-    def __init__(self, message: str = "", variables: Sequence[Any] = ()) -> None:
-        super().__init__(message)
-        self.variables = variables  # if it was interrupted, the values of its local variables, innermost first
+    deadline = math.inf
+    variables: Sequence[Any] = ()  # if it had to be interrupted, the values of its local variables, innermost first
 
 
 class Interrupted(BaseException):
     """Raised inside an overdue call. It is no Exception, so that code which catches those does not make it a score."""
 
 
-@dataclass
-class TimeLimit:
-    deadline: float
-    variables: Sequence[Any] = ()  # for Overdue, once the call has been interrupted
-
-
-# The limits of the calls that the running code is part of. A task that a user's function starts inherits them.
-_limits: contextvars.ContextVar[tuple[TimeLimit, ...]] = contextvars.ContextVar("limits", default=())
+# The time limits of the calls that the running code is part of. A task that a user's function starts inherits them.
+_limits: contextvars.ContextVar[tuple[Overdue, ...]] = contextvars.ContextVar("limits", default=())
 
 
 async def call(
@@ -181,7 +167,7 @@ async def call(
     thread: Thread = MAIN,
     timeout: float | None = None,
     what: str = "A call took too long.",
-    notes: watchdog.Notes = (),
+    notes: Notes = (),
 ) -> Any:
     """The result of a plain or async function. Whatever goes wrong in it is raised as an Exception.
 
@@ -191,21 +177,20 @@ async def call(
     """
 
     async def in_time(start: Callable[[], asyncio.Future[Any]], can_block_us: bool) -> Any:
-        limit = TimeLimit(time.monotonic() + (timeout or math.inf))
+        limit = Overdue(f"no answer in {timeout or 0:g} s")
+        limit.deadline = time.monotonic() + (timeout or math.inf)
         outside = _limits.set((*_limits.get(), limit))
         future = start()
         _limits.reset(outside)
         try:
-            with (
-                watchdog.watching(limit.deadline, printable(what), notes) if timeout and can_block_us else nullcontext()
-            ):
+            with watching(limit.deadline, printable(what), notes) if timeout and can_block_us else nullcontext():
                 await asyncio.wait([future], timeout=timeout)
-            blocked_loop = isinstance(future, asyncio.Task) and future.done() and time.monotonic() > limit.deadline
-            if blocked_loop:
+            if isinstance(future, asyncio.Task) and future.done() and time.monotonic() > limit.deadline:
                 log(f"warning: {what} It blocks the event loop and all other calls. Make it a plain function.")
+                raise limit
             # An interrupted function is late even if it has a result: a bare `except:` may have made that up.
-            if blocked_loop or limit.variables or not future.done():
-                raise Overdue(f"no answer in {timeout:g} s", limit.variables)
+            if limit.variables or not future.done():
+                raise limit
             return _result(future)
         finally:
             limit.deadline = math.inf
@@ -264,19 +249,11 @@ async def retry(attempt: Callable[[int], Awaitable[T]], retries: int, pause: flo
 
 
 @dataclass
-class Failure:
-    """In place of a result: the function raised, ran out of time or ended its process."""
+class WorkerError(Exception):
+    """The function raised in a worker process, or ended that process."""
 
     what: str  # completes "The function ..."
-    error: BaseException | None = (
-        None  # Overdue, if it was late. Of a worker's exceptions only a UserError comes along.
-    )
-    trace: str = ""  # of an exception in a worker process
-    status: int | None = None  # of a worker process that ended
-
-    @staticmethod
-    def late(timeout: float) -> "Failure":
-        return Failure(f"did not return in {timeout:g} s", Overdue())
+    trace: str = ""  # if it raised
 
 
 class ProcessPool:
@@ -293,74 +270,69 @@ class ProcessPool:
     def __init__(self, load: Callable[[], Callable[[Any], Any]], **environment: str) -> None:
         self.load, self.environment = load, environment
         self.lock = threading.Lock()
-        self.process: subprocess.Popen[bytes] | None = None  # the fork server
+        self.server: subprocess.Popen[bytes] | None = None
         self.workers: dict[Connection, int] = {}  # with their process ids
 
     def map(
-        self, items: Sequence[Any], concurrency: int, timeout: float = math.inf, keep_going: bool = True
+        self, items: Sequence[Any], concurrency: int = 1, timeout: float = math.inf, keep_going: bool = True
     ) -> list[Any]:
-        """The function's result for each item, or a Failure. An item's time counts from its own start.
+        """The function's result for each item. In place of one there may be a WorkerError, Overdue or UserError.
 
-        Unless `keep_going`, the first Failure leaves the remaining results None.
+        An item's time counts from its own start. Unless `keep_going`, no item starts after a failure, and the results
+        of the remaining ones are None.
         """
         results: list[Any] = [None] * len(items)
-        waiting = list(reversed(range(len(items))))
+        waiting = list(enumerate(items))[::-1]
         busy: dict[Connection, tuple[int, float]] = {}  # the item's index, and its deadline
         stalled = False
-        with self.lock, self._server():
-            while waiting or busy:
-                idle = [worker for worker in self.workers if worker not in busy]
-                if waiting and not idle and (not busy or (stalled and len(busy) < concurrency and self._spare_core())):
-                    idle = [self._start_worker()]
-                for worker in idle[: min(len(waiting), concurrency - len(busy))]:
-                    busy[worker] = waiting[-1], time.monotonic() + timeout
-                    worker.send(items[waiting.pop()])
-                ready = wait(busy, PATIENCE)
-                stalled = not ready
-                for worker, (index, deadline) in list(busy.items()):
-                    if worker in ready or time.monotonic() > deadline:
-                        del busy[worker]
-                        results[index] = self._receive(worker, timeout)
-                        if isinstance(results[index], Failure) and not keep_going:
-                            self.close()
-                            return results
+        with self.lock:
+            if self.server and self.server.poll() is not None:  # it was killed, or it belongs to whoever forked us
+                self.close()
+            try:
+                while waiting or busy:
+                    idle = self.workers.keys() - busy
+                    can_start = idle or not busy or (stalled and self._spare_core())
+                    if waiting and len(busy) < concurrency and can_start:
+                        worker = idle.pop() if idle else self._start_worker()
+                        index, item = waiting.pop()
+                        busy[worker], stalled = (index, time.monotonic() + timeout), False
+                        worker.send(item)
+                        continue
+                    ready = wait(busy, PATIENCE)
+                    stalled = not ready
+                    for worker, (index, deadline) in list(busy.items()):
+                        if worker in ready or time.monotonic() > deadline:
+                            del busy[worker]
+                            results[index] = self._receive(worker)
+                            if isinstance(results[index], Exception) and not keep_going:
+                                waiting.clear()
+            except BaseException:
+                self.close()  # or a late reply would be taken for that to the next item
+                raise
         return results
 
     def close(self) -> None:
         """The fork server kills its workers and ends. The next call starts another."""
-        if self.process:
+        if self.server:
             self.control.close()
-        self.process, self.workers = None, {}
-
-    @contextmanager
-    def _server(self) -> Iterator[None]:
-        if self.process and self.process.poll() is not None:  # it was killed, or it belongs to whoever forked us
-            self.close()
-        try:
-            if not self.process:
-                self.control, theirs = Pipe()
-                # A clone has no install. Once the package is found, the server takes over our sys.path.
-                code = (
-                    f"import sys; sys.path.insert(0, {str(PACKAGE.parent)!r}); import {__name__} as w; w.serve_forks()"
-                )
-                with theirs:
-                    self.process = subprocess.Popen(
-                        [sys.executable, "-u", "-P", "-c", code],
-                        stdin=theirs.fileno(),
-                        env=os.environ | self.environment,
-                        start_new_session=True,  # Ctrl-C is for us
-                    )
-                self.control.send(sys.path)
-                self.control.send(self.load)
-            yield
-        except BaseException:
-            self.close()  # or a late reply would be taken for that to the next question
-            raise
+        self.server, self.workers = None, {}
 
     def _start_worker(self) -> Connection:
+        if not self.server:
+            self.control, theirs = Pipe()
+            # A clone has no install. Once the package is found, the server takes over our sys.path.
+            code = f"import sys; sys.path.insert(0, {str(PACKAGE.parent)!r}); import {__name__} as w; w.serve_forks()"
+            with theirs:
+                self.server = subprocess.Popen(
+                    [sys.executable, "-u", "-P", "-c", code],
+                    stdin=theirs.fileno(),
+                    env=os.environ | self.environment,
+                    start_new_session=True,  # Ctrl-C is for us
+                )
+            self.control.send(sys.path)
+            self.control.send(self.load)
         try:
-            self.control.send(None)
-            pid = self.control.recv()
+            pid = self._ask_server(None)
         except (EOFError, OSError):
             raise UserError(
                 "A reward's worker process could not start, as printed above. It imports the reward's file again. "
@@ -370,19 +342,21 @@ class ProcessPool:
         self.workers[worker] = pid
         return worker
 
-    def _stop_worker(self, worker: Connection) -> int:
-        self.control.send(self.workers.pop(worker))
+    def _ask_server(self, pid: int | None) -> int:
+        """With None, it starts a worker and gives its process id. With an id, it stops that and gives its status."""
+        self.control.send(pid)
         return self.control.recv()
 
-    def _receive(self, worker: Connection, timeout: float) -> Any:
-        if not worker.poll():
-            self._stop_worker(worker)
-            return Failure.late(timeout)
-        try:
-            return worker.recv()
-        except (EOFError, OSError):
-            status = self._stop_worker(worker)
-            return Failure(f"ended its process with status {status}", status=status)
+    def _receive(self, worker: Connection) -> Any:
+        """The reply of a worker that is ready or late. One that has no reply is stopped."""
+        in_time = worker.poll()
+        if in_time:
+            with suppress(EOFError, OSError):
+                return worker.recv()
+        status = self._ask_server(self.workers.pop(worker))
+        if not in_time or status == -signal.SIGPROF:  # that is `cpu_limit`
+            return Overdue()
+        return WorkerError(f"ended its process with status {status}")
 
     def _spare_core(self) -> bool:
         """Workers that compute must not crowd each other out: a grader's own time limit would fail right answers."""
@@ -391,13 +365,12 @@ class ProcessPool:
 
 
 def serve_forks() -> None:
-    """The fork server of a ProcessPool. It is sent None to start a worker, and a process id to stop one."""
+    """The fork server of a ProcessPool. It answers `ProcessPool._ask_server`."""
     control = Connection(os.dup(0))
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     workers: set[int] = set()
 
     def stop(pid: int) -> int:
-        workers.remove(pid)
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(pid, signal.SIGKILL)  # with whatever it has started
         return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
@@ -407,6 +380,7 @@ def serve_forks() -> None:
     with suppress(EOFError, OSError):  # the pool is closed, or its process has died
         while True:
             if pid := control.recv():
+                workers.remove(pid)
                 control.send(stop(pid))
                 continue
             ours, theirs = Pipe()
@@ -420,12 +394,12 @@ def serve_forks() -> None:
                 workers.add(pid)
                 control.send(pid)
                 send_handle(control, theirs.fileno(), 0)
-    for pid in list(workers):
+    for pid in workers:
         stop(pid)
     os._exit(0)  # the user's file may have started threads
 
 
-def _work(function: Callable[[Any], Any], connection: Connection) -> NoReturn:
+def _work(function: Callable[[Any], Any], connection: Connection) -> None:
     try:
         if "torch" in sys.modules:
             sys.modules["torch"].set_num_threads(1)  # OpenMP's threads did not come along, and it would wait for them
@@ -433,9 +407,10 @@ def _work(function: Callable[[Any], Any], connection: Connection) -> NoReturn:
             item = connection.recv()
             try:
                 result = function(item)
+            except UserError as error:
+                result = error
             except BaseException as error:
-                own = error if isinstance(error, UserError) else None
-                result = Failure(f"raised {type(error).__name__}: {error}", own, traceback.format_exc())
+                result = WorkerError(f"raised {type(error).__name__}: {error}", traceback.format_exc())
             connection.send(result)
     finally:
         os._exit(1)
@@ -443,7 +418,7 @@ def _work(function: Callable[[Any], Any], connection: Connection) -> NoReturn:
 
 @contextmanager
 def cpu_limit(seconds: float) -> Iterator[None]:
-    """For a worker process: past so much CPU time the kernel ends it with SIGPROF, even in C code."""
+    """For a worker process: past so much CPU time the kernel ends it, even in C code, and its result is Overdue."""
     signal.setitimer(signal.ITIMER_PROF, seconds)
     try:
         yield

@@ -1,8 +1,10 @@
 """Scores by turn or token, from the rule in loss.py to a run's update. And the other figures of an episode."""
 
 import itertools
+import json
 import math
 import random
+import re
 import statistics
 
 import pyarrow as pa
@@ -13,7 +15,6 @@ from pytest import approx
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import loss
-import report
 from flatgrpo import rollouts
 from flatgrpo.config import Config
 from flatgrpo.errors import UserError
@@ -233,6 +234,8 @@ def test_a_run_of_several_turns_trains_on_its_scores_and_records_its_figures(tmp
     lengths = [r["messages"].count('"role"') for r in episodes.values()]
     assert metrics["extra/by_turn/messages"] == approx(statistics.mean(lengths))
     assert EventAccumulator(str(out / "tensorboard")).Reload().Scalars("metric/by_turn/loss")[0].value == 1234
-    card = report.step_groups(out, 0, report.read_config(out, []), None, 10**6)["groups"][0]["episodes"][0]
+    tiny.script("report.py", out)
+    groups = re.search(r'id="step-0"[^>]*>(.*?)</script>', (out / "report.html").read_text())[1]
+    card = json.loads(groups)["groups"][0]["episodes"][0]
     assert card["texts"] == [["by_turn/verdict", [["fine", ""]]]] and not card["notes"]
     assert sum(score for score, _ in card["by_turn"]) == episodes[0]["reward"]

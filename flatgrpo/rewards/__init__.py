@@ -12,7 +12,7 @@ from typing import Any
 
 from flatgrpo.errors import UserError, log
 from flatgrpo.rewards import gym
-from flatgrpo.workers import Failure, ProcessPool
+from flatgrpo.workers import ProcessPool, WorkerError
 
 MATH_WORKERS = 4
 THINK_THEN_ANSWER = r"<think>(?:(?!</?think>).)*</think>(?!.*</?think>)\s*\S.*"
@@ -40,15 +40,13 @@ def math_match(completions: list[Any], answer: list[Any], *, strict: bool = Fals
     """
     cases = [(last_text(text), _gold(gold), strict) for text, gold in zip(completions, answer, strict=True)]
     unique = list(dict.fromkeys(cases))
-    scores, stopped = {}, 0
-    for case, result in zip(unique, _math_pool.map(unique, MATH_WORKERS), strict=True):
-        if isinstance(result, Failure):
-            if result.trace:
-                raise RuntimeError(result.trace)
-            result, stopped = 0.0, stopped + 1
-        scores[case] = result
-    if stopped:
-        log(f"math_match ran out of time or memory on {stopped} of {len(cases)} completions, which score 0.")
+    scores = dict(zip(unique, _math_pool.map(unique, MATH_WORKERS), strict=True))
+    for case, result in scores.items():
+        if isinstance(result, WorkerError) and result.trace:
+            raise RuntimeError(result.trace)
+        if isinstance(result, Exception):
+            log(f"math_match ran out of time or memory on a completion that ends {case[0][-80:]!r}. It scores 0.")
+            scores[case] = 0.0
     return [scores[case] for case in cases]
 
 

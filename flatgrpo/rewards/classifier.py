@@ -4,6 +4,7 @@ from functools import cache
 from typing import Any
 
 import torch
+from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForSequenceClassification as AutoClassifier
 
 from flatgrpo.errors import UserError
@@ -33,26 +34,27 @@ def judge(name: str, samples: list[Any], label: str, truncate: bool) -> list[flo
     scores = []
     for first in range(0, len(rows), size):
         batch = [torch.tensor(row, device=model.device) for row in rows[first : first + size]]
-        ids = torch.nn.utils.rnn.pad_sequence(batch, batch_first=True, padding_value=pad or 0)
-        mask = torch.nn.utils.rnn.pad_sequence([torch.ones_like(row) for row in batch], batch_first=True)
+        ids = pad_sequence(batch, batch_first=True, padding_value=pad or 0)
+        mask = pad_sequence([torch.ones_like(row) for row in batch], batch_first=True)
         logits = model(input_ids=ids, attention_mask=mask).logits.float()
         scores += (logits.softmax(-1)[:, labels.index(label)] if len(labels) > 1 else logits[:, 0]).tolist()
     return scores
 
 
 def _encode(sample: Any, tokenizer: Any, limit: int | None) -> list[int]:
-    if isinstance(sample, list):  # a classifier gets no images
-        sample = [message | {"content": _text(message.get("content"))} for message in sample]
+    """A text or a conversation, without its images."""
     templated = isinstance(sample, list) and bool(tokenizer.chat_template)
     if templated:
-        sample = tokenizer.apply_chat_template(sample, tokenize=False)
+        sample = tokenizer.apply_chat_template([m | {"content": _text(m)} for m in sample], tokenize=False)
     elif isinstance(sample, list):
-        sample = "\n".join(message.get("content") or "" for message in sample)
-    options = {"add_special_tokens": not templated, "truncation": bool(limit), "max_length": limit, "verbose": False}
-    return tokenizer(sample, **options)["input_ids"]
+        sample = "\n".join(map(_text, sample))
+    return tokenizer.encode(
+        sample, add_special_tokens=not templated, truncation=bool(limit), max_length=limit, verbose=False
+    )
 
 
-def _text(content: Any) -> Any:
+def _text(message: dict[str, Any]) -> str:
+    content = message.get("content") or ""
     return "".join(part.get("text", "") for part in content) if isinstance(content, list) else content
 
 

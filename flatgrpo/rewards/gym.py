@@ -9,22 +9,22 @@ import dataclasses
 import datetime
 import difflib
 import hashlib
+import importlib.util
 import json
 import math
 import os
 import random
 import re
-import signal
 import sys
 import traceback
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from copy import deepcopy
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from typing import Any
 
 from flatgrpo.errors import UserError, log
-from flatgrpo.workers import Failure, ProcessPool, cpu_limit
+from flatgrpo.workers import Overdue, ProcessPool, WorkerError, cpu_limit
 
 PREFIX = "reasoning-gym:"
 TEST_ONE_IN = 5
@@ -49,17 +49,16 @@ class OutOfTime(UserError):
 
 def rows(path: str, kwargs: dict[str, Any], split: str) -> list[dict[str, Any]]:
     """`prompt`, `answer`, and as `reasoning_gym` the text from which `score` makes the problem again."""
-    found, size, error = _ask("rows", *_task_and_settings(path, kwargs), split=split)
-    if len(found) < size:
-        failed = f" On some it failed ({error})." if error else ""
-        log(f"{path} gave only {len(found):,} different {split} problems, of {size:,} wanted.{failed}")
+    found, shortfall = _ask(GymTask.rows, *_task_and_settings(path, kwargs), split=split)
+    if shortfall:
+        log(f"{path} {shortfall}")
     return found
 
 
 def score(problem: str, answers: list[str]) -> float:
     """The best that the task's scorer gives to one of `answers`."""
     try:
-        return _ask("score", **json.loads(problem), answers=answers)
+        return _ask(GymTask.score, **json.loads(problem), answers=answers)
     except OutOfTime:
         log(f"reasoning_gym ran out of time on the answer {answers[0]!r:.80}, which scores 0.")
         return 0.0
@@ -71,33 +70,37 @@ def check_sources(sources: Iterable[Any]) -> None:
     if not tasks:
         raise UserError(f'The reward reasoning_gym scores only the rows of a path "{PREFIX}task". Set one.')
     for source in tasks:
-        _ask("check_scorer", *_task_and_settings(source.path, source.kwargs))
+        _ask(GymTask.check_scorer, *_task_and_settings(source.path, source.kwargs))
 
 
 def _task_and_settings(path: str, kwargs: dict[str, Any]) -> tuple[str, str]:
     return path.removeprefix(PREFIX), json.dumps(kwargs, sort_keys=True, default=str)
 
 
-def _ask(method: str, task: str, settings: str, **arguments: Any) -> Any:
+def _ask(method: Callable[..., Any], task: str, settings: str, **arguments: Any) -> Any:
     """Call a method of the GymTask in the worker process."""
-    (result,) = pool.map([(task, settings, method, arguments)], concurrency=1)
-    if not isinstance(result, Failure):
-        return result
-    if result.status == -signal.SIGPROF:
+    if not importlib.util.find_spec("reasoning_gym"):
+        raise UserError(f'{PREFIX}{task} needs an extra. Run: pip install "flatgrpo[reasoning-gym]"')
+    (result,) = pool.map([(method, task, settings, arguments)])
+    if isinstance(result, Overdue):
         raise OutOfTime(f"{PREFIX}{task} takes too long over one problem. Choose easier settings in kwargs.")
-    raise UserError(f"{PREFIX}{task}: {result.error or 'The process that runs reasoning-gym ' + result.what}")
+    if isinstance(result, WorkerError):
+        raise UserError(f"{PREFIX}{task}: The process that runs reasoning-gym {result.what}")
+    if isinstance(result, UserError):
+        raise UserError(f"{PREFIX}{task}: {result}")
+    return result
 
 
 def _load_in_worker() -> Callable[[Any], Any]:
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # generators and scorers print, the model's text too
-    with suppress(ImportError):  # GymTask says what to install
-        import reasoning_gym  # noqa: F401 (once, and not again after each worker that runs out of time)
-    sys.addaudithook(guard.audit)
-    get_task = cache(GymTask)
+    from reasoning_gym.factory import DATASETS  # here, so that a worker that runs out of time is quickly replaced
 
-    def answer(question: tuple[str, str, str, dict[str, Any]]) -> Any:
-        task, settings, method, arguments = question
-        return getattr(get_task(task, settings), method)(**arguments)
+    sys.addaudithook(guard.audit)
+    get_task = cache(partial(GymTask, DATASETS))
+
+    def answer(question: Any) -> Any:
+        method, task, settings, arguments = question
+        return method(get_task(task, settings), **arguments)
 
     return answer
 
@@ -128,29 +131,25 @@ pool = ProcessPool(_load_in_worker, PYTHONHASHSEED="0", PYTHONOPTIMIZE="", PYTHO
 class GymTask:
     """One task with its settings, which are JSON. It lives in the worker process."""
 
-    def __init__(self, name: str, settings: str) -> None:
-        try:
-            from reasoning_gym.factory import DATASETS
-        except ImportError as error:
-            raise UserError(f'It needs an extra ({error}). Run: pip install "flatgrpo[reasoning-gym]"') from None
+    def __init__(self, tasks: dict[str, Any], name: str, settings: str) -> None:
         if name in NOT_OFFERED:
             raise UserError(f"This task is not offered. {NOT_OFFERED[name]}")
-        if name not in DATASETS:
-            names = sorted(DATASETS.keys() - NOT_OFFERED.keys())
+        if name not in tasks:
+            names = sorted(tasks.keys() - NOT_OFFERED)
             near = difflib.get_close_matches(name, names, 5)
             listed = ", ".join(near or names)
             raise UserError(f"There is no such task. {'The nearest' if near else 'The tasks'}: {listed}.")
         self.name, self.settings, self.given = name, settings, json.loads(settings)
-        self.defaults = {field.name: field.default for field in dataclasses.fields(DATASETS[name][1])} | {"seed": 0}
-        if unknown := self.given.keys() - self.defaults.keys():
+        self.defaults = {field.name: field.default for field in dataclasses.fields(tasks[name][1])} | {"seed": 0}
+        if unknown := self.given.keys() - self.defaults:
             raise UserError(
                 f'It has no setting "{min(unknown)}". Its settings, for kwargs: {", ".join(self.defaults)}.'
             )
         self.dataset, self.entry = lru_cache(self._make_dataset), lru_cache(256)(self._make_entry)
         self.scorer, self.scorer_is_checked = self.dataset(0).score_answer, False
 
-    def rows(self, split: str) -> tuple[list[dict[str, Any]], int, str]:
-        """The first problems of the split that differ in their question, how many were wanted, and the last error."""
+    def rows(self, split: str) -> tuple[list[dict[str, Any]], str]:
+        """The first problems of the split that differ in their question, and a warning if those are too few."""
         size, last_new, error = self.given.get("size", SIZE), 0, ""
         if type(size) is not int or size < 1:
             raise UserError(f"Its size is {size!r}. Set a whole number above 0 in kwargs.")
@@ -161,7 +160,7 @@ class GymTask:
             try:
                 entry = self.entry(index)
             except Exception as raised:  # some generators give up on some seeds
-                error = f"{type(raised).__name__}: {raised}"
+                error = f" Its generator failed ({type(raised).__name__}: {raised})."
                 continue
             question = entry["question"]
             in_test = int(_hash(question), 16) % TEST_ONE_IN == 0
@@ -171,8 +170,9 @@ class GymTask:
                 found[question] = {"prompt": question, "answer": answer, "reasoning_gym": json.dumps(problem)}
                 last_new = index
         if not found and error:
-            raise UserError(f"It makes no problem with these settings ({error}).")
-        return list(found.values()), size, error
+            raise UserError(f"It makes no problem with these settings.{error}")
+        shortfall = f"gave only {len(found):,} different {split} problems, of {size:,} wanted.{error}"
+        return list(found.values()), shortfall if len(found) < size else ""
 
     def score(self, index: int, check: str, answers: list[str]) -> float:
         """The best score of some spellings of one answer. The problem is made again, so it has all its own types."""
@@ -216,7 +216,7 @@ class GymTask:
     def _make_dataset(self, block: int) -> Any:
         from reasoning_gym.factory import create_dataset
 
-        given = {"seed": 0} | self.given | {"size": BLOCK}
+        given = {"seed": 0, **self.given, "size": BLOCK}
         try:
             typed = {name: _like(self.defaults[name], name, value) for name, value in given.items()}
             typed["seed"] += block * BLOCK  # problem i has the seed `seed + i`, so this goes on where the last ended

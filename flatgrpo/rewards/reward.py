@@ -14,12 +14,12 @@ import inspect
 import json
 import math
 import re
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import groupby
-from numbers import Integral
 from statistics import fmean
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
@@ -48,10 +48,15 @@ class Score:
     total: float | None  # None where the function does not apply
     by_token: list[float]  # over `completion_ids`, if the function gave a list; else empty
     logged: dict[str, float | str]  # by column
+    error: str = ""  # why there is no total, if the function failed
 
 
+@dataclass
 class BadResult(UserError):
-    """A result in the wrong shape, which no retry mends. Its args are the fault, and the sample's index or None."""
+    """A result in the wrong shape, which no retry mends."""
+
+    what: str  # completes "The function ..."
+    sample: int | None = None  # the index of the one to blame
 
 
 @dataclass
@@ -66,10 +71,9 @@ class Reward:
         self.parameters = inspect.signature(self.function).parameters
         self.per_sample = "solution_str" in self.parameters
         self.pool = workers.ProcessPool(partial(_load_in_worker, self.name, self.spec, self.kwargs))
+        self.instance_arguments = list(wanted(self.function, {"environments": None}))
         if self.per_sample:
             self.instance_arguments = [name for name in INSTANCE_ARGUMENTS if name in self.parameters]
-        else:
-            self.instance_arguments = list(wanted(self.function, {"environments": None}))
 
     def check_columns(self, columns: list[str], source: str, has_environment: bool) -> None:
         """Refuse a dataset that lacks a column which the function requires."""
@@ -146,11 +150,11 @@ class Reward:
         try:
             values = [_numbers(value) for value in _sequence([result] if self.per_sample else result)]
         except (TypeError, ValueError):
-            raise BadResult(f"returned {result!r:.80}, not a list of floats", None) from None
+            raise BadResult(f"returned {result!r:.80}, not a list of floats") from None
         if len(values) != len(turns):
-            raise BadResult(f"returned {len(values)} values for {len(turns)} samples", None)
+            raise BadResult(f"returned {len(values)} values for {len(turns)} samples")
         columns = logged.columns(self.name, len(turns))
-        return [Score(*_total_and_by_token(value, turns[i], i), columns[i]) for i, value in enumerate(values)]
+        return [_score(value, turns[i], columns[i], i) for i, value in enumerate(values)]
 
 
 def load_rewards(settings: Sequence["RewardConfig"]) -> list[Reward]:
@@ -181,16 +185,13 @@ def _load_in_worker(name: str, spec: str, kwargs: dict[str, Any]) -> Callable[[A
 
 def _built_in_options(name: str, kwargs: dict[str, Any]) -> dict[str, Any]:
     """All of them, defaults too, so that a column called `label` or `target` cannot set one."""
-    parameters = inspect.signature(BUILT_IN[name]).parameters
-    defaults = {
-        key: parameter.default for key, parameter in parameters.items() if parameter.kind is parameter.KEYWORD_ONLY
-    }
-    options = defaults | kwargs
+    signature = inspect.getfullargspec(BUILT_IN[name])
+    options = dict.fromkeys(signature.kwonlyargs) | (signature.kwonlydefaults or {}) | kwargs
     for key, value in options.items():
-        if key not in defaults:
+        if key not in signature.kwonlyargs:
             raise UserError(f'{name} has no option "{key}". Fix rewards.kwargs.')
-        if type(value) is not parameters[key].annotation:
-            raise UserError(f"{name} needs {key} in rewards.kwargs, as {parameters[key].annotation.__name__}.")
+        if type(value) is not signature.annotations[key]:
+            raise UserError(f"{name} needs {key} in rewards.kwargs, as {signature.annotations[key].__name__}.")
     try:
         re.compile(options.get("pattern", ""))
     except re.error as error:
@@ -223,29 +224,26 @@ def _numbers(value: Any) -> float | list[float]:
         return [math.nan if item is None else float(item) for item in _sequence(value)]
 
 
-def _total_and_by_token(
-    value: float | list[float], turns: Sequence[int], index: int
-) -> tuple[float | None, list[float]]:
+def _score(value: float | list[float], turns: Sequence[int], logged: dict[str, float | str], index: int) -> Score:
     values = value if isinstance(value, list) else [value]
-    for infinite in filter(math.isinf, values):
-        raise BadResult(f"gave {infinite}, not a finite number or None", index)
-    if not isinstance(value, list):
-        return None if math.isnan(value) else value, []
-    if len(values) not in (len(turns), sum(turns)):
+    if any(map(math.isinf, values)):
+        raise BadResult(f"gave {max(values, key=math.isinf)}, not a finite number or None", index)
+    if isinstance(value, list) and len(values) not in (len(turns), sum(turns)):
         raise BadResult(
             f"gave a list of {len(values)} scores. Give one score, one for each of the model's turns ({len(turns)}), "
             f"or one for each of completion_ids ({sum(turns)}).",
             index,
         )
     if all(map(math.isnan, values)):
-        return None, []
-    values = [0.0 if math.isnan(score) else score for score in values]
-    if len(values) == sum(turns):  # if there are as many turns, both readings are the same
-        return sum(values), values
-    by_token = []
-    for score, length in zip(values, turns, strict=True):
-        by_token += [0.0] * (length - 1) + [score]
-    return sum(values), by_token
+        return Score(None, [], logged)
+    if not isinstance(value, list):
+        return Score(value, [], logged)
+    by_token = values = [0.0 if math.isnan(score) else score for score in values]
+    if len(values) != sum(turns):  # each turn's score lies on its last token
+        by_token = []
+        for score, length in zip(values, turns, strict=True):
+            by_token += [0.0] * (length - 1) + [score]
+    return Score(sum(values), by_token, logged)
 
 
 class Logged:
@@ -256,19 +254,19 @@ class Logged:
     """
 
     def __init__(self) -> None:
-        self.metrics: dict[str, list[Any]] = {}  # of the whole call
-        self.extras: dict[str, list[Any]] = {}  # one for each sample
+        self.metrics: dict[str, list[Any]] = defaultdict(list)  # of the whole call
+        self.extras: dict[str, list[Any]] = defaultdict(list)  # one for each sample
 
     def log_metric(self, name: str, value: Any) -> None:
-        self.metrics.setdefault(_storable_name(name), []).append(_storable(value))
+        self.metrics[_storable_name(name)].append(_storable(value))
 
     def log_extra(self, column: str, values: Any) -> None:
         """As in TRL, a further call goes on with the next samples."""
-        listed = [values]
-        if isinstance(values, Iterable) and not isinstance(values, str | bytes | dict):
-            with suppress(TypeError):  # an array with no axis
-                listed = list(values)
-        self.extras.setdefault(_storable_name(column), []).extend(map(_storable, listed))
+        try:
+            values = list(_sequence(values))
+        except TypeError:
+            values = [values]
+        self.extras[_storable_name(column)] += map(_storable, values)
 
     def columns(self, reward: str, count: int) -> list[dict[str, float | str]]:
         """For each sample. Each has the call's metrics, so that a step's mean weighs calls by their size."""
@@ -276,8 +274,7 @@ class Logged:
         for name, values in self.metrics.items():
             if numbers := [value for value in values if isinstance(value, float)]:
                 shared[f"metric/{reward}/{name}"] = fmean(numbers)
-            if texts := [value for value in values if isinstance(value, str)]:
-                shared[f"text/{reward}/{name}"] = texts[-1]
+            shared |= {f"text/{reward}/{name}": value for value in values if isinstance(value, str)}  # the last stays
         samples = [dict(shared) for _ in range(count)]
         for name, values in self.extras.items():
             if len(values) != count:
@@ -302,12 +299,11 @@ def _storable(value: Any) -> float | str | None:
         return None
     with suppress(Exception):
         value = value.tolist()  # numpy's and torch's
-    if not isinstance(value, str | bytes):
-        with suppress(Exception):
-            if math.isnan(value):
-                return None
-            if abs(float(value)) <= (2**53 if isinstance(value, Integral) else LARGEST_NUMBER):
-                return float(value)
+    with suppress(Exception):
+        if math.isnan(value):  # it refuses text, which `float` would read
+            return None
+        if abs(value) <= (2**53 if isinstance(value, int) else LARGEST_NUMBER):
+            return float(value)
     text = f"<{type(value).__name__}>"
     with suppress(Exception):
         text = str(value)

@@ -3,8 +3,8 @@
 Everything here runs on the main thread, async functions too, so that a function's own time limits by signal work.
 Functions in verl's shape run in worker processes instead, unless they need something of this process.
 
-An attempt that is stuck in C code costs this process its life. The watchdog first notes the attempt's number in a file,
-and the sampler that run.py starts next counts on from there.
+If an attempt is stuck in C code, the watchdog kills this process. It first notes the attempt's number in a file, and
+the sampler that run.py starts next counts on from there.
 """
 
 import asyncio
@@ -14,7 +14,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 from flatgrpo import workers
 from flatgrpo.config import InferConfig
@@ -23,9 +23,10 @@ from flatgrpo.files import remove
 from flatgrpo.launch import restart_request
 from flatgrpo.rewards import last_text
 from flatgrpo.rewards.reward import BadResult, Columns, Reward, Score, Turns
-from flatgrpo.workers import Failure, Overdue
+from flatgrpo.workers import Overdue, WorkerError
 
 HOPELESS = 16  # samples that time out alone, with nothing scored yet, before the rest of their batch is given up
+Rows = list[int]  # the samples of one call: the whole batch, a group, or one sample
 
 
 @dataclass
@@ -37,40 +38,34 @@ class Scorer:
     notes: Path | None = None  # a folder for the count of fatal attempts, if this process will be started again
 
     def score(
-        self,
-        columns: Columns,
-        turns: Turns | None = None,
-        environments: Sequence[Any] | None = None,
-        **trainer_state: int,
+        self, columns: Columns, turns: Turns, environments: Sequence[Any] | None, **trainer_state: int
     ) -> list[dict[str, Any]]:
         """For each sample, `reward_<name>` of each function and their weighted sum `reward`: None if none applies.
 
         A sample also has what the functions logged, `scores_by_token` if one gave it a list, and `scoring_error` if
-        one failed. Without `turns`, each sample is one turn.
+        one failed.
         """
-        if not columns["completions"]:
+        if not turns:
             return []
-        turns = turns or [[len(ids)] for ids in columns["completion_ids"]]
-        batch = BatchScoring(self.infer, self.notes, columns, turns, environments or [], trainer_state)
-        outcomes = workers.run(batch.outcomes(self.rewards))
-        return [self._combined([by_row[row] for by_row in outcomes]) for row in range(len(turns))]
+        jobs = [
+            Job(reward, self.infer, self.notes, columns, turns, environments, trainer_state) for reward in self.rewards
+        ]
+        workers.run(_run_jobs(jobs))
+        return [self._combined([job.scores[row] for job in jobs]) for row in range(len(turns))]
 
-    def _combined(self, outcomes: list[Score | str]) -> dict[str, Any]:
-        """One sample's columns. A function of weight 0 is only watched: it makes no sample valid, and none invalid."""
+    def _combined(self, scores: list[Score]) -> dict[str, Any]:
+        """One sample's columns. A function of weight 0 is only logged: it makes no sample valid, and none invalid."""
         sample: dict[str, Any] = {"reward": None}
-        counted, errors, complete = [], [], True
-        for reward, outcome in zip(self.rewards, outcomes, strict=True):
-            if isinstance(outcome, str):
-                sample[f"reward_{reward.name}"] = None
-                errors.append(printable(outcome[:1000]))
-                complete = complete and not reward.weight  # a sum with a part missing would be another reward
-            else:
-                sample |= {f"reward_{reward.name}": outcome.total} | outcome.logged
-                if reward.weight and outcome.total is not None:
-                    counted.append((reward.weight, outcome.total, outcome.by_token))
-        if errors:
+        counted, complete = [], True
+        for reward, score in zip(self.rewards, scores, strict=True):
+            sample |= {f"reward_{reward.name}": score.total, **score.logged}
+            if reward.weight and score.error:
+                complete = False  # a sum with a part missing would be another reward
+            elif reward.weight and score.total is not None:
+                counted.append((reward.weight, score.total, score.by_token))
+        if errors := [score.error for score in scores if score.error]:
             sample["scoring_error"] = "\n".join(errors)
-        if self.rewards and not any(reward.weight for reward in self.rewards):
+        if not any(reward.weight for reward in self.rewards):
             sample["reward"] = 0.0
         elif counted and complete:
             sample["reward"] = sum(weight * total for weight, total, _ in counted)
@@ -78,206 +73,177 @@ class Scorer:
                 sums = sample["scores_by_token"] = [0.0] * length
                 for weight, total, by_token in counted:
                     values = by_token or [total]  # a single score lies on the last token
-                    for position, value in enumerate(values, length - len(values)):
+                    for position, value in enumerate(values, -len(values)):
                         sums[position] += weight * value
         return sample
 
 
+async def _run_jobs(jobs: list["Job"]) -> None:
+    """The first attempts on whole batches are made together, so that async functions overlap. All else runs alone."""
+    batched = [job for job in jobs if not job.reward.per_sample]
+    for error in await asyncio.gather(*(job.attempt([job.all_rows]) for job in batched), return_exceptions=True):
+        if error:
+            raise error
+    # A function that had to be interrupted was blocking the event loop. The others that are late may be innocent.
+    late = [(job, error.variables) for job in batched if isinstance(error := job.errors.get(0), Overdue)]
+    if any(interrupted for _, interrupted in late):
+        for job, interrupted in late:
+            if not interrupted:
+                await job.attempt([job.all_rows])
+    for job in jobs:
+        await job.finish()
+
+
 @dataclass
-class Call:
-    """One function on some rows of the batch, and how far it has got."""
+class Job:
+    """The attempts to score one batch with one reward."""
 
     reward: Reward
-    rows: Sequence[int]
-    attempts: int = 0  # made in this process
-    scores: Sequence[Score] = ()  # once an attempt has succeeded
-    failure: Failure | None = None  # of the last attempt
-    variables: Sequence[Any] = ()  # what the function held, if it had to be interrupted
-
-    @property
-    def error(self) -> BaseException | None:
-        return self.failure.error if self.failure else None
-
-    @property
-    def timed_out(self) -> bool:
-        return isinstance(self.error, Overdue)
-
-    def by_sample(self) -> list["Call"]:
-        return [Call(self.reward, [row]) for row in self.rows]
-
-    def record(self, result: list[Score] | Failure | None) -> None:
-        self.scores, self.failure = ((), result) if isinstance(result, Failure) else (result or (), None)
-
-
-@dataclass
-class BatchScoring:
-    """The attempts at scoring one batch."""
-
     infer: InferConfig
     notes: Path | None
     columns: Columns
     turns: Turns
-    environments: Sequence[Any]
+    environments: Sequence[Any] | None
     trainer_state: dict[str, int]
 
-    async def outcomes(self, rewards: list[Reward]) -> list[dict[int, Score | str]]:
-        """For each function, and by row: the score, or as text why there is none."""
-        calls = [Call(reward, range(len(self.turns))) for reward in rewards]
-        # First attempts are made together, so that async functions overlap. Retries are made alone.
-        await asyncio.gather(*(self._attempt_here(call, 1) for call in calls if not call.reward.per_sample))
-        if any(call.variables for call in calls):
-            for call in calls:
-                if call.timed_out and not call.variables:
-                    call.attempts = 0  # it may have been held up by the one that had to be interrupted
-        return [await self._finish(call) for call in calls]
+    def __post_init__(self) -> None:
+        self.all_rows = list(range(len(self.turns)))
+        self.scores: dict[int, Score] = {}  # by row
+        self.errors: dict[int, Exception] = {}  # for each row whose last attempt failed
 
-    async def _finish(self, whole: Call) -> dict[int, Score | str]:
-        reward = whole.reward
-        calls = whole.by_sample() if reward.per_sample else [whole]
-        if reward.per_sample and self.infer.reward_concurrency > 1 and not self._gets_instances(reward):
-            await self._retry(calls, in_workers=True)
+    async def finish(self) -> None:
+        """Give every row a Score, or stop the run. A function in TRL's shape has had its first attempt."""
+        reward = self.reward
+        can_use_workers = not (self.environments and reward.instance_arguments)  # instances stay in this process
+        singles = [[row] for row in self.all_rows]
+        if not reward.per_sample:
+            await self._retry([self.all_rows])
+            if len(self.errors) > 1:
+                # Once the function has got a sampler killed, go on in workers, which are cheap to kill.
+                was_fatal = self.notes is not None and (self.notes / reward.name).exists()
+                await self._salvage(singles, can_use_workers and was_fatal)
+        elif can_use_workers and self.infer.reward_concurrency > 1:
+            await self._retry(singles, in_workers=True)
         else:
-            for call in calls:
-                await self._retry([call], in_workers=False)
-        if whole.failure and len(whole.rows) > 1:
-            calls = await self._salvage(whole)
+            for single in singles:
+                await self._retry([single])
 
-        outcomes: dict[int, Score | str] = {}
-        for call in calls:
-            if call.scores:
-                outcomes |= zip(call.rows, call.scores, strict=True)
-            else:
-                outcomes[call.rows[0]] = self._report(call)
-        if causes := [outcome for outcome in outcomes.values() if isinstance(outcome, str)]:
-            log(f"warning: {len(causes)} of {len(outcomes)} samples could not be scored. {causes[0]:.1000}")
-        return outcomes
+        for row, error in self.errors.items():
+            self.scores[row] = Score(None, [], {}, printable(self._report([row], error)[:1000]))
+        if self.errors:
+            cause = self.scores[min(self.errors)].error
+            log(f"warning: {len(self.errors)} of {len(self.scores)} samples could not be scored. {cause}")
 
-    async def _retry(self, calls: list[Call], in_workers: bool) -> None:
+    async def _retry(self, calls: list[Rows], in_workers: bool = False) -> None:
         """Repeat the calls that fail. After the last retry, stop the run or leave them without scores."""
-        retries, stop = self.infer.reward_retries, self.infer.on_reward_error == "stop"
 
         async def attempt(number: int) -> None:
-            last = number > retries
-            await self._attempt([call for call in calls if not call.scores], number, in_workers, not (last and stop))
-            for call in calls:
-                if call.failure and not last and not isinstance(call.error, UserError):
-                    raise RuntimeError(f"The reward {call.reward.name} {call.failure.what}")
+            if number > 1 or self.reward.per_sample:
+                await self.attempt(calls, in_workers, number)
+            for rows in calls:
+                error = self.errors.get(rows[0])
+                if error is None:
+                    continue
+                if number <= self.infer.reward_retries and not isinstance(error, UserError):
+                    raise RuntimeError(f"The reward {self.reward.name} {self._describe(error)}")
+                if self.infer.on_reward_error == "stop":
+                    await self._stop(rows, error)
 
-        await workers.retry(attempt, retries, self.infer.reward_pause)
-        for call in calls:
-            if call.failure and stop:
-                await self._stop(call, call.failure)
+        await workers.retry(attempt, self.infer.reward_retries, self.infer.reward_pause)
 
-    async def _salvage(self, whole: Call) -> list[Call]:
-        """Score what can be scored of a batch that fails: by group, as a function may compare those, then by sample.
+    async def _salvage(self, singles: list[Rows], in_workers: bool) -> None:
+        """Score what can be scored of a batch that fails: by group, as a function may compare those, then by sample."""
+        groups = [list(rows) for _, rows in groupby(self.all_rows, self.columns["prompts"].__getitem__)]
+        await self.attempt([rows for rows in groups if 1 < len(rows) < len(singles)], in_workers)
+        await self.attempt(singles[:HOPELESS], in_workers)
+        if self.scores or not all(isinstance(self.errors[row], Overdue) for row in self.all_rows[:HOPELESS]):
+            await self.attempt(singles[HOPELESS:], in_workers)
 
-        Once the function has cost a sampler its life, this happens in worker processes, which can be killed. If it
-        gets instances it has to stay here, and each piece on which it is stuck costs one more life.
-        """
-        reward = whole.reward
-        was_fatal = self.notes is not None and (self.notes / reward.name).exists()
-        in_workers = was_fatal and not self._gets_instances(reward)
-        groups = [Call(reward, list(rows)) for _, rows in groupby(whole.rows, self.columns["prompts"].__getitem__)]
-        await self._attempt([group for group in groups if 1 < len(group.rows) < len(whole.rows)], 1, in_workers)
-        scored = [group for group in groups if group.scores]
-        singles = [single for group in groups if not group.scores for single in group.by_sample()]
-        await self._attempt(singles[:HOPELESS], 1, in_workers)
-        if scored or not all(single.timed_out for single in singles[:HOPELESS]):
-            await self._attempt(singles[HOPELESS:], 1, in_workers)
-        return scored + singles
+    async def attempt(self, calls: list[Rows], in_workers: bool = False, number: int = 1) -> None:
+        """Make attempt `number` at those calls that have no scores yet, and record what came of each."""
+        calls = [rows for rows in calls if rows[0] not in self.scores]
+        if in_workers:
+            infer, inputs = self.infer, list(map(self._inputs, calls))
+            keep_going = number <= infer.reward_retries or infer.on_reward_error == "invalid"
+            results = self.reward.pool.map(inputs, infer.reward_concurrency, infer.reward_timeout, keep_going)
+        else:
+            results = [await self._call_here(rows, number) for rows in calls]
+        for rows, result in zip(calls, results, strict=True):
+            if isinstance(result, BadResult):
+                raise UserError(self._report(rows if result.sample is None else [rows[result.sample]], result))
+            for index, row in enumerate(rows):
+                if isinstance(result, Exception):
+                    self.errors[row] = result
+                elif result:
+                    self.scores[row] = result[index]
+                    self.errors.pop(row, None)
 
-    async def _attempt(self, calls: list[Call], number: int, in_workers: bool, keep_going: bool = True) -> None:
-        """Make attempt `number` at calls of one function, and record in each what came of it."""
-        if in_workers and calls:
-            limits = self.infer.reward_concurrency, self.infer.reward_timeout
-            results = calls[0].reward.pool.map([self._inputs(call) for call in calls], *limits, keep_going)
-            for call, result in zip(calls, results, strict=True):
-                call.record(result)
-        for call in calls:
-            if not in_workers:
-                await self._attempt_here(call, number)
-            if isinstance(call.error, BadResult):
-                what, index = call.error.args
-                raise UserError(self._report(call, None if index is None else call.rows[index], what))
-
-    async def _attempt_here(self, call: Call, number: int) -> None:
-        """In this process, unless it has been made already, by us or by a sampler that it killed."""
-        if number <= call.attempts:
-            return
-        call.attempts, timeout = number, self.infer.reward_timeout
-        call.record(Failure.late(timeout))
+    async def _call_here(self, rows: Rows, number: int) -> list[Score] | Exception:
+        """Call the function in this process, unless this very attempt has got an earlier sampler killed."""
         notes = []
         if self.notes:
-            file = self.notes.absolute() / self._note_name(call)
-            if file.exists() and number <= max(map(int, file.read_text().split()), default=0):
-                return
+            # The file is not named by the completions, since the next sampler may have newer weights. Nor by prompts
+            # that an environment has written, which may be others each time.
+            prompts = [] if self.environments else [self.columns["prompts"][row] for row in rows]
+            digest = hashlib.sha256(ascii((self.trainer_state, rows, prompts)).encode()).hexdigest()
+            file = self.notes.absolute() / self.reward.name / digest
+            if file.exists() and str(number) in file.read_text().split():
+                return Overdue()
             notes = [(str(file), str(number)), *restart_request()]
+        what = self._report(rows, Overdue())
         try:
-            call.record(
-                await call.reward.call(*self._inputs(call), timeout=timeout, what=self._report(call), notes=notes)
+            return await self.reward.call(
+                *self._inputs(rows), timeout=self.infer.reward_timeout, what=what, notes=notes
             )
-        except Overdue as overdue:
-            call.variables = overdue.variables
         except Exception as error:
-            call.record(Failure(f"raised {type(error).__name__}: {error}", error))
+            return error
 
-    def _note_name(self, call: Call) -> str:
-        """Not from the completions: the next sampler may have newer weights, and must not start counting again.
+    def _inputs(self, rows: Rows) -> tuple[dict[str, Any], Turns]:
+        span = slice(rows[0], rows[-1] + 1)
+        columns = {name: values[span] for name, values in self.columns.items()}
+        instances = self.environments[span] if self.environments else []
+        return self.reward.arguments(columns, instances, self.trainer_state), self.turns[span]
 
-        Nor from prompts that an environment has written, which may be others each time.
-        """
-        prompts = [] if self.environments else [self.columns["prompts"][row] for row in call.rows]
-        digest = hashlib.sha256(ascii((self.trainer_state, call.rows, prompts)).encode()).hexdigest()
-        return f"{call.reward.name}/{digest}"
-
-    def _gets_instances(self, reward: Reward) -> bool:
-        """Those cannot go to a worker process."""
-        return bool(self.environments and reward.instance_arguments)
-
-    def _inputs(self, call: Call) -> tuple[dict[str, Any], Turns]:
-        rows = slice(call.rows[0], call.rows[-1] + 1)
-        columns = {name: values[rows] for name, values in self.columns.items()}
-        return call.reward.arguments(columns, self.environments[rows], self.trainer_state), self.turns[rows]
-
-    async def _stop(self, call: Call, failure: Failure) -> NoReturn:
-        """End the run with a message that shows the sample to blame, if that can be found."""
+    async def _stop(self, rows: Rows, error: Exception) -> None:
+        """End the run with an error that shows the sample to blame, if that can be found."""
         if self.notes:
             remove(self.notes)  # the same command gets all its attempts again
             self.notes = None
-        if isinstance(failure.error, UserError):
-            raise failure.error
-        if self.infer.reward_retries:
-            log('No retry is left. To go on without the samples that fail, set infer.on_reward_error = "invalid".')
-        if failure.error is None or call.timed_out:
-            raise UserError(failure.trace + self._report(call, self._row_held(call)))
-        raise RuntimeError(self._report(call, await self._row_that_raises(call))) from failure.error
+        if isinstance(error, UserError):
+            raise error
+        log('No retry is left. To go on without the samples that fail, set infer.on_reward_error = "invalid".')
+        if isinstance(error, WorkerError):
+            raise UserError(error.trace + self._report(rows, error))
+        if isinstance(error, Overdue):
+            # Look for a completion among the function's variables. Copies share their strings, but all of Python
+            # shares those of one character or none.
+            texts = {id(last_text(self.columns["completions"][row])): row for row in rows}
+            held = [texts[id(value)] for value in error.variables if id(value) in texts and len(value) > 1]
+            raise UserError(self._report(held[:1] or rows, error))
+        raise RuntimeError(self._report(await self._culprit(rows, error), error)) from error
 
-    def _row_held(self, call: Call) -> int | None:
-        """The sample whose text the interrupted function had in a variable. Copies share their strings."""
-        rows = {id(last_text(self.columns["completions"][row])): row for row in call.rows}
-        # All of Python shares the strings of one character or none.
-        return next((rows[id(value)] for value in call.variables if id(value) in rows and len(value) > 1), None)
-
-    async def _row_that_raises(self, call: Call) -> int | None:
-        """The first sample that gives the same error alone, if it is found within one time limit."""
-        if len(call.rows) > 1:
+    async def _culprit(self, rows: Rows, error: Exception) -> Rows:
+        """The first sample that gives the same error alone, or all of them if none is found within one time limit."""
+        if len(rows) > 1:
             with suppress(TimeoutError):
                 async with asyncio.timeout(self.infer.reward_timeout):
-                    for single in call.by_sample():
-                        await self._attempt_here(single, 1)
-                        if repr(single.error) == repr(call.error):
-                            return single.rows[0]
-        return None
+                    for row in rows:
+                        if repr(await self._call_here([row], 1)) == repr(error):
+                            return [row]
+        return rows
 
-    def _report(self, call: Call, row: int | None = None, what: str = "") -> str:
-        """A sentence on the call's failure, with the sample to blame. A call that was given up counts as late."""
-        what = what or (call.failure or Failure.late(self.infer.reward_timeout)).what
-        if call.timed_out:
-            what += ". Fix it, or raise infer.reward_timeout."
-        batch = "a batch that starts with " if row is None and len(call.rows) > 1 else ""
-        row = call.rows[0] if row is None else row
-        completion, prompt = last_text(self.columns["completions"][row]), self.columns["prompts"][row]
+    def _describe(self, error: Exception) -> str:
+        if isinstance(error, Overdue):
+            return f"did not return in {self.infer.reward_timeout:g} s (fix it, or raise infer.reward_timeout)"
+        if isinstance(error, WorkerError | BadResult):
+            return error.what
+        return f"raised {type(error).__name__}: {error}"
+
+    def _report(self, rows: Rows, error: Exception) -> str:
+        """A sentence on the failure of a call, with its first sample."""
+        completion, prompt = last_text(self.columns["completions"][rows[0]]), self.columns["prompts"][rows[0]]
         if not isinstance(prompt, str):
             prompt = prompt[-1].get("content")
+        batch = "a batch that starts with " if len(rows) > 1 else ""
         sample = f"the completion {completion!r:.200} of the prompt {prompt!r:.200}"
-        return f"On {batch}{sample}, the reward {call.reward.name} {what}"
+        return f"On {batch}{sample}, the reward {self.reward.name} {self._describe(error)}"

@@ -12,7 +12,6 @@ import pytest
 import torch
 
 from flatgrpo.reaper import alive
-from flatgrpo.runs import resume
 
 import forks
 import tiny
@@ -76,6 +75,10 @@ def steps_done(out):
     return (out / "metrics.jsonl").read_text().count("\n") if (out / "metrics.jsonl").exists() else 0
 
 
+def checkpointed_step(out):
+    return max(int(path.name.removeprefix("step_")) for path in out.glob("checkpoints/step_" + "[0-9]" * 6))
+
+
 def samplers(launcher):
     return [p for p in psutil.Process(launcher.pid).children() if tiny.script_of(p) == "infer.py" and alive(p)]
 
@@ -88,7 +91,7 @@ def test_200_steps_with_a_flaky_reward_and_three_ctrl_c_repeat_nothing_and_end_a
             tiny.until(lambda: steps_done(out) >= steps)  # noqa: B023
             os.kill(launcher.pid, signal.SIGINT)
             launcher.join(25)
-        assert launcher.exitcode == 130 and resume.checkpointed_step(out) == steps_done(out) < 200
+        assert launcher.exitcode == 130 and checkpointed_step(out) == steps_done(out) < 200
         printed += launcher.output()
     printed += tiny.run(config, *flags).stdout
     assert [int(step) for step in re.findall(r"step +(\d+)/200", printed)] == list(range(1, 201))
@@ -103,7 +106,7 @@ def test_a_reward_that_keeps_failing_stops_the_run_with_a_checkpoint(configure, 
     flags = [configure("ends_at_3"), *ON_POLICY, "--steps", 5]
     result = tiny.script("run.py", *flags, check=False)
     assert result.returncode == 1 and result.stdout.endswith("ends_at_3 raised ConnectionError: the judge is down\n")
-    assert resume.checkpointed_step(tmp_path / "out") == 3 and "retry 2 of 2" in result.stdout
+    assert checkpointed_step(tmp_path / "out") == 3 and "retry 2 of 2" in result.stdout
     (tmp_path / "mended").touch()
     assert "resuming after step 3" in tiny.run(*flags).stdout
 
@@ -114,7 +117,7 @@ def test_failures_that_are_let_pass_are_counted_until_no_step_has_a_valid_sample
     result = tiny.run(*flags, ranks=ranks, check=False)
     assert re.search("5 steps in a row have had no valid sample.*the judge is down", result.stdout)
     assert [(m["reward_error_frac"], m["invalid_frac"]) for m in tiny.read_metrics(out)] == [(0, 0)] * 3 + [(1, 1)] * 4
-    assert result.returncode == 1 and resume.checkpointed_step(out) == 7
+    assert result.returncode == 1 and checkpointed_step(out) == 7
     (tmp_path / "mended").touch()
     tiny.run(*flags)
     assert [m["reward_error_frac"] for m in tiny.read_metrics(out)[7:]] == [0] * 5
@@ -123,7 +126,7 @@ def test_failures_that_are_let_pass_are_counted_until_no_step_has_a_valid_sample
 def test_a_loss_term_that_fails_leaves_a_checkpoint_of_the_finished_steps(configure, tmp_path):
     flags = [configure("count_a"), "--data.fake", "--loss.primary.function", f"{tmp_path}/rewards.py:failing_term"]
     result = tiny.script("train.py", *flags, check=False)
-    assert "failing_term failed" in result.stdout and resume.checkpointed_step(tmp_path / "out") == 2
+    assert "failing_term failed" in result.stdout and checkpointed_step(tmp_path / "out") == 2
 
 
 def test_a_sampler_that_is_stuck_in_c_is_ended_and_that_counts_as_an_attempt(configure, tmp_path):
@@ -131,7 +134,7 @@ def test_a_sampler_that_is_stuck_in_c_is_ended_and_that_counts_as_an_attempt(con
     result = tiny.script("run.py", *flags, "--infer.reward_retries", 1, check=False)
     assert result.returncode == 1 and "stuck_at_1 did not return in 1 s" in result.stdout.splitlines()[-1]
     assert len(set(pids := (tmp_path / "stuck").read_text().split())) == len(pids) == 2
-    assert resume.checkpointed_step(tmp_path / "out") == 1
+    assert checkpointed_step(tmp_path / "out") == 1
 
     # Started by hand, the sampler has to be started again by hand.
     flags += ["--infer.reward_retries", 0, "--infer.on_reward_error", "invalid"]
@@ -165,7 +168,7 @@ def test_a_killed_sampler_is_started_again_three_times_and_then_the_run_stops_wi
             samplers(launcher)[0].kill()
         launcher.join(25)
     assert launcher.exitcode == 1 and launcher.output().splitlines()[-1].startswith("The sampler 0 was killed by SIGK")
-    assert resume.checkpointed_step(out) == steps_done(out)
+    assert checkpointed_step(out) == steps_done(out)
 
 
 @pytest.mark.parametrize("script", ["run.py", "train.py"])
@@ -193,4 +196,4 @@ def test_ctrl_c_saves_a_trainer_whose_output_has_lost_its_reader(configure, tmp_
             assert trainer.wait(25) == 130
         finally:
             trainer.kill()
-    assert resume.checkpointed_step(tmp_path / "out") == steps_done(tmp_path / "out")
+    assert checkpointed_step(tmp_path / "out") == steps_done(tmp_path / "out")

@@ -123,6 +123,13 @@ def test_only_what_failed_is_called_again():
     assert seen == {"steady": 1, "shaky": 3}
 
 
+def test_after_the_last_retry_workers_take_no_further_samples(tmp_path):
+    loaded = from_file(tmp_path, f"{SHAPES}\nTIMES, FAULT = 99, refuse", "in_workers")
+    with pytest.raises(UserError, match="the judge is down"):
+        score(loaded, {"completions": ["bad"] * 20}, concurrency=2, retries=1)
+    assert len((tmp_path / "tries").read_text()) in (21, 22)
+
+
 def test_a_slow_generator_is_inside_the_time_limit():
     with pytest.raises(UserError, match=r"mine did not return in 0\.3 s"):
         score([Reward("mine", lambda completions: (time.sleep(0.2) or 1 for _ in completions))], timeout=0.3)
