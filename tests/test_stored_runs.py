@@ -41,6 +41,11 @@ class StoredRun:
     def command(self, *arguments):
         return forks.finish([forks.start(*arguments, cwd=self.cwd)]).stdout
 
+    def resume(self, launcher):
+        """Without run.py, the two sides start as forks, which saves their seconds of imports."""
+        scripts = ["run.py"] if launcher else ["train.py", "infer.py"]
+        return forks.finish([forks.start(script, self.config, cwd=self.cwd) for script in scripts]).stdout
+
     def metrics(self):
         records = [json.loads(line) for line in (self.out / "metrics.jsonl").read_text().splitlines()]
         return [{name: record[name] for name in METRICS} for record in records]
@@ -93,7 +98,7 @@ def test_a_stored_run_resumes_to_the_same_end(name, tmp_path):
         waiting = run.out / "rollouts" / "step_000002" / "part-000-of-001.parquet"
         assert pq.read_schema(waiting).metadata[b"format_version"].decode() == name.removeprefix("format")
 
-    run.command("run.py", run.config)
+    assert "have changed" not in run.resume(launcher=name == "mix")
 
     # A waiting file that was sampled again would differ in its timings.
     assert [path for path, content in old_files.items() if path.read_bytes() != content] == []

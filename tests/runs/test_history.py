@@ -69,14 +69,16 @@ def test_a_resume_takes_the_advised_fixes_and_says_and_records_what_changed(mode
     tiny.write_config(tmp_path, model_folder(), prompts=["new rows", "", "more"])
     rewards = [{"name": f"{tmp_path}/rewards.py:{name}"} for name in ("count_a", "by_step")]
     flags = ["--data.bad_prompts", "skip", "--infer.reward_timeout", 5, "--rewards", json.dumps(rewards)]
-    printed = tiny.script("run.py", config, "--steps", 3, *flags).stdout
+    with forks.running("train.py", config, "--steps", 3, *flags) as trainer:
+        tiny.until(lambda: "trainer: " in trainer.output() or not trainer.is_alive())
+        printed = forks.finish([trainer, forks.start("infer.py", config, "--steps", 3, *flags)]).stdout
     assert 'data.bad_prompts changes from "refuse" to "skip"' in printed and "training data have changed" in printed
     assert "resuming after step 2" in printed and tiny.read_metrics(out)[2]["reward_by_step"] == 1
     assert {row["prompt"] for row in rows(out, 2)} <= {"new rows", "more"}
-    of_settings, of_rows = history.notes(out)
+    of_settings, _by_the_sampler, of_rows = history.notes(out)
     assert of_settings["settings"].keys() == {"steps", "data.bad_prompts", "infer.reward_timeout", "rewards"}
     assert (of_settings["step"], of_settings["settings"]["infer.reward_timeout"]) == (2, [600, 5])
-    assert of_rows["step"] == 2 and Run(out).notes[1] == "Changed after 2 steps: the data's rows."
+    assert of_rows["step"] == 2 and Run(out).notes[-1] == "Changed after 2 steps: the data's rows."
 
 
 @pytest.mark.parametrize(
@@ -121,7 +123,7 @@ def test_a_run_keeps_its_code_and_shows_what_it_trained_on_after_an_edit(model_f
     overlay = json.dumps([{"function": "sft", "weight": 0.25}])
     flags = [config, "--steps", 1, "--loss.overlays", overlay]
     tiny.script("infer.py", *flags)
-    tiny.python("train.py", *flags, cwd=checkout)
+    tiny.script(checkout / "train.py", *flags, cwd=checkout)
 
     kept = out / "code" / "1"  # the sampler ran from the other checkout
     assert {path.name for path in (kept / "user").rglob("*.py")} == {"rewards.py", "scale.py"}
