@@ -8,7 +8,7 @@ from flatgrpo.errors import UserError, log
 from flatgrpo.model import attention, loading, lora, vision
 from flatgrpo.model.source import ModelSource
 from flatgrpo.trainer.distributed import World
-from flatgrpo.trainer.objective import experts_per_token
+from flatgrpo.trainer.loss_terms import experts_per_token
 from flatgrpo.trainer.policy import Policy
 from flatgrpo.trainer.sharding import MetaModel
 

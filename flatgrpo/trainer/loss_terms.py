@@ -1,25 +1,36 @@
-"""The terms of the loss: the user's functions, and which tokens each term takes at what weight.
+"""The terms of the loss, each averaged over the whole step.
 
-Masks and weights are resolved here, once a step and before any forward pass. objective.py computes the terms.
+    select_tokens   once a step, before any forward pass: which tokens each term takes, at what weight
+    Objective       in each update: the sum of the terms, on a few tokens at a time
+    BalanceLoss     the routers' term, in a mixture of experts
+    check_sources   before a run: the user's functions and the teacher
 
-Axes: L the tokens of a sample.
+The `rl` and `opd` terms are loss.py's `grpo_loss`, which also adds the primary term's penalties. `sft` and the user's
+terms do not pass through it.
+
+Axes: L the tokens of a sample, n some scored tokens of the batch, B samples among those, T tokens of one of them.
 """
 
 import inspect
 import traceback
 from collections import Counter, defaultdict
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import cache
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
+from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from flatgrpo.config import TERM_CHOICES, Config, LossConfig, TermConfig, truncates
 from flatgrpo.errors import UserError, brief
-from flatgrpo.model import loading
+from flatgrpo.model import layers, loading
 from flatgrpo.rollouts import Sample
-from flatgrpo.trainer.distributed import World
+from flatgrpo.trainer.batch import Batch, Scores
+from flatgrpo.trainer.distributed import MetricSums, World
 from flatgrpo.user_code import load_function, wanted
 
 # What a term of the user's may ask for by name. Each is a tensor over the term's tokens in one sample.
@@ -27,6 +38,12 @@ INPUTS = (
     "logprobs", "entropy", "weight", "advantages", "token_ids", "old_logprobs", "start_logprobs", "ref_logprobs",
     "teacher_logprobs", "full_logprobs", "full_start_logprobs",
 )  # fmt: skip
+POLICY_KEYS = {"ratio", "trust_region", "clip_low", "clip_high", "max_probability_shift", "importance_cap"}
+PENALTY_KEYS = {"kl_coef", "kl_clamp", "kl_cap", "log_ratio_coef", "entropy_coef"}
+RESERVED_METRICS = ("loss", "tokens", "weight")  # every term has these
+
+TokenLoss = Callable[[Scores, Tensor], Tensor]  # the scores of n tokens, and their slots [n] -> scalar
+Inputs = dict[str, Any]  # by the names in INPUTS: [n], or None
 
 _load = cache(load_function)
 
@@ -85,7 +102,7 @@ def _mask_and_weight(
     sampled = mask = sample.loss_mask
 
     def ask(field: str) -> NDArray[np.float32]:
-        result = call(term, field, sample.where, columns, group)
+        result = _call(term, field, sample.where, columns, group)
         try:
             values = np.asarray(result)
         except (ValueError, TypeError, RuntimeError):
@@ -133,7 +150,7 @@ def _mask_and_weight(
     return mask, weight
 
 
-def call(term: TermConfig, field: str, where: str, *arguments: Any, **inputs: Any) -> Any:
+def _call(term: TermConfig, field: str, where: str, *arguments: Any, **inputs: Any) -> Any:
     """Call a function of the user's on one sample, with the inputs and `kwargs` that it names."""
     spec = getattr(term, field)
     function = _load(spec, f"The {field} of a loss term")
@@ -142,6 +159,220 @@ def call(term: TermConfig, field: str, where: str, *arguments: Any, **inputs: An
     except Exception as error:
         line = traceback.extract_tb(error.__traceback__)[:2][-1].lineno
         raise UserError(f"{spec} failed at its line {line}, on {where}: {brief(error)}") from None
+
+
+class Objective:
+    """The `TokenLoss` of one update. Call it once for each token, in any order. It adds up the metrics as it goes."""
+
+    def __init__(self, batch: Batch, settings: LossConfig, grpo_loss: Callable, penalties: Callable) -> None:
+        self.batch, self.settings, self.grpo_loss, self.penalties = batch, settings, grpo_loss, penalties
+        self.sums: MetricSums = defaultdict(list, scored_tokens=[(len(batch.targets),)])
+
+    def __call__(self, scores: Scores, slots: Tensor) -> Tensor:
+        batch, settings = self.batch, self.settings
+        slots, order = slots.sort()  # sample after sample
+        logprobs, entropy, full = (x[order] for x in scores)
+        start, full_start = logprobs.detach(), full.detach()
+        if batch.start:
+            start, _, full_start = (x[slots] for x in batch.start)
+        old = batch.old_logprobs[slots]
+        old = torch.where(old.isnan(), start, old)
+        ref, teacher = (None if x is None else x[slots] for x in (batch.ref_logprobs, batch.teacher_logprobs))
+        inputs: Inputs = {
+            "logprobs": logprobs,
+            "entropy": entropy,
+            "advantages": batch.advantages[slots],
+            "token_ids": batch.targets[slots],
+            "old_logprobs": old,
+            "start_logprobs": start,
+            "ref_logprobs": ref,
+            "teacher_logprobs": teacher,
+            "full_logprobs": full,
+            "full_start_logprobs": full_start,
+        }
+        samples, denominators = batch.sample_index[slots], batch.denominators[:, slots]
+        masks = denominators > 0
+
+        def average(values: Tensor, term: int) -> Tensor:  # these tokens' part of a term's mean over the step
+            return (values * masks[term] / denominators[term].clamp(min=1)).sum()
+
+        penalty_settings = settings.model_dump(include=PENALTY_KEYS)
+        penalties, kl = self.penalties(logprobs, old, ref, entropy, full_logprobs=full, **penalty_settings)
+        self._add_mean("entropy", entropy, masks[0])
+        self._add_mean("kl", kl, masks[0] & (ref is not None))
+        if batch.support_sizes is not None:
+            self._add_mean("kept_tokens", batch.support_sizes[slots], batch.support_sizes[slots] > 0)
+
+        total = logprobs[:0].sum()  # 0, which can be differentiated even if no term takes these tokens
+        for k, term in enumerate(settings.terms().values()):
+            name, primary = term.label(), k == 0
+            penalty = average(penalties, 0) if primary else 0
+            inputs["weight"] = batch.weights[k, slots]
+            if term.function == "opd":
+                inputs["weight"] *= teacher - full_start
+                self._add_mean(f"{name}/teacher_kl", full_start - teacher, masks[k])
+            if term.function == "sft":
+                self._add_mean(f"{name}/nll", -full, masks[k])
+                value = average(-inputs["weight"] * full, k) + penalty
+            elif term.from_user():
+                value = average(self._user_term(term, inputs, samples, masks[k]), k) + penalty
+            else:
+                options = settings.model_dump(include=POLICY_KEYS) | (penalty_settings if primary else {"kl_coef": 0.0})
+                value = self._grpo_term(name, options, inputs, samples, denominators[k])
+            total = total + value
+            self.sums[f"{name}/loss"].append(((value - penalty).detach(),))
+        self.sums["loss"].append((total.detach(),))
+        return total
+
+    def _add_mean(self, metric: str, values: Tensor, mask: Tensor) -> None:
+        self.sums[metric].append((torch.where(mask, values.detach(), 0).sum(), mask.sum()))
+
+    def _grpo_term(
+        self, name: str, options: dict[str, Any], inputs: Inputs, samples: Tensor, denominators: Tensor
+    ) -> Tensor:
+        """Lay the term's tokens out as [B, T], and call `grpo_loss` once for each denominator among them."""
+        total = inputs["weight"].new_zeros(())
+        self.sums[f"{name}/clip_frac"].append((0, 0))
+        for normalizer in denominators[denominators > 0].unique().tolist():
+            chosen = (denominators == normalizer).nonzero()[:, 0]
+            lengths = samples[chosen].unique_consecutive(return_counts=True)[1]
+            mask = torch.arange(int(lengths.max()), device=samples.device) < lengths[:, None]
+            keywords = ("start_logprobs", "entropy", "full_logprobs")
+            padded = {}
+            for key in ("logprobs", "old_logprobs", "weight", "ref_logprobs", *keywords):
+                x = inputs[key]
+                padded[key] = None if x is None else x.new_zeros(mask.shape).masked_scatter(mask, x[chosen])
+            logprobs, old, advantages, ref, *_ = padded.values()
+            options |= {key: padded[key] for key in keywords}
+            value, metrics = self.grpo_loss(logprobs, old, advantages, mask, ref, normalizer=normalizer, **options)
+            total = total + value
+            for metric in metrics.keys() - {"kl", "mismatch_kl", *RESERVED_METRICS}:  # the first two are the step's
+                summed = torch.as_tensor(metrics[metric]).detach() * normalizer
+                self.sums[f"{name}/{metric}"].append((summed, len(chosen)))
+        return total
+
+    def _user_term(self, term: TermConfig, inputs: Inputs, samples: Tensor, mask: Tensor) -> Tensor:
+        """Call the user's function on each sample's tokens in `mask` [n]. Returns the losses [n]."""
+        indices, lengths = (x.tolist() for x in samples[mask].unique_consecutive(return_counts=True))
+        by_sample = {name: x[mask].split(lengths) for name, x in inputs.items() if x is not None and lengths}
+        losses = [inputs["weight"][:0]]
+        for place, (index, length) in enumerate(zip(indices, lengths, strict=True)):
+            given = dict.fromkeys(inputs) | {name: parts[place] for name, parts in by_sample.items()}
+            where = self.batch.samples[index].where
+            result = _call(term, "function", where, **given)
+            values, metrics = result if isinstance(result, tuple) and len(result) == 2 else (result, {})
+            if not isinstance(values, Tensor) or values.shape not in ((), (length,)) or not isinstance(metrics, dict):
+                raise UserError(
+                    f"{term.function} returned {type(values).__name__} {list(getattr(values, 'shape', ()))} on {where}."
+                    f" Return a tensor with a loss for each of the {length} tokens or one for all, or that and a dict."
+                )
+            if not values.requires_grad and values.any():
+                raise UserError(f"{term.function} returned a loss with no gradient on {where}. Build it on logprobs.")
+            losses.append(values.float().expand(length))
+            for name, value in metrics.items():
+                if name in RESERVED_METRICS or not isinstance(value, Tensor | int | float):
+                    raise UserError(
+                        f'{term.function} returned the metric "{name}". Make it a number or a tensor, '
+                        "and name it other than loss, tokens and weight."
+                    )
+                value = torch.as_tensor(value, device=mask.device).detach()
+                self.sums[f"{term.label()}/{name}"].append((value.sum(), value.numel()))
+        return torch.zeros_like(inputs["weight"]).masked_scatter(mask, torch.cat(losses))
+
+    def needs_whole_samples(self) -> bool:
+        """Whether a token's loss may depend on the other tokens of its sample."""
+        settings = self.settings
+        whole = settings.whole_rows or settings.ratio == "sequence"
+        return any(term.from_user() or (whole and term.function != "sft") for term in settings.terms().values())
+
+    def linearized(self, scores: Scores) -> TokenLoss:
+        """Differentiate the loss of all tokens at once. Returns a loss for any few that has the same gradient."""
+        leaves = Scores(*(x.clone().requires_grad_() for x in scores))
+        self(leaves, torch.arange(len(scores.logprobs), device=scores.logprobs.device)).backward()
+
+        def linear(some: Scores, slots: Tensor) -> Tensor:
+            pairs = zip(some, leaves, strict=True)
+            return torch.stack([x * leaf.grad[slots] for x, leaf in pairs if leaf.grad is not None]).sum()
+
+        return linear
+
+    def metrics(self) -> dict[str, float | None]:
+        """Over all ranks, which must all call it, once the update has seen every token."""
+        batch = self.batch
+        assert batch.start is not None
+        if not batch.samples:  # so that the step has the names of its metrics
+            self(batch.start, batch.sample_index)
+        log_ratio = (batch.start.logprobs - batch.old_logprobs).clamp(-20, 20)
+        mismatch, known = log_ratio.expm1() - log_ratio, ~batch.old_logprobs.isnan()  # the k3 estimate
+        self._add_mean("mismatch_kl", mismatch, known)
+        self._add_mean("mismatch_kl_no_lag", mismatch, known & batch.no_lag)
+        metrics = batch.world.reduce_metrics(self.sums)
+        return {"clip_frac": metrics.get(f"{self.settings.primary.label()}/clip_frac")} | metrics
+
+
+def experts_per_token(model: PreTrainedModel) -> int:
+    """Refuses a model that has no routers."""
+    routers = list(layers.routers(model))
+    places = [model.config.get_text_config(), *routers]
+    stated = [getattr(place, name, None) for place in places for name in ("num_experts_per_tok", "top_k_experts")]
+    stated += [getattr(router, "top_k", None) for router in routers]
+    known = [k for k in stated if isinstance(k, int)]
+    if not routers or not known:
+        raise UserError(
+            f'loss.balance_coef is set, but transformers reports no routers of experts in "{model.name_or_path}". '
+            "Set it to 0."
+        )
+    return known[0]
+
+
+class BalanceLoss:
+    """The routers' balance loss (Fedus et al. 2021, arXiv:2101.03961), as transformers defines it. For E experts:
+
+        loss = E * sum_e load[e] * probability[e]
+
+    Over the step's scored tokens and all routers, `load` is the share that has expert e among its top k, and
+    `probability` the mean of the routers' softmax. The load has no gradient. So a first pass counts it, and after
+    `reduce` the loss is a sum over tokens, to which each micro-batch adds its own.
+    """
+
+    def __init__(self, model: PreTrainedModel, coef: float) -> None:
+        self.routers, self.top_k, self.coef = layers.routers(model), experts_per_token(model), coef
+        self.outputs: list[Tensor] = []  # of each router in the current micro-batch, [tokens, E]
+        self.counts = torch.zeros(2, 1, dtype=torch.float64)  # [2, E] once a micro-batch has run: load, probability
+        self.slope: Tensor | None = None  # [E] of the loss, in one router's probability for one token
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        def record(router: nn.Module, _: Any, output: Any) -> None:
+            self.outputs.append((output[self.routers[router]] if isinstance(output, tuple) else output).flatten(0, -2))
+
+        with ExitStack() as hooks:
+            for router in self.routers:
+                hooks.enter_context(router.register_forward_hook(record))
+            yield
+
+    def of_tokens(self, indices: Tensor) -> Tensor | float:
+        """What the tokens at `indices` [n] of the recorded micro-batch add to the loss. The first pass only counts."""
+        if len({x.shape for x in self.outputs}) != 1:
+            raise UserError("This model's routers differ in their experts or tokens. Set loss.balance_coef to 0.")
+        values = torch.stack(self.outputs).float()
+        self.outputs.clear()
+        is_softmax = (values >= 0).all() & ((values.sum(-1) - 1).abs() < 1e-5).all()  # Gemma 4 reports no logits
+        chosen = values[:, indices].flatten(0, 1)
+        probabilities = torch.where(is_softmax, chosen, chosen.softmax(-1))
+        if self.slope is not None:
+            return self.coef * (probabilities * self.slope).sum()
+        load = probabilities.topk(self.top_k).indices.flatten().bincount(minlength=probabilities.shape[1])
+        self.counts = self.counts + torch.stack([load.double(), probabilities.sum(0).double()]).cpu()
+        return 0.0
+
+    def reduce(self, world: World) -> float | None:
+        """End the first pass, on all ranks. Returns the loss before `coef`, or None if the step scores no token."""
+        load, probability = sum(world.all_gather(self.counts))  # type: ignore[misc]
+        routed = float(load.sum()) / self.top_k
+        slope = len(load) * load / max(routed, 1) ** 2
+        self.slope = slope.float().to(world.device)
+        return float(slope @ probability) if routed else None
 
 
 def check_sources(config: Config) -> None:

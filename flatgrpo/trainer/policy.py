@@ -25,10 +25,10 @@ from flatgrpo.model import attention, lm_head, loading, lora, probe, vision
 from flatgrpo.model.lm_head import ChunkLoss
 from flatgrpo.rollouts import Sample
 from flatgrpo.trainer import prefix_tree
-from flatgrpo.trainer.attention import Past, States, TreeAttention, TreeRecurrence
+from flatgrpo.trainer.attention import Past, States, TreePass
 from flatgrpo.trainer.batch import Batch, Scores
 from flatgrpo.trainer.distributed import World
-from flatgrpo.trainer.objective import BalanceLoss, Objective, TokenLoss
+from flatgrpo.trainer.loss_terms import BalanceLoss, Objective, TokenLoss
 from flatgrpo.trainer.prefix_tree import MicroBatch, Node, Row
 
 FORWARD, FORWARD_AND_BACKWARD, DONE = range(3)  # what a sharded rank needs next
@@ -71,21 +71,22 @@ class Policy(nn.Module):
     ) -> dict[str, float | None]:
         """Add this rank's part of the step's gradient to `.grad`. Returns the loss and its metrics over all ranks."""
         assert isinstance(train.segment_len, int)
-        token_loss: TokenLoss
-        token_loss = objective = Objective(batch, settings, grpo_loss, penalties)
+        objective = Objective(batch, settings, grpo_loss, penalties)
+        token_loss: TokenLoss = objective
         balance = BalanceLoss(self.model, settings.balance_coef) if settings.balance_coef else None
         # The micro-batches hand the loss a few tokens at a time. A loss that needs more costs one more forward pass.
-        if balance or objective.needs_whole_samples():
+        if balance or objective.needs_whole_samples:
             scores = self.score(batch, train.segment_len, balance)
-            balance_loss = balance.reduce(batch.world) if balance else None
-            if objective.needs_whole_samples():
-                token_loss = objective.linearized(scores)
+        if balance:
+            balance_loss = balance.reduce(batch.world)
+        if objective.needs_whole_samples:
+            token_loss = objective.linearized(scores)
         scores = self.backward(batch, train.segment_len, token_loss, train.segment_mode == "detached", balance)
         batch.start = batch.start or scores
-        metrics = objective.metrics()
+        metrics = objective.metrics(batch.start)
         if balance:
             metrics["balance_loss"] = balance_loss
-            metrics["loss"] = (metrics["loss"] or 0.0) + balance.coef * (balance_loss or 0.0)
+            metrics["loss"] += balance.coef * (balance_loss or 0.0)
         return metrics
 
     def score(self, batch: Batch, segment_len: int, balance: BalanceLoss | None = None) -> Scores:
@@ -110,9 +111,9 @@ class Policy(nn.Module):
 
         def chunk_loss(slots: Tensor, logits: Tensor, rows: slice) -> Tensor:  # [n], and [rows, V]
             slots = slots[rows]
-            kept = None if batch.support_sizes is None else batch.support_sizes[slots]
+            sizes = None if batch.support_sizes is None else batch.support_sizes[slots]
             logprobs, entropy, *full = lm_head.token_scores(
-                logits, batch.targets[slots], batch.temperature[slots], kept
+                logits, batch.targets[slots], batch.temperature[slots], sizes
             )
             chunk = Scores(logprobs, entropy, full[0] if full else logprobs)
             for whole, values in zip(scores, chunk, strict=True):
@@ -146,9 +147,9 @@ class Policy(nn.Module):
                 if exact:
                     run_with_loss(micro_batch, past.pop(node, {}))
                 past.pop(node, None)
-                for picture in {node.picture for node in micro_batch.nodes} - {node.picture for node in past}:
-                    if picture:
-                        picture.features = None
+                for images in {node.images for node in micro_batch.nodes} - {node.images for node in past}:
+                    if images:
+                        images.features = None
         self._align_ranks(DONE)
         return scores
 
@@ -161,12 +162,12 @@ class Policy(nn.Module):
 
         short_length = attention.traits(model).short_rope_length
         rows = prefix_tree.make_rows(batch.samples, batch.scored, short_length)
-        plain_images = any(row.picture for row in rows) and not probe.fast_with_images(model)
+        plain_images = any(row.images for row in rows) and not probe.fast_with_images(model)
         if any(row.expiry is not None for row in rows):
             attention.require_fast_path(model, "The rollouts have evictions", plain_images)
         shared, plain = [], []
         for row in rows:
-            if fast and not (row.picture and plain_images):
+            if fast and not (row.images and plain_images):
                 shared.append(row)
             else:  # the model's own forward may pick its rotary frequencies by the length that it gets
                 length = len(row.keys if short_length else row.sample.input_ids)
@@ -178,36 +179,33 @@ class Policy(nn.Module):
     ) -> tuple[Tensor, States]:
         """One forward pass: the loss of the outputs at `indices` [n], and what the micro-batch leaves its children."""
         self._align_ranks(FORWARD_AND_BACKWARD if torch.is_grad_enabled() else FORWARD)
-        states: States = {}
-        arguments = TreeAttention(micro_batch, past, states), TreeRecurrence(micro_batch, past, states)
+        tree_pass = TreePass(micro_batch, past, self.model.device)
+        arguments = tree_pass, indices, chunk_loss
         if self.dtype == torch.float32 or self.sharded_over:  # FSDP2 casts as it gathers
-            return self(*arguments, indices, chunk_loss), states
+            return self(*arguments), tree_pass.states
         # Cast the float32 master weights for this call. Unlike autocast, this computes just what the sampler's and the
         # reference's copies do, and the gradient flows back through the cast, so micro-batches add up in float32.
         tower = vision.tower_parameters(self.model)  # float32 even when frozen, to be saved as it came
         cast = {name: p.to(self.dtype) for name, p in self.named_parameters() if p.requires_grad or p in tower}
-        return torch.func.functional_call(self, cast, (*arguments, indices, chunk_loss)), states
+        return torch.func.functional_call(self, cast, arguments), tree_pass.states
 
-    def forward(
-        self, attend: TreeAttention, recur: TreeRecurrence, indices: Tensor | None, chunk_loss: ChunkLoss | None
-    ) -> Tensor | None:
+    def forward(self, tree_pass: TreePass, indices: Tensor | None, chunk_loss: ChunkLoss | None) -> Tensor | None:
         """With no `chunk_loss`, only run the layers, for what they leave."""
-        model, nodes = self.model, attend.micro_batch.nodes
+        model, nodes = self.model, tree_pass.micro_batch.nodes
 
         def join(parts: list) -> Tensor:  # [1, T]
-            return torch.from_numpy(np.concatenate(parts)).to(model.device, torch.long)[None]
+            return tree_pass.tensor(np.concatenate(parts)).long()[None]
 
         tokens = join([node.rows[0].sample.input_ids[node.start : node.end] for node in nodes])
-        if attend.micro_batch.plain or not attention.on_fast_path(model):
+        if tree_pass.micro_batch.plain:
             assert chunk_loss is not None
-            with vision.whole_inputs(model, tokens, nodes[0].picture) as inputs:
+            with vision.whole_inputs(model, tokens, nodes[0].images) as inputs:
                 loss = chunk_loss(model(**inputs, use_cache=False).logits[0, indices], slice(None))
         else:
             positions = join([node.rows[0].shift + np.arange(node.start, node.end) for node in nodes])
-            given = vision.input_embeds(
-                model, tokens, positions, [(node.picture, node.start, node.length) for node in nodes]
-            )
-            hidden = attention.hidden_states(model, tokens, positions, attend, recur, given)[0]
+            spans = [(node.images, node.start, node.length) for node in nodes]
+            embeds = vision.input_embeds(model, tokens, positions, spans)
+            hidden = attention.hidden_states(model, tokens, positions, tree_pass.attend, tree_pass.recur, embeds)[0]
             if chunk_loss is None:
                 return None
             loss = lm_head.chunked_loss(model, hidden[indices], chunk_loss)
@@ -225,11 +223,12 @@ class Policy(nn.Module):
             return
         # Two tokens, since one may not reach what decays a state, and all ranks need gradients for the same weights.
         tokens = np.zeros(2, np.int64)
-        dummy = MicroBatch([Node([Row(Sample(tokens), tokens[:0], 0, tokens)], 0, 2)])
+        dummy = MicroBatch(
+            [Node([Row(Sample(tokens), tokens[:0], 0, tokens)], 0, 2)], not attention.on_fast_path(self.model)
+        )
         while (kind := self.sharded_over.min(need)) != need:
             with torch.set_grad_enabled(kind == FORWARD_AND_BACKWARD):
-                layers = TreeAttention(dummy, {}, {}), TreeRecurrence(dummy, {}, {})
-                loss = self(*layers, slice(0), lambda logits, _: logits.float().sum())
+                loss = self(TreePass(dummy, {}, self.model.device), slice(0), lambda logits, _: logits.float().sum())
                 if kind == FORWARD_AND_BACKWARD:
                     loss.backward()
         if need == DONE:

@@ -2,8 +2,8 @@
 
 Samples that begin alike share that work. A node is a run of tokens that all the samples through it have in common,
 with the same evictions and images. A micro-batch is one forward pass of at most `segment_len` tokens, with no padding.
-It holds whole subtrees where they fit. A node whose subtree does not fit is cut into segments, each a micro-batch
-that the later ones attend to:
+It holds whole subtrees where they fit, and runs each of their distinct tokens once. A node whose subtree does not fit
+is cut into segments, each a micro-batch that the later ones attend to:
 
     system prompt ─┬─ prompts 1 and 2, with all their completions
                    └─ prompt 3 ─┬─ completions 1, 2 and 3
@@ -27,9 +27,7 @@ from flatgrpo.model.vision import ImageInputs
 from flatgrpo.rollouts import Sample
 
 Ints = NDArray[np.integer]
-# Completions often share their first tokens by chance. Such a fork saves less than the small calls that it causes, so a
-# node of fewer than SHORT tokens is copied into its children, while the copies add at most MOST_COPIES to its subtree.
-SHORT, MOST_COPIES = 32, 0.1
+SHORT = 32  # tokens
 
 
 @dataclass(eq=False)
@@ -41,8 +39,8 @@ class Row:
     first_slot: int  # where those stand in the batch
     keys: Ints  # see `_keys`
     expiry: Ints | None = None  # see compaction.py
-    picture: ImageInputs | None = None
     shift: int = 0  # of its rotary positions; see layers.rope_shift
+    images: ImageInputs | None = None
 
 
 @dataclass(eq=False)
@@ -54,7 +52,6 @@ class Node:
     end: int
     children: list["Node"] = field(default_factory=list)
     below: int = 0  # tokens of its descendants
-    copies: int = 0  # how many of those are copies of others
 
     @property
     def length(self) -> int:
@@ -66,13 +63,18 @@ class Node:
         return self.length + self.below
 
     @property
-    def picture(self) -> ImageInputs | None:
+    def images(self) -> ImageInputs | None:
         """None for the text before the images, which rows with other images may share."""
         row = self.rows[0]
-        return row.picture if self.end > row.sample.images_start else None
+        return row.images if self.end > row.sample.images_start else None
 
-    def ends_a_prompt(self) -> bool:
-        return any(self.start < row.scored[0] <= self.end for row in self.rows)
+    def is_worth_sharing(self, length: int) -> bool:
+        """Whether `length` tokens that end with this node deserve a call of their own, or each child should repeat them.
+
+        Completions often share their first tokens by chance, which saves less than the small calls would cost. A prompt
+        is always worth it, except that a single token never is: see `RecurrentLayer.run`.
+        """
+        return length >= SHORT or (length > 1 and any(self.start < row.scored[0] <= self.end for row in self.rows))
 
     def sees(self, ancestor: "Node") -> bool:
         """False if all of the ancestor's tokens were evicted before this node."""
@@ -88,12 +90,13 @@ class MicroBatch:
         self.plain = plain  # one whole sample, for the model's own forward
         self.children: list[MicroBatch] = []  # those that attend to this one, which then has a single node
         self.nodes = [node for node, down in walk(roots) if down]
-        self.offsets = list(accumulate((node.length for node in self.nodes), initial=0))
+        *offsets, self.length = accumulate((node.length for node in self.nodes), initial=0)
+        self.offsets = dict(zip(self.nodes, offsets, strict=True))  # of each node's first token
 
     def scored(self) -> tuple[Ints, Ints]:
         """For each token that it scores, the index of the output that does so, and the token's slot in the batch."""
         indices, slots = [], []
-        for node, offset in zip(self.nodes, self.offsets, strict=False):
+        for node, offset in self.offsets.items():
             for row in node.rows:
                 first, last = row.scored.searchsorted([node.start, node.end], side="right")
                 indices.append(row.scored[first:last] + (offset - node.start - 1))
@@ -115,16 +118,17 @@ def make_rows(samples: Sequence[Sample], scored: Sequence[Ints], short_length: i
     """A sample whose rotary frequencies change after `short_length` gives two rows, one for each set."""
     rows, slot = [], 0
     marks: dict[Hashable, int] = {}
-    pictures: dict[int, ImageInputs] = {}  # by the key of their first token
+    images: dict[int, ImageInputs] = {}  # by the key of their first token
     for sample, indices in zip(samples, scored, strict=True):
         parts = np.split(indices, [indices.searchsorted(short_length, side="right")]) if short_length else [indices]
         for part in filter(len, parts):
             shift = layers.rope_shift(part[0], short_length)
             keys = _keys(sample, marks, shift)[: part[-1]]
-            row = Row(sample, part, slot, keys, sample.expiry(), shift=shift)
+            row = Row(sample, part, slot, keys, sample.expiry(), shift)
             if sample.image_files:
-                picture = ImageInputs(sample.input_ids[: len(sample.prompt_ids) + 1].tolist(), sample.image_files)
-                row.picture = pictures.setdefault(keys[sample.images_start], picture)
+                row.images = images.setdefault(
+                    keys[sample.images_start], ImageInputs(sample.input_ids, sample.image_files)
+                )
             rows.append(row)
             slot += len(part)
     return rows
@@ -180,43 +184,26 @@ def partition(samples: list[Sample], ranks: int) -> list[list[Sample]]:
     return [[samples[i] for i in sorted(part)] for part in parts + [[]] * (ranks - len(parts))]
 
 
-def _build(rows: list[Row], start: int, segment_len: int, most_copies: float = MOST_COPIES) -> list[Node]:
-    """The prefix trees of rows that are alike before `start`."""
+def _build(rows: list[Row]) -> list[Node]:
+    """The prefix trees of the rows. A row that is the beginning of another ends inside that one's nodes."""
     order, shared = _tree_order([row.keys for row in rows])
-    path = [Node([], start, start)]  # from above the roots down to the latest row. A node's start is set as it leaves.
-    for index, shared_with_next in zip(order, [*shared[1:], start], strict=False):
-        row = rows[index]
-        if len(row.keys) > path[-1].end:
-            path.append(Node([], start, len(row.keys)))
-        path[-1].rows.append(row)
+    top = Node([], 0, 0)
+    path = [top]  # the nodes down to the latest row. Each gets its start when it leaves.
+    for index, shared_with_next in zip(order, [*shared[1:], 0], strict=False):
+        if path[-1] is top or path[-1].children:  # otherwise this row goes on where the one before it ended
+            path.append(Node([], 0, 0))
+        path[-1].rows.insert(0, rows[index])
+        path[-1].end = len(rows[index].keys)
         while path[-1].end > shared_with_next:  # no later row passes through this node
             node = path.pop()
             if path[-1].end < shared_with_next:  # the next row forks off inside it
-                path.append(Node([], start, shared_with_next))
-            _attach(node, path[-1], segment_len, most_copies)
-    return path[0].children
-
-
-def _attach(node: Node, parent: Node, segment_len: int, most_copies: float) -> None:
-    """Put a finished node under its parent, or else its children, each with a copy of its tokens."""
-    node.start = parent.end
-    ending_here = node.rows
-    node.rows = ending_here + [row for child in node.children for row in child.rows]
-    distinct = node.size - node.copies
-    copies = node.length * (len(node.children) - 1)
-    cheap = node.length < SHORT and node.copies + copies <= most_copies * distinct and not node.ends_a_prompt()
-    lone_token = node.length == 1 and distinct > segment_len  # it would be a micro-batch; see `plan`
-    if node.children and (copies == 0 or cheap or lone_token):
-        parent.copies += copies
-        kept = node.children
-        kept[0].rows += ending_here
-        for child in kept:
-            child.start = node.start
-    else:
-        kept = [node]
-    parent.children += kept
-    parent.below += sum(child.size for child in kept)
-    parent.copies += node.copies
+                path.append(Node([], 0, shared_with_next))
+            parent = path[-1]
+            node.start = parent.end
+            parent.children.append(node)
+            parent.rows += node.rows
+            parent.below += node.size
+    return top.children
 
 
 def _split_after_prompts(rows: list[Row]) -> list[Node]:
@@ -240,24 +227,27 @@ def plan(rows: list[Row], segment_len: int, detached: bool = False, recurrent: b
     if recurrent:
         segment_len = max(segment_len, 3)
     top = MicroBatch([])
-    waiting = [(top, _split_after_prompts(rows) if detached else _build(rows, 0, segment_len))]
+    waiting = [(top, _split_after_prompts(rows) if detached else _build(rows))]
     while waiting:
         parent, subtrees = waiting.pop()
         whole = []
-        for node in subtrees:
-            if node.size - node.copies <= segment_len < node.size:  # it fits without the copies
-                (node,) = _build(node.rows, node.start, segment_len, most_copies=0)
+        while subtrees:
+            node = subtrees.pop()
             if node.size <= segment_len and not (detached and node.children):
                 whole.append(node)
-                continue
-            cuts = [*range(node.start, node.end, segment_len), node.end]
-            if recurrent and node.children and len(cuts) > 2 and node.end - cuts[-2] == 1:
-                cuts[-2] -= 1
-            last = parent
-            for start, end in pairwise(cuts):
-                last.children.append(MicroBatch([Node(node.rows, start, end)]))
-                last = last.children[-1]
-            waiting.append((last, node.children))
+            elif node.children and not detached and not node.is_worth_sharing(node.length):
+                for child in node.children:
+                    child.start = node.start
+                subtrees += node.children
+            else:
+                cuts = [*range(node.start, node.end, segment_len), node.end]
+                if recurrent and node.children and len(cuts) > 2 and node.end - cuts[-2] == 1:
+                    cuts[-2] -= 1
+                last = parent
+                for start, end in pairwise(cuts):
+                    last.children.append(MicroBatch([Node(node.rows, start, end)]))
+                    last = last.children[-1]
+                waiting.append((last, node.children))
         parent.children += _pack(whole, segment_len)
     return top.children
 
