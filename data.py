@@ -10,7 +10,8 @@ Every rank reads the whole step, so that all work out the same advantages, denom
 
 import math
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Sequence
+from itertools import chain
 from pathlib import Path
 from statistics import fmean
 from types import ModuleType
@@ -50,7 +51,7 @@ def add_advantages(samples: list[Sample], loss: ModuleType, settings: LossConfig
     """
     episodes = _scored_episodes(samples)
     numbers: dict[Hashable, int] = {}
-    group_ids = [numbers.setdefault(episode[0].episode[0], len(numbers)) for episode in episodes]
+    group_ids = [numbers.setdefault(episode[0].group, len(numbers)) for episode in episodes]
     penalties = [0.0] * len(episodes)
     if settings.overlong_buffer:  # max_new_tokens limits a turn, so an episode's longest turn decides
         for index, episode in enumerate(episodes):
@@ -58,24 +59,23 @@ def add_advantages(samples: list[Sample], loss: ModuleType, settings: LossConfig
             fraction = loss.overlong_penalty(longest, max_new_tokens, settings.overlong_buffer)
             penalties[index] = settings.overlong_penalty * fraction
     rule = {"baseline": settings.baseline, "scale": settings.scale}
+    rewards = [episode[0].reward - penalty for episode, penalty in zip(episodes, penalties, strict=True)]
+    by_episode = loss.group_advantages(rewards, group_ids, **rule).tolist()
 
     # In a group with process rewards, each token has its own advantage.
-    by_token = {s.episode[0] for episode in episodes for s in episode if s.scores_by_token is not None}
-    if by_token:
-        scores = list(map(_scores_by_turn, episodes, penalties))
-        for episode, turns in zip(episodes, loss.process_advantages(scores, group_ids, **rule), strict=True):
-            for sample in episode:
-                per_token = np.zeros(len(sample.input_ids), np.float32)
-                for turn in sample.turns():
-                    per_token[turn] = turns.pop(0).numpy()
-                if sample.episode[0] in by_token and sample.advantages is None:
-                    sample.advantages = per_token
+    process_groups = {sample.group for sample in chain(*episodes) if sample.scores_by_token is not None}
+    if process_groups:
+        by_turn = loss.process_advantages(list(map(_scores_by_turn, episodes, penalties)), group_ids, **rule)
 
-    rewards = [episode[0].reward - penalty for episode, penalty in zip(episodes, penalties, strict=True)]
-    for episode, advantage in zip(episodes, loss.group_advantages(rewards, group_ids, **rule).tolist(), strict=True):
+    for index, episode in enumerate(episodes):
         for sample in episode:
+            advantages = by_episode[index]
+            if sample.group in process_groups:
+                advantages = np.zeros(len(sample.input_ids), np.float32)
+                for turn in sample.turns():
+                    advantages[turn] = by_turn[index].pop(0).numpy()
             if sample.advantages is None:
-                sample.advantages = advantage
+                sample.advantages = advantages
 
 
 def shard(samples: list[Sample], world: World, settings: LossConfig, max_new_tokens: int) -> Batch:
@@ -97,41 +97,36 @@ def step_metrics(samples: list[Sample], config: Config) -> dict[str, float | Non
     has_signal: dict[Hashable, bool] = defaultdict(bool)  # by group
     for sample in samples:
         advantages = sample.advantages[sample.loss_mask] if np.ndim(sample.advantages) else sample.advantages
-        has_signal[sample.episode[0]] |= bool(np.any(advantages))
-    texts = [text for sample in samples if isinstance(text := sample.extra.get("completion"), str)]
+        has_signal[sample.group] |= bool(np.any(advantages))
+    texts = [sample.extra.get("completion") for sample in samples]
 
+    averaged = {
+        "reward": [sample.reward for sample in scored],
+        "reward_error_frac": ["scoring_error" in sample.extra for sample in episodes],
+        "completion_len": [sample.loss_mask.sum() for sample in samples],
+        "truncated_frac": [sample.finish_reason == "length" for sample in samples],
+        "evictions": [len(sample.evictions or ()) for sample in samples],
+        "repetition_frac": [has_repetition(text, **dict(config.repetition)) for text in texts if isinstance(text, str)],
+        "policy_lag": [sample.lag for sample in samples if sample.policy_version is not None],
+        "no_signal_frac": [not signal for signal in has_signal.values()],
+        "invalid_frac": [sample.advantages is None for sample in samples],
+    }
+    for source in config.data.mix:
+        averaged[f"reward/{source.name}"] = [s.reward for s in scored if s.extra.get("source") == source.name]
+        averaged[f"share/{source.name}"] = [s.extra.get("source") == source.name for s in episodes]
     logged = defaultdict(list)
     for sample in episodes:
         for name, value in sample.episode_metrics().items():
             if math.isfinite(value):
                 logged[name].append(value)
-    metrics = {name: _mean(values) for name, values in logged.items()} | {
-        "samples": len(samples),
-        "reward": _mean(sample.reward for sample in scored),
-        "reward_error_frac": _mean("scoring_error" in sample.extra for sample in episodes),
-        "completion_len": _mean(sample.loss_mask.sum() for sample in samples),
-        "truncated_frac": _mean(sample.finish_reason == "length" for sample in samples),
-        "evictions": _mean(len(sample.evictions or ()) for sample in samples),
-        "repetition_frac": _mean(has_repetition(text, **config.repetition.model_dump()) for text in texts),
-        "policy_lag": _mean(sample.lag for sample in samples if sample.policy_version is not None),
-        "no_signal_frac": _mean(not signal for signal in has_signal.values()),
-        "invalid_frac": _mean(sample.advantages is None for sample in samples),
-    }
-    for source in config.data.mix:
-        metrics[f"reward/{source.name}"] = _mean(s.reward for s in scored if s.extra.get("source") == source.name)
-        metrics[f"share/{source.name}"] = _mean(s.extra.get("source") == source.name for s in episodes)
+    metrics = {name: fmean(values) if values else None for name, values in (logged | averaged).items()}
+
     for term in config.loss.terms().values():
         name = term.label()
         taken = [sample.terms[name] for sample in samples if sample.terms]
         tokens = metrics[f"{name}/tokens"] = sum(count for count, _ in taken)
-        total_weight = sum(count * (weight or 0) for count, weight in taken)
-        metrics[f"{name}/weight"] = total_weight / tokens if tokens else None
-    return metrics | {"tokens": metrics[f"{config.loss.primary.label()}/tokens"]}
-
-
-def _mean(values: Iterable) -> float | None:
-    values = list(values)
-    return fmean(values) if values else None
+        metrics[f"{name}/weight"] = sum(count * (weight or 0) for count, weight in taken) / tokens if tokens else None
+    return metrics | {"samples": len(samples), "tokens": metrics[f"{config.loss.primary.label()}/tokens"]}
 
 
 def _scored_episodes(samples: list[Sample]) -> list[list[Sample]]:

@@ -7,7 +7,6 @@ A row's evictions come down to one number a token, its expiry: the index of the 
 from collections.abc import Iterable, Mapping
 
 import numpy as np
-from numpy.typing import NDArray
 
 NEVER = 2**62
 
@@ -28,23 +27,26 @@ def evicted(prompt_len: int, position: int, window_size: int, stride: int) -> ra
     return range(prompt_len, prompt_len + ((over // stride + 1) * stride if window_size and over >= 0 else 0))
 
 
-def expiry(evictions: Iterable[Mapping[str, int]], length: int) -> NDArray[np.int64]:
+def expiry(evictions: Iterable[Mapping[str, int]], length: int) -> np.ndarray:
     """[length]. Raises ValueError for an eviction that cannot have happened in a row of that length."""
     expires = np.full(length, NEVER)
     for eviction in evictions:
-        at, start, count = (eviction[name] for name in ("at", "start", "count"))
-        if None in (at, start, count) or not 0 <= start < start + count <= at <= length - 2:
+        if eviction is None or None in eviction.values():
+            raise ValueError("evictions holds a null")
+        at, start, end = eviction["at"], eviction["start"], eviction["start"] + eviction["count"]
+        if not 0 <= start < end <= at <= length - 2:
             raise ValueError(f"the eviction {eviction} breaks 0 <= start < start + count <= at <= {length - 2}")
-        np.minimum(expires[start : start + count], at, out=expires[start : start + count])
+        expires[start:end] = np.minimum(expires[start:end], at)
     return expires
 
 
-def check_window(expires: NDArray[np.int64], prompt_len: int, window_size: int) -> None:
+def check_window(expires: np.ndarray, prompt_len: int, window_size: int) -> None:
     """Raise ValueError if a query sees more than `window_size` completion tokens, itself included."""
     queries = np.arange(len(expires) - 1)  # the last token is never one
     gone = np.bincount(np.minimum(expires[prompt_len:], len(queries)), minlength=len(expires)).cumsum()[:-1]
     seen = np.maximum(queries - prompt_len + 1, 0) - gone
-    if len(over := np.flatnonzero(seen > window_size)):
+    over = np.flatnonzero(seen > window_size)
+    if len(over):
         raise ValueError(
             f"token {over[0]} sees {seen[over[0]]} completion tokens, but compaction.window_size is {window_size}. "
             "Evictions were lost, or the sampler has another window"

@@ -9,58 +9,50 @@ Axes: L the tokens of a sample. Entry i of a per-token column describes token i.
 import json
 import math
 import re
-from collections.abc import Hashable, Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import chain
 from numbers import Integral, Real
 from pathlib import Path
 from statistics import fmean
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-from numpy.typing import ArrayLike, NDArray
 
 from flatgrpo import compaction
 from flatgrpo.errors import UserError, brief
 from flatgrpo.files import atomic, is_stale, listing, retried
 
-
-class Column(NamedTuple):
-    written_as: pa.DataType | None  # None leaves it to pyarrow
-    read_as: tuple[str, ...]  # the kinds that are accepted, as `_kind` names them
-    since_format: int = 1  # in a file of an older format, a column of this name is the user's own
-
-
-INT, NUMBER = ("int",), ("float", "int", "bool")
-INTS, FLOATS = ("list of int",), ("list of float", "list of int")
 INT32_LIST = pa.list_(pa.int32())
-EVICTION = pa.struct(dict.fromkeys(("at", "start", "count"), pa.int32()))
-# A column that changes what a row means takes a new format, so that an older trainer refuses the file.
+EVICTIONS = pa.list_(pa.struct(dict.fromkeys(("at", "start", "count"), pa.int32())))
+# The type that we write each column in (None leaves it to pyarrow), and the kinds that we read, as `_kind` names them.
 COLUMNS = {
-    "input_ids": Column(INT32_LIST, INTS),
-    "prompt_len": Column(pa.int32(), INT),
-    "loss_mask": Column(pa.list_(pa.bool_()), ("list of bool", *INTS)),
-    "logprobs": Column(pa.list_(pa.float32()), FLOATS),
-    "temperature": Column(pa.float64(), ("float", "int")),
-    "group_id": Column(pa.int64(), INT),
-    "episode_id": Column(pa.int64(), INT),
-    "reward": Column(None, NUMBER),
-    "advantages": Column(None, ("float", "int", *FLOATS)),
-    "policy_version": Column(pa.int64(), INT),
-    "evictions": Column(pa.list_(EVICTION), ("list of {at: int, count: int, start: int}", "list of null")),
-    "finish_reason": Column(pa.string(), ("string",)),
-    "image_files": Column(pa.list_(pa.large_binary()), ("list of binary", "list of null"), 2),
-    "image_indices": Column(INT32_LIST, (*INTS, "list of null"), 2),
-    "scores_by_token": Column(pa.list_(pa.float64()), FLOATS, 3),
-    "kept_counts": Column(INT32_LIST, INTS, 4),
+    "input_ids": (INT32_LIST, "list of int"),
+    "prompt_len": (pa.int32(), "int"),
+    "loss_mask": (None, "list of bool or list of int"),
+    "logprobs": (pa.list_(pa.float32()), "list of float or list of int"),
+    "temperature": (pa.float64(), "float or int"),
+    "group_id": (pa.int64(), "int"),
+    "episode_id": (pa.int64(), "int"),
+    "reward": (pa.float64(), "float or int or bool"),
+    "advantages": (None, "float or int or list of float or list of int"),
+    "policy_version": (pa.int64(), "int"),
+    "evictions": (EVICTIONS, "list of {at: int, count: int, start: int} or list of null"),
+    "finish_reason": (None, "string"),
+    "image_files": (pa.list_(pa.large_binary()), "list of binary or list of null"),
+    "image_indices": (INT32_LIST, "list of int or list of null"),
+    "scores_by_token": (pa.list_(pa.float64()), "list of float or list of int"),
+    "kept_counts": (INT32_LIST, "list of int"),
 }
+# A column that changes what a row means takes a new format, so that an older trainer refuses the file. In a file of an
+# older format, a column of that name is the user's own.
+SINCE_FORMAT = {"image_files": 2, "image_indices": 2, "scores_by_token": 3, "kept_counts": 4}
 FIELDS = [name for name in COLUMNS if name != "image_indices"]  # the columns that are attributes of a Sample
-FORMATS = ("1", "2", "3", "4")
-EPISODE_COUNTS = ("turns", "tool_calls", "tool_errors", "tool_timeouts")
-TEXTS_FOR_METRICS = ("completion", "scoring_error", "source")
 RECORD_BATCH_ROWS = 64
-FIX_THE_WRITER = "Fix the program that wrote it; docs/formats.md has the format."
 
 
 @dataclass(frozen=True)
@@ -102,8 +94,8 @@ class Sample:
     images_start: int = 0  # the first image token
     images_end: int | None = None  # the first token after the images and the token that closes them
     # By the name of a loss term: which tokens it takes [L], their weights [L], and what it divides their losses by.
-    masks: dict[str, NDArray[np.bool_]] = field(default_factory=dict)
-    weights: dict[str, NDArray[np.float32]] = field(default_factory=dict)
+    masks: dict[str, np.ndarray] = field(default_factory=dict)
+    weights: dict[str, np.ndarray] = field(default_factory=dict)
     denominators: dict[str, int] = field(default_factory=dict)  # 0 if the term skips the sample
     terms: dict[str, tuple[int, float | None]] = field(default_factory=dict)  # in short: (tokens, their mean weight)
 
@@ -125,24 +117,27 @@ class Sample:
         return {name: value for name, value in values.items() if value is not None} | self.extra
 
     @property
-    def episode(self) -> tuple[Hashable, Hashable]:
-        """Names its group, and its episode in that group. A sample without an id stands alone."""
-        group = self.where if self.group_id is None else self.group_id
-        return group, self.where if self.episode_id is None else self.episode_id
+    def group(self) -> Hashable:
+        """A sample without a `group_id` stands alone."""
+        return self.where if self.group_id is None else self.group_id
+
+    @property
+    def episode(self) -> Hashable:
+        return self.group, self.where if self.episode_id is None else self.episode_id
 
     @property
     def has_reward(self) -> bool:
         return self.reward is not None and not math.isnan(self.reward)
 
     @property
-    def prompt_ids(self) -> NDArray[np.int32]:
+    def prompt_ids(self) -> np.ndarray:
         """All that comes before the first masked-in token."""
         return self.input_ids[: self.loss_mask.argmax() or None]
 
     def turns(self) -> list[slice]:
         return turns(self.loss_mask)
 
-    def expiry(self) -> NDArray[np.int64] | None:
+    def expiry(self) -> np.ndarray | None:
         """[L] the first query that no longer sees each token. None if nothing was evicted."""
         return compaction.expiry(self.evictions, len(self.input_ids)) if self.evictions else None
 
@@ -151,27 +146,16 @@ class Sample:
         return {name: float(x) for name, x in self.extra.items() if _is_of_episode(name) and isinstance(x, Real)}
 
     def check(self, limits: Limits) -> None:
-        """Refuse a sample that breaks the format. Fill in `temperature` and `lag`, and make the arrays compact."""
-
-        def require(condition: Any, problem: str) -> None:
-            if not condition:
-                raise UserError(f"{self.where}: {problem}. {FIX_THE_WRITER}")
-
+        """Raise ValueError if it breaks the format. Fill in `temperature` and `lag`, and make the arrays compact."""
         ids, mask, length, vocab_size = self.input_ids, self.loss_mask, len(self.input_ids), limits.vocab_size
-        require(length, "input_ids is empty")
-        require(ids.dtype.kind in "iu", "input_ids holds a null")
-        require(ids.min() >= 0 and ids.max() < vocab_size, f"an id is outside the vocabulary of {vocab_size}")
-        require(length <= (limits.context or length), f"{length} tokens exceed the context of {limits.context}")
-        for name in ("loss_mask", "logprobs", "advantages", "kept_counts", "scores_by_token"):
-            values = getattr(self, name)
-            if np.ndim(values):
-                require(len(values) == length, f"{name} has {len(values)} entries for {length} input_ids")
+        _require(length, "input_ids is empty")
+        _require(ids.dtype.kind in "iu", "input_ids holds a null")
+        _require(ids.min() >= 0 and ids.max() < vocab_size, f"an id is outside the vocabulary of {vocab_size}")
+        _require(length <= (limits.context or length), f"{length} tokens exceed the context of {limits.context}")
         prompt_len = 1 if self.prompt_len is None else self.prompt_len
-        require(1 <= prompt_len <= length, f"prompt_len is {prompt_len}, outside 1 to {length}")
-        require(((mask == 0) | (mask == 1)).all(), "loss_mask holds something other than true and false")
-        require(
-            not mask[:prompt_len].any(), f"loss_mask is true before token {prompt_len}, where the completion starts"
-        )
+        _require(1 <= prompt_len <= length, f"prompt_len is {prompt_len}, outside 1 to {length}")
+        _require(((mask == 0) | (mask == 1)).all(), "loss_mask holds something other than true and false")
+        _require(not mask[:prompt_len].any(), f"loss_mask is true before token {prompt_len}, in the prompt")
 
         # These are copies. A view would keep the whole record batch in memory.
         self.input_ids = ids.astype(np.int32)
@@ -179,54 +163,55 @@ class Sample:
         if self.logprobs is not None:
             self.logprobs = np.array(self.logprobs, np.float32)
 
-        for name in ("logprobs", "advantages", "scores_by_token"):
+        for name in ("loss_mask", "logprobs", "advantages", "scores_by_token", "kept_counts"):
             values = getattr(self, name)
-            if values is not None:
-                values = np.broadcast_to(values, length)[mask].astype(np.float32)
-                require(np.isfinite(values).all(), f"{name} is not finite at a masked-in token")
-        if self.scores_by_token is not None:
-            outside = np.nan_to_num(self.scores_by_token[~mask])
-            require(not outside.any(), "scores_by_token is not 0 at a masked-out token")
-        if self.kept_counts is not None:
-            fits = (self.kept_counts >= 0) & (self.kept_counts <= vocab_size)
-            require(fits[mask].all(), f"kept_counts is null or outside 0 to {vocab_size} at a masked-in token")
+            if values is None:
+                continue
+            values = np.asarray(values, np.float32)
+            _require(values.shape in ((), (length,)), f"{name} has {values.size} entries for {length} input_ids")
+            if name == "scores_by_token":
+                _require(not np.nan_to_num(values[~mask]).any(), f"{name} is not 0 at a masked-out token")
+            elif name == "kept_counts":
+                fits = (values >= 0) & (values <= vocab_size)
+                _require(fits[mask].all(), f"{name} is null or outside 0 to {vocab_size} at a masked-in token")
+            _require((np.isfinite(values) | ~mask).all(), f"{name} is not finite at a masked-in token")
         if self.temperature is None:
             self.temperature = limits.temperature
-        require(0 < self.temperature < math.inf, f"temperature is {self.temperature}, not above 0")
+        _require(0 < self.temperature < math.inf, f"temperature is {self.temperature}, not above 0")
         if self.reward is not None:
-            require(not math.isinf(self.reward), "reward is infinite")
-            require(self.advantages is not None or self.group_id is not None, "group_id is null")
+            _require(not math.isinf(self.reward), "reward is infinite")
+            _require(self.advantages is not None or self.group_id is not None, "group_id is null")
 
-        evictions = self.evictions or []
-        require(all(evictions), "evictions holds a null")
-        try:
-            expiry = compaction.expiry(evictions, length)
-            if limits.window_size:
-                compaction.check_window(expiry, self.prompt_len or len(self.prompt_ids), limits.window_size)
-        except ValueError as error:
-            require(False, str(error))
+        expiry = compaction.expiry(self.evictions or (), length)
+        if limits.window_size:
+            compaction.check_window(expiry, self.prompt_len or len(self.prompt_ids), limits.window_size)
 
-        step, oldest = limits.step, max(0, limits.step - limits.max_staleness)
-        if self.policy_version is not None:
-            problem = f"policy_version is {self.policy_version}, but infer.max_staleness allows {oldest} to {step}"
-            require(oldest <= self.policy_version <= step, f"{problem} at this step")
-            self.lag = step - self.policy_version
+        step, oldest, version = limits.step, max(0, limits.step - limits.max_staleness), self.policy_version
+        if version is not None:
+            problem = f"policy_version is {version}, but infer.max_staleness allows {oldest} to {step} at this step"
+            _require(oldest <= version <= step, problem)
+            self.lag = step - version
         elif oldest == step:
             self.lag = 0
 
 
+def _require(condition: Any, problem: str) -> None:
+    if not condition:
+        raise ValueError(problem)
+
+
 def is_metric(column: str) -> bool:
     """Whether its mean over episodes is a metric of the same name. Reward functions log the ones with a prefix."""
-    return column in EPISODE_COUNTS or column.startswith(("extra/", "metric/"))
+    return column in ("turns", "tool_calls", "tool_errors", "tool_timeouts") or column.startswith(("extra/", "metric/"))
 
 
 def _is_of_episode(column: str) -> bool:
     return column.startswith("reward_") or is_metric(column)
 
 
-def turns(loss_mask: ArrayLike) -> list[slice]:
+def turns(loss_mask: np.ndarray) -> list[slice]:
     """A sample's turns, which are its runs of masked-in tokens."""
-    edges = np.flatnonzero(np.diff(np.asarray(loss_mask, bool), prepend=False, append=False))
+    edges = np.flatnonzero(np.diff(loss_mask, prepend=False, append=False))
     return [slice(start, end) for start, end in edges.reshape(-1, 2).tolist()]
 
 
@@ -239,21 +224,18 @@ def write(path: Path, samples: Sequence[Sample], metadata: dict[str, Any] | None
         for row, sample in zip(rows, samples, strict=True):
             row["image_files"] = [file for file in dict.fromkeys(sample.image_files) if file not in numbers]
             row["image_indices"] = [numbers.setdefault(file, len(numbers)) for file in sample.image_files]
-    names = [name for row in rows for name in row]
-    if "advantages" not in names:  # a reader then needs these, even if all are null
-        names += ["input_ids", "reward", "group_id"]
 
     arrays = {}
-    for name in dict.fromkeys(names):
-        values = [row.get(name) for row in rows]
-        kind = COLUMNS[name].written_as if name in COLUMNS else None
+    # A reader needs these three, even if all their values are null.
+    for name in dict.fromkeys(chain(("input_ids", "reward", "group_id"), *rows)):
+        kind = COLUMNS[name][0] if name in COLUMNS else None
         try:
-            if name.startswith("reward") and all(isinstance(x, Real | np.bool_ | None) for x in values):
-                values, kind = [None if x is None else float(x) for x in values], pa.float64()
-            arrays[name] = pa.array(values, kind)
+            arrays[name] = pa.array(
+                [row.get(name) for row in rows], pa.float64() if name.startswith("reward_") else kind
+            )
         except (pa.ArrowException, OverflowError, UnicodeError) as error:
             raise UserError(f'{path}: cannot store the column "{name}" ({brief(error)}). Give it one type.') from None
-    version = max(column.since_format for name, column in COLUMNS.items() if name in arrays)
+    version = max(SINCE_FORMAT.get(name, 1) for name in arrays)
     stored = {key: json.dumps(value) for key, value in ({"format_version": version} | (metadata or {})).items()}
     write_table(path, pa.table(arrays, metadata=stored))
 
@@ -263,40 +245,52 @@ def write_table(path: Path, table: pa.Table) -> None:
         pq.write_table(table, file, row_group_size=RECORD_BATCH_ROWS * 4)
 
 
+@contextmanager
+def _open(path: Path, way_out: str = "Write it again, then rename it into place.") -> Iterator[pq.ParquetFile]:
+    try:
+        with pq.ParquetFile(path.absolute(), pre_buffer=False) as file:
+            yield file
+    except (pa.ArrowException, OSError) as error:
+        raise UserError(f"{path} is not a whole parquet file ({brief(error)}). {way_out}") from None
+
+
 @retried
 def read(path: Path, limits: Limits | None = None, all_columns: bool = False) -> list[Sample]:
     """One file's samples, checked if there are `limits`. By default `extra` has only what the step's metrics need."""
     samples: list[Sample] = []
     images: list[bytes] = []  # those of the rows so far
-    try:
-        with pq.ParquetFile(path.absolute(), pre_buffer=False) as file:
-            fields, for_metrics = _check_schema(path, file)
-            names = None if all_columns else fields + for_metrics
-            for batch in file.iter_batches(RECORD_BATCH_ROWS, columns=names, use_threads=False):
-                for cells in zip(*map(_cells, batch.columns), strict=True):
-                    row = {name: x for name, x in zip(batch.column_names, cells, strict=True) if x is not None}
-                    where = f"{path}, row {len(samples)}"
-                    if "image_files" in fields or "image_indices" in fields:
-                        row["image_files"] = _images_of(row, images, where)
+    with _open(path) as file:
+        kinds = {column.name: _kind(column.type) for column in file.schema_arrow}
+        fields = _check_schema(path, file, kinds)
+        texts = [name for name in ("completion", "scoring_error", "source") if kinds.get(name) == "string"]
+        names = [name for name in kinds if all_columns or name in fields + texts or _is_of_episode(name)]
+        for batch in file.iter_batches(RECORD_BATCH_ROWS, columns=names, use_threads=False):
+            for cells in zip(*map(_cells, batch.columns), strict=True):
+                row = {name: x for name, x in zip(batch.column_names, cells, strict=True) if x is not None}
+                where = f"{path}, row {len(samples)}"
+                try:
+                    if "image_files" in fields:
+                        row["image_files"] = _images_of(row, images)
                     sample = Sample.from_columns(row, fields)
-                    sample.where = where
                     if limits:
                         sample.check(limits)
-                    samples.append(sample)
-    except (pa.ArrowException, OSError) as error:
-        raise _not_whole(path, error) from None
+                except ValueError as error:
+                    raise UserError(
+                        f"{where}: {error}. Fix the program that wrote it; docs/formats.md has the format."
+                    ) from None
+                sample.where = where
+                samples.append(sample)
     return samples
 
 
-def _check_schema(path: Path, file: pq.ParquetFile) -> tuple[list[str], list[str]]:
-    """The file's columns that its format defines, and the others that the step's metrics need."""
+def _check_schema(path: Path, file: pq.ParquetFile, kinds: dict[str, str]) -> list[str]:
+    """Returns the columns that the file's format defines."""
     stated = (file.metadata.metadata or {}).get(b"format_version")
     version = (stated or b"1").decode(errors="replace")
-    if version not in FORMATS:
+    if version not in ("1", "2", "3", "4"):
         raise UserError(f"{path} is in rollout format {version}, and this flatgrpo reads 1 to 4. Upgrade it.")
     if file.metadata.num_rows == 0:
-        return [], []
-    kinds = {column.name: _kind(column.type) for column in file.schema_arrow}
+        return []
     if "input_ids" not in kinds or not ("advantages" in kinds or {"reward", "group_id"} <= kinds.keys()):
         raise UserError(
             f'{path} needs "input_ids" with either "advantages", or "reward" and "group_id". '
@@ -309,66 +303,52 @@ def _check_schema(path: Path, file: pq.ParquetFile) -> tuple[list[str], list[str
             f'{path} has scores_by_token. Set "format_version" to 3 in its metadata to train on them, '
             "or to 1 if the column is your own."
         )
-    fields, for_metrics = [], []
-    for name, kind in kinds.items():
-        column = COLUMNS.get(name)
-        if column and column.since_format <= int(version):
-            if kind not in (*column.read_as, "null"):
-                raise UserError(f'{path}: column "{name}" holds {kind}. Write it as {column.read_as[0]}.')
-            fields.append(name)
-        elif (kind in NUMBER and _is_of_episode(name)) or (kind == "string" and name in TEXTS_FOR_METRICS):
-            for_metrics.append(name)
-    return fields, for_metrics
+    fields = [name for name in COLUMNS if SINCE_FORMAT.get(name, 1) <= int(version)]
+    for name in fields:
+        accepted = COLUMNS[name][1]
+        if kinds.get(name, "null") not in ("null", *accepted.split(" or ")):
+            raise UserError(f'{path}: column "{name}" holds {kinds[name]}. Write it as {accepted}.')
+    return fields
 
 
 def _kind(kind: pa.DataType) -> str:
     """An Arrow type in words, whatever its width and encoding."""
-    if pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind):
-        return "list of " + _kind(kind.value_type)
     if pa.types.is_dictionary(kind):
         return _kind(kind.value_type)
+    if hasattr(kind, "value_type"):
+        return "list of " + _kind(kind.value_type)
     if pa.types.is_struct(kind):
         return "{" + ", ".join(sorted(f"{member.name}: {_kind(member.type)}" for member in kind)) + "}"
-    if pa.types.is_integer(kind):
-        return "int"
-    return "float" if pa.types.is_floating(kind) else str(kind).removeprefix("large_").removesuffix("_view")
+    return re.sub(r"^(u|half|large_)|(\d+|_view)$", "", str(kind)).replace("double", "float")
 
 
 def _cells(column: pa.Array) -> list[Any]:
     """A column's values. Lists become numpy arrays, except for lists of structs or of nothing."""
-    kind = _kind(column.type)
-    if kind.startswith("list") and not kind.startswith(("list of {", "list of null")):
+    if re.match("list of (?!{|null)", _kind(column.type)):
         return [cell.values.to_numpy(zero_copy_only=False) if cell.is_valid else None for cell in column]
     return column.to_pylist()
 
 
-def _images_of(row: dict[str, Any], images: list[bytes], where: str) -> tuple[bytes, ...]:
+def _images_of(row: dict[str, Any], images: list[bytes]) -> tuple[bytes, ...]:
     """Add the images that the row stores to the file's, and return the ones that it uses."""
     before = len(images)
     images.extend(row.pop("image_files", ()))
     indices = row.pop("image_indices", range(before, len(images)))
-    if not all(isinstance(i, Integral) and 0 <= i < len(images) and images[i] for i in indices):
-        raise UserError(
-            f"{where}: an image is null, or image_indices names none of the {len(images)} so far. {FIX_THE_WRITER}"
-        )
+    found = all(isinstance(i, Integral) and 0 <= i < len(images) and images[i] for i in indices)
+    _require(found, f"an image is null, or image_indices names none of the {len(images)} so far")
     return tuple(images[i] for i in indices)
-
-
-def _not_whole(path: Path, error: Exception) -> UserError:
-    return UserError(f"{path} is not a whole parquet file ({brief(error)}). Write it again, then rename it into place.")
 
 
 @retried
 def is_torn(path: Path) -> bool:
     """Whether the file is there, and cannot be read to its end."""
     try:
-        with pq.ParquetFile(path.absolute()) as file:
-            for _ in file.iter_batches(RECORD_BATCH_ROWS, use_threads=False):
-                pass
-    except (pa.ArrowException, OSError) as error:
+        with _open(path) as file:
+            file.scan_contents()
+    except UserError as error:
         if is_stale(error):
             raise
-        return not isinstance(error, FileNotFoundError | PermissionError)
+        return not isinstance(error.__context__, FileNotFoundError | PermissionError)
     return False
 
 
@@ -376,19 +356,20 @@ def is_torn(path: Path) -> bool:
 def metadata(path: Path, key: str) -> Any:
     """One JSON value from the file's metadata, or None."""
     try:
-        return json.loads((pq.read_metadata(path.absolute()).metadata or {}).get(key.encode(), "null"))
+        with _open(path) as file:
+            return json.loads((file.metadata.metadata or {}).get(key.encode(), "null"))
     except json.JSONDecodeError:
         raise UserError(f'{path}: the metadata "{key}" is not JSON. Write it with json.dumps.') from None
-    except (pa.ArrowException, OSError) as error:
-        raise _not_whole(path, error) from None
 
 
 def timings(files: list[Path]) -> dict[str, float]:
     """What the samplers noted in the files' metadata. Of times and passes it is the slowest one's."""
-    noted = [metadata(path, "timings") or {} for path in files]
-    values = {name: [other[name] for other in noted if name in other] for one in noted for name in one}
+    noted = defaultdict(list)
+    for path in files:
+        for name, value in (metadata(path, "timings") or {}).items():
+            noted[name].append(value)
     combine: dict[str, Any] = {"prefill_tokens": sum, "slot_use": fmean}
-    return {name: combine.get(name, max)(found) for name, found in values.items()}
+    return {name: combine.get(name, max)(values) for name, values in noted.items()}
 
 
 def complete_parts(folder: Path) -> list[Path] | None:
@@ -419,11 +400,8 @@ def restore_trained(path: Path, samples: Sequence[Sample]) -> bool:
     """Give a step's samples the `advantages` and `terms` of their `trained_table`. False if there is no such file."""
     if not path.exists():
         return False
-    try:
-        with pq.ParquetFile(path.absolute()) as file:
-            rows = file.read().to_pylist()
-    except pa.ArrowException as error:
-        raise UserError(f"Cannot read {path} ({brief(error)}). Move it away to compute the advantages anew.") from None
+    with _open(path, "Move it away to compute the advantages anew.") as file:
+        rows = file.read().to_pylist()
     if len(rows) != len(samples):
         raise UserError(f"This step trained on {len(rows)} rows, and its rollout files now hold {len(samples)}.")
     for sample, row in zip(samples, rows, strict=True):

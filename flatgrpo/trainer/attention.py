@@ -6,9 +6,11 @@ in the micro-batch itself, or in the `past`: an earlier segment, which has left 
 Axes: T the micro-batch's tokens, K the keys, Q the queries of a block, H query heads, Hkv key/value heads, D head size.
 """
 
+from collections import defaultdict
 from collections.abc import Callable
 from functools import cache, cached_property, partial
-from itertools import accumulate, groupby
+from itertools import accumulate
+from statistics import fmean
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -54,11 +56,9 @@ class Blocks(NamedTuple):
 class Run(NamedTuple):
     """Tokens that a recurrent layer takes in one go."""
 
-    depth: int  # how many runs of the micro-batch lead up to it
-    hands_on: bool  # whether others start from its last state
     tokens: list[int]  # indices into T
     origin: Node | None  # it starts from the state after this node; None is the past, or no state
-    node: Node  # where it ends
+    node: Node | None  # where it ends, if others start from its last state
 
 
 class TreePass:
@@ -142,7 +142,7 @@ class TreePass:
             before = tuple(map(torch.cat, zip(*(ends[run.origin] for run in runs), strict=True)))
             output, after = layer.run(inputs.unflatten(0, (len(runs), -1)), before)
             outputs.append(output.flatten(0, 1))
-            if runs[0].hands_on:
+            if runs[0].node:
                 ends |= {run.node: state for run, *state in zip(runs, *(y.split(1) for y in after), strict=True)}
         if self.micro_batch.children:
             self.states[layer] = ends[self.micro_batch.nodes[0]]
@@ -154,38 +154,38 @@ class TreePass:
 
         A run whose last state nobody needs is padded on the right, which no earlier token can see.
         """
-        calls, sizes, tokens = _side_by_side(_runs(self.micro_batch)), [], []
+        calls, sizes, tokens = _side_by_side(self.micro_batch), [], []
         for runs in calls:
-            width = max(len(runs[0].tokens), 1 if runs[0].hands_on else 2)  # see RecurrentLayer.run
+            width = max(len(runs[0].tokens), 1 if runs[0].node else 2)  # see RecurrentLayer.run
             sizes.append(width * len(runs))
             for run in runs:
                 tokens += run.tokens + run.tokens[-1:] * (width - len(run.tokens))
         return calls, sizes, self.tensor(tokens), self.tensor(np.unique(tokens, return_index=True)[1])
 
 
-def _runs(micro_batch: MicroBatch) -> list[Run]:
-    """One for each node, except that the children of a node that is not worth sharing take its tokens in again."""
-    runs = []
+def _side_by_side(micro_batch: MicroBatch) -> list[list[Run]]:
+    """The runs of each call of a recurrent layer, longest first. Parents come in earlier calls than their children.
+
+    Each node is a run, except that the children of a node that is not worth sharing take its tokens in again.
+    """
+    kinds = defaultdict(list)  # by how many runs lead up to them, and by length if they cannot be padded
     inherited: dict[Node, tuple] = {}
     for node, offset in micro_batch.offsets.items():
         depth, origin, tokens = inherited.get(node, (0, None, []))
         tokens = [*tokens, *range(offset, offset + node.length)]
-        hands_on = node.is_worth_sharing(len(tokens)) if node.children else bool(micro_batch.children)
-        if hands_on or not node.children:
-            runs.append(Run(depth, hands_on, tokens, origin, node))
-        inherited |= dict.fromkeys(node.children, (depth + 1, node, []) if hands_on else (depth, origin, tokens))
-    return runs
+        if not (node.children or micro_batch.children):
+            kinds[depth, 0].append(Run(tokens, origin, None))
+        elif micro_batch.children or node.is_worth_sharing(len(tokens)):
+            kinds[depth, len(tokens)].append(Run(tokens, origin, node))
+            depth, origin, tokens = depth + 1, node, []
+        inherited |= dict.fromkeys(node.children, (depth, origin, tokens))
 
-
-def _side_by_side(runs: list[Run]) -> list[list[Run]]:
-    """Group the runs into calls of the layer, parents before children. In a call the longest is first."""
     calls: list[list[Run]] = []
-    runs.sort(key=lambda run: (run.depth, run.hands_on, -len(run.tokens)))
-    for (_, hands_on), alike in groupby(runs, lambda run: (run.depth, run.hands_on)):
+    for kind in sorted(kinds):
         calls.append([])
-        for run in alike:
+        for run in sorted(kinds[kind], key=lambda run: -len(run.tokens)):
             lengths = [len(other.tokens) for other in [*calls[-1], run]]
-            if sum(lengths) < (1 if hands_on else 1 - MOST_PADDING) * lengths[0] * len(lengths):
+            if fmean(lengths) < (1 - MOST_PADDING) * lengths[0]:
                 calls.append([])
             calls[-1].append(run)
     return calls
@@ -193,17 +193,16 @@ def _side_by_side(runs: list[Run]) -> list[list[Run]]:
 
 def _blocks(nodes: list[Node], varlen: bool) -> list[list[Node]]:
     """Runs of nodes that share an attention call. `varlen_attn` takes no mask, so each of its runs is one branch."""
-    blocks, size = [nodes[:1]], nodes[0].length
+    blocks = [nodes[:1]]
     for node in nodes[1:]:
         if varlen:
             joins = bool(blocks[-1][-1].children)  # in depth-first order, this is then its first child
         else:
+            size = sum(other.length for other in blocks[-1])
             joins = node.start > 0 and (size < SHORT or size + node.length <= BLOCK_TOKENS)
         if not joins:
             blocks.append([])
-            size = 0
         blocks[-1].append(node)
-        size += node.length
     return blocks
 
 
@@ -227,7 +226,8 @@ def varlen_works(device: torch.device, heads: int, key_heads: int, head_size: in
     """
     layer = Layer(torch.nn.Identity(), 1.7 / head_size**0.5, 6 if slides else None, None)
     generator = torch.Generator().manual_seed(0)
-    inputs = [torch.randn(12, n, head_size, generator=generator) for n in (heads, key_heads, key_heads)]
+    noise = (torch.randn(12, n, head_size, generator=generator) for n in (heads, key_heads, key_heads))
+    inputs = tuple(x.to(device, torch.bfloat16) for x in noise)
 
     # Both give the outputs of the last 7 tokens. The first 5 stand for an ancestor.
     def plain(*qkv: Any) -> Tensor:
@@ -236,11 +236,9 @@ def varlen_works(device: torch.device, heads: int, key_heads: int, head_size: in
     def flash(query: Tensor, *kv: Tensor) -> Tensor:
         return _varlen(layer, query[5:], *kv, *torch.tensor([[0, 7], [0, 12]], device=device).int(), 7, 12).float()
 
-    @torch.enable_grad()
-    def results(function: Callable[..., Tensor]) -> list[Tensor]:
-        leaves = [x.to(device, torch.bfloat16).requires_grad_() for x in inputs]
-        output = function(*leaves)
-        return [output, *torch.autograd.grad(output, leaves, inputs[0][:7].to(device))]
+    def results(function: Callable) -> tuple:
+        output, gradients = torch.autograd.functional.vjp(function, inputs, inputs[0][:7].float())
+        return output, *gradients
 
     version = FLASH_ATTN_VERSIONS[0] if FLASH_ATTN_VERSIONS else None
     try:

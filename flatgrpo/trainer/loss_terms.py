@@ -16,12 +16,11 @@ import traceback
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
@@ -40,6 +39,7 @@ INPUTS = (
 )  # fmt: skip
 POLICY_KEYS = {"ratio", "trust_region", "clip_low", "clip_high", "max_probability_shift", "importance_cap"}
 PENALTY_KEYS = {"kl_coef", "kl_clamp", "kl_cap", "log_ratio_coef", "entropy_coef"}
+GRPO_POSITIONAL = ("logprobs", "old_logprobs", "weight", "ref_logprobs")  # the inputs that `grpo_loss` takes first
 RESERVED_METRICS = ("loss", "tokens", "weight")  # every term has these
 
 TokenLoss = Callable[[Scores, Tensor], Tensor]  # the scores of n tokens, and their slots [n] -> scalar
@@ -57,91 +57,84 @@ def select_tokens(
     samples: list[Sample], valid: list[Sample], world: World, settings: LossConfig, max_new_tokens: int
 ) -> None:
     """Set the samples' `masks`, `weights`, `denominators` and `terms`. The user's functions see groups of `valid`."""
-    terms = settings.terms().values()
     columns: dict[Sample, dict[str, Any]] = {}
     groups = defaultdict(list)
     if reads_samples(settings):
         for sample in valid:
             columns[sample] = sample.columns()
-            groups[sample.episode[0]].append(columns[sample])
+            groups[sample.group].append(columns[sample])
             for value in columns[sample].values():
                 if isinstance(value, np.ndarray):
                     value.flags.writeable = False
 
-    def resolve() -> list[list[tuple[NDArray, NDArray]]]:
-        return [[_mask_and_weight(term, s, columns.get(s), groups[s.episode[0]]) for s in samples] for term in terms]
+    def select(term: TermConfig) -> list[tuple]:
+        return [_mask_and_weight(term, sample, columns.get(sample), groups[sample.group]) for sample in samples]
 
-    # The user's functions may be random, and the ranks must agree on the tokens and the denominators.
-    resolved = world.on_rank_zero(resolve) if columns else resolve()
     penalised = settings.kl_coef or settings.entropy_coef or settings.log_ratio_coef or settings.balance_coef
-    for term, pairs in zip(terms, resolved, strict=True):
+    for term in settings.terms().values():
         name = term.label()
+        # The user's functions may be random, and the ranks must agree on the tokens and the denominators.
+        selected = world.on_rank_zero(partial(select, term)) if columns else select(term)
+        lengths: Counter[Hashable] = Counter()  # by episode, whose samples count as one sequence
+        for sample, (mask, weight) in zip(samples, selected, strict=True):
+            sample.masks[name], sample.weights[name] = mask, weight
+            lengths[sample.episode] += int(mask.sum())
+        step_tokens, sequences = lengths.total(), sum(map(bool, lengths.values()))
+
         # Zero weights give no gradient, so the term skips such a sample, which still counts in the denominator. The
         # primary keeps it for the penalties, and for a loss that the user wrote or edited, which may ignore the weight.
         keeps_all = term is settings.primary and (penalised or term.from_user() or settings.whole_rows)
-        lengths: Counter[Hashable] = Counter()  # by episode, whose samples count as one sequence
-        for sample, (mask, _) in zip(samples, pairs, strict=True):
-            lengths[sample.episode] += int(mask.sum())
-        step_tokens, sequences = lengths.total(), sum(map(bool, lengths.values()))
-        for sample, (mask, weight) in zip(samples, pairs, strict=True):
+        for sample in samples:
             denominator = {
                 "token": step_tokens,
                 "sequence": sequences * lengths[sample.episode],
                 "constant": sequences * max_new_tokens,
             }[settings.normalize]
-            taken = weight[mask]
-            sample.masks[name], sample.weights[name] = mask, weight
+            taken = sample.weights[name][sample.masks[name]]
             sample.denominators[name] = denominator if len(taken) and (keeps_all or taken.any()) else 0
-            sample.terms[name] = len(taken), float(taken.mean(dtype=float)) if len(taken) else None
+            sample.terms[name] = len(taken), taken.mean(dtype=float).item() if len(taken) else None
 
 
-def _mask_and_weight(
-    term: TermConfig, sample: Sample, columns: dict[str, Any] | None, group: list[dict[str, Any]]
-) -> tuple[NDArray[np.bool_], NDArray[np.float32]]:
-    """Both are [L]. `columns` and `group` are the arguments of the user's functions."""
+def _mask_and_weight(term: TermConfig, sample: Sample, *arguments: Any) -> tuple[np.ndarray, np.ndarray]:
+    """Both are [L]. `arguments` are for the user's functions."""
     sampled = mask = sample.loss_mask
 
-    def ask(field: str) -> NDArray[np.float32]:
-        result = _call(term, field, sample.where, columns, group)
+    def ask(field: str) -> np.ndarray:
+        result = _call(term, field, sample.where, *arguments)
         try:
             values = np.asarray(result)
         except (ValueError, TypeError, RuntimeError):
             values = np.asarray(None)
-        problem = None
-        if values.dtype.kind not in "biuf" or values.shape not in ((), sampled.shape):
-            problem = f"{type(result).__name__} of shape {values.shape}"
-        elif field == "mask" and not np.isin(values, (0, 1)).all():
-            problem = "something other than true and false"
-        if problem:
+        fits = values.dtype.kind in "biuf" and values.shape in ((), sampled.shape)
+        if not fits or (field == "mask" and not np.isin(values, (0, 1)).all()):
             raise UserError(
-                f"{getattr(term, field)} returned {problem} on {sample.where}. "
-                f"Return one {field} for the sample, or one for each of its {len(sampled)} input_ids."
+                f"{getattr(term, field)} returned {type(result).__name__} of shape {values.shape} on {sample.where}. "
+                f"Return one {field} for the sample, or one for each of its {len(sampled)} input_ids. "
+                "Weights are numbers, and a mask holds nothing other than true and false."
             )
-        return values.astype(np.float32)
+        return values
 
     if term.from_user("mask"):
         values = ask("mask").astype(bool)
         mask = values if values.ndim else sampled & values
     elif term.mask == "prompt":
-        mask = ~np.logical_or.accumulate(sampled)
+        mask = sampled.cumsum() == 0
     elif term.mask == "all":
         mask = np.ones_like(sampled)
-    first = sample.images_end or 1  # nothing predicts token 0, and no term takes an image or what comes before it
-    if mask[:first].any():
-        mask = mask & (np.arange(len(mask)) >= first)
+    # Nothing predicts token 0, and no term takes an image or what comes before it.
+    mask = mask & (np.arange(len(mask)) >= (sample.images_end or 1))
     if term.function in ("rl", "opd") and (mask & ~sampled).any():
         raise UserError(
             f"{term.mask} chose tokens outside loss_mask on {sample.where}, but {term.function} holds only for tokens "
             'that the policy sampled. Combine the mask with sample["loss_mask"].'
         )
 
+    weight: Any = 1 if term.weight == "auto" else term.weight
     if term.from_user("weight"):
         weight = ask("weight")
     elif term.uses_advantage():
-        weight = np.asarray(sample.advantages, np.float32) * np.float32(term.tau)
-    else:
-        weight = np.asarray(1 if term.weight == "auto" else term.weight, np.float32)
-    weight = np.broadcast_to(weight, mask.shape)
+        weight = sample.advantages * term.tau
+    weight = np.broadcast_to(np.array(weight, np.float32), mask.shape)
     if not np.isfinite(weight[mask]).all():
         raise UserError(
             f'{sample.where}: the weight of the loss term "{term.label()}" is not finite at a token of its mask. '
@@ -167,16 +160,19 @@ class Objective:
     def __init__(self, batch: Batch, settings: LossConfig, grpo_loss: Callable, penalties: Callable) -> None:
         self.batch, self.settings, self.grpo_loss, self.penalties = batch, settings, grpo_loss, penalties
         self.sums: MetricSums = defaultdict(list, scored_tokens=[(len(batch.targets),)])
+        # Whether a token's loss may depend on the other tokens of its sample.
+        whole = settings.whole_rows or settings.ratio == "sequence"
+        self.needs_whole_samples = any(
+            term.from_user() or (whole and term.function != "sft") for term in settings.terms().values()
+        )
 
     def __call__(self, scores: Scores, slots: Tensor) -> Tensor:
         batch, settings = self.batch, self.settings
         slots, order = slots.sort()  # sample after sample
         logprobs, entropy, full = (x[order] for x in scores)
-        start, full_start = logprobs.detach(), full.detach()
-        if batch.start:
-            start, _, full_start = (x[slots] for x in batch.start)
+        start, _, full_start = (x[slots] for x in batch.start) if batch.start else (x[order].detach() for x in scores)
         old = batch.old_logprobs[slots]
-        old = torch.where(old.isnan(), start, old)
+        old = start.where(old.isnan(), old)
         ref, teacher = (None if x is None else x[slots] for x in (batch.ref_logprobs, batch.teacher_logprobs))
         inputs: Inputs = {
             "logprobs": logprobs,
@@ -237,14 +233,14 @@ class Objective:
             chosen = (denominators == normalizer).nonzero()[:, 0]
             lengths = samples[chosen].unique_consecutive(return_counts=True)[1]
             mask = torch.arange(int(lengths.max()), device=samples.device) < lengths[:, None]
-            keywords = ("start_logprobs", "entropy", "full_logprobs")
-            padded = {}
-            for key in ("logprobs", "old_logprobs", "weight", "ref_logprobs", *keywords):
+            padded = dict.fromkeys(("start_logprobs", "entropy", "full_logprobs", *GRPO_POSITIONAL))
+            for key in padded:
                 x = inputs[key]
                 padded[key] = None if x is None else x.new_zeros(mask.shape).masked_scatter(mask, x[chosen])
-            logprobs, old, advantages, ref, *_ = padded.values()
-            options |= {key: padded[key] for key in keywords}
-            value, metrics = self.grpo_loss(logprobs, old, advantages, mask, ref, normalizer=normalizer, **options)
+            logprobs, old, advantages, ref = map(padded.pop, GRPO_POSITIONAL)
+            value, metrics = self.grpo_loss(
+                logprobs, old, advantages, mask, ref, normalizer=normalizer, **padded, **options
+            )
             total = total + value
             for metric in metrics.keys() - {"kl", "mismatch_kl", *RESERVED_METRICS}:  # the first two are the step's
                 summed = torch.as_tensor(metrics[metric]).detach() * normalizer
@@ -279,30 +275,23 @@ class Objective:
                 self.sums[f"{term.label()}/{name}"].append((value.sum(), value.numel()))
         return torch.zeros_like(inputs["weight"]).masked_scatter(mask, torch.cat(losses))
 
-    def needs_whole_samples(self) -> bool:
-        """Whether a token's loss may depend on the other tokens of its sample."""
-        settings = self.settings
-        whole = settings.whole_rows or settings.ratio == "sequence"
-        return any(term.from_user() or (whole and term.function != "sft") for term in settings.terms().values())
-
     def linearized(self, scores: Scores) -> TokenLoss:
         """Differentiate the loss of all tokens at once. Returns a loss for any few that has the same gradient."""
         leaves = Scores(*(x.clone().requires_grad_() for x in scores))
         self(leaves, torch.arange(len(scores.logprobs), device=scores.logprobs.device)).backward()
 
-        def linear(some: Scores, slots: Tensor) -> Tensor:
+        def linear(some: Scores, slots: Tensor) -> Any:
             pairs = zip(some, leaves, strict=True)
-            return torch.stack([x * leaf.grad[slots] for x, leaf in pairs if leaf.grad is not None]).sum()
+            return sum(x @ leaf.grad[slots] for x, leaf in pairs if leaf.grad is not None)
 
         return linear
 
-    def metrics(self) -> dict[str, float | None]:
+    def metrics(self, start: Scores) -> dict[str, Any]:
         """Over all ranks, which must all call it, once the update has seen every token."""
         batch = self.batch
-        assert batch.start is not None
         if not batch.samples:  # so that the step has the names of its metrics
-            self(batch.start, batch.sample_index)
-        log_ratio = (batch.start.logprobs - batch.old_logprobs).clamp(-20, 20)
+            self(start, batch.sample_index)
+        log_ratio = (start.logprobs - batch.old_logprobs).clamp(-20, 20)
         mismatch, known = log_ratio.expm1() - log_ratio, ~batch.old_logprobs.isnan()  # the k3 estimate
         self._add_mean("mismatch_kl", mismatch, known)
         self._add_mean("mismatch_kl_no_lag", mismatch, known & batch.no_lag)
@@ -312,10 +301,9 @@ class Objective:
 
 def experts_per_token(model: PreTrainedModel) -> int:
     """Refuses a model that has no routers."""
-    routers = list(layers.routers(model))
+    routers = layers.routers(model)
     places = [model.config.get_text_config(), *routers]
-    stated = [getattr(place, name, None) for place in places for name in ("num_experts_per_tok", "top_k_experts")]
-    stated += [getattr(router, "top_k", None) for router in routers]
+    stated = [getattr(x, name, None) for name in ("num_experts_per_tok", "top_k_experts", "top_k") for x in places]
     known = [k for k in stated if isinstance(k, int)]
     if not routers or not known:
         raise UserError(

@@ -123,13 +123,14 @@ class Policy(nn.Module):
         past: Past = {}
 
         def run_with_loss(micro_batch: MicroBatch, leaves: States) -> States:
-            indices, slots = (torch.from_numpy(x).to(batch.targets.device) for x in micro_batch.scored())
+            indices, slots = (torch.as_tensor(x, device=self.model.device) for x in micro_batch.scored())
+            self._align_ranks(FORWARD_AND_BACKWARD if token_loss else FORWARD)  # first, or `balance` records dummies
             with balance.recording() if balance else nullcontext():
                 loss, states = self._run(micro_batch, past, indices, partial(chunk_loss, slots))
             if balance:
                 loss = loss + balance.of_tokens(indices)
             if token_loss:
-                _backward(loss, states, leaves)
+                _with_later_gradient(loss, states, leaves).backward()
             return states
 
         exact = token_loss is not None and not detached
@@ -141,6 +142,7 @@ class Policy(nn.Module):
                         past[ancestor] = {}
                 past[node] = _as_leaves(run_with_loss(micro_batch, {}), requires_grad=False)
             elif down and micro_batch.children:
+                self._align_ranks(FORWARD)
                 with torch.no_grad():
                     past[node] = _as_leaves(self._run(micro_batch, past)[1], requires_grad=True)
             elif not down:
@@ -178,7 +180,6 @@ class Policy(nn.Module):
         self, micro_batch: MicroBatch, past: Past, indices: Tensor | None = None, chunk_loss: ChunkLoss | None = None
     ) -> tuple[Tensor, States]:
         """One forward pass: the loss of the outputs at `indices` [n], and what the micro-batch leaves its children."""
-        self._align_ranks(FORWARD_AND_BACKWARD if torch.is_grad_enabled() else FORWARD)
         tree_pass = TreePass(micro_batch, past, self.model.device)
         arguments = tree_pass, indices, chunk_loss
         if self.dtype == torch.float32 or self.sharded_over:  # FSDP2 casts as it gathers
@@ -224,7 +225,7 @@ class Policy(nn.Module):
         # Two tokens, since one may not reach what decays a state, and all ranks need gradients for the same weights.
         tokens = np.zeros(2, np.int64)
         dummy = MicroBatch(
-            [Node([Row(Sample(tokens), tokens[:0], 0, tokens)], 0, 2)], not attention.on_fast_path(self.model)
+            [Node([Row(Sample(tokens), tokens, tokens, tokens)], 0, 2)], not attention.on_fast_path(self.model)
         )
         while (kind := self.sharded_over.min(need)) != need:
             with torch.set_grad_enabled(kind == FORWARD_AND_BACKWARD):
@@ -246,13 +247,10 @@ def _as_leaves(states: States, requires_grad: bool) -> States:
     }
 
 
-def _backward(loss: Tensor, states: States, leaves: States) -> None:
-    """Backpropagate a micro-batch's loss, and the gradient that its descendants left in `leaves`."""
-    # The loss is always a root, even if it scores nothing: FSDP2's hooks hang on the path through every layer.
-    outputs, gradients = [loss], [torch.ones_like(loss)]
+def _with_later_gradient(loss: Tensor, states: States, leaves: States) -> Tensor:
+    """Add to a micro-batch's loss a term that gives its `states` the gradient that its descendants left in `leaves`."""
     for layer in leaves:
-        for output, leaf in zip(states[layer], leaves[layer], strict=True):
-            if leaf.grad is not None and output.requires_grad:  # or no later token saw it, or frozen weights made it
-                outputs.append(output)
-                gradients.append(leaf.grad)
-    torch.autograd.backward(outputs, gradients)
+        for state, leaf in zip(states[layer], leaves[layer], strict=True):
+            if leaf.grad is not None:  # or no later token saw it
+                loss = loss + (state * leaf.grad).sum()
+    return loss

@@ -20,13 +20,12 @@ from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
 
 import numpy as np
-from numpy.typing import NDArray
 
 from flatgrpo.model import layers
 from flatgrpo.model.vision import ImageInputs
 from flatgrpo.rollouts import Sample
 
-Ints = NDArray[np.integer]
+Ints = np.ndarray
 SHORT = 32  # tokens
 
 
@@ -36,7 +35,7 @@ class Row:
 
     sample: Sample
     scored: Ints  # [n] the indices of the tokens to score
-    first_slot: int  # where those stand in the batch
+    slots: Ints  # [n] where those stand in the batch
     keys: Ints  # see `_keys`
     expiry: Ints | None = None  # see compaction.py
     shift: int = 0  # of its rotary positions; see layers.rope_shift
@@ -69,7 +68,7 @@ class Node:
         return row.images if self.end > row.sample.images_start else None
 
     def is_worth_sharing(self, length: int) -> bool:
-        """Whether `length` tokens that end with this node deserve a call of their own, or each child should repeat them.
+        """Whether `length` tokens that end with this node deserve their own call, or each child should repeat them.
 
         Completions often share their first tokens by chance, which saves less than the small calls would cost. A prompt
         is always worth it, except that a single token never is: see `RecurrentLayer.run`.
@@ -98,9 +97,9 @@ class MicroBatch:
         indices, slots = [], []
         for node, offset in self.offsets.items():
             for row in node.rows:
-                first, last = row.scored.searchsorted([node.start, node.end], side="right")
-                indices.append(row.scored[first:last] + (offset - node.start - 1))
-                slots.append(row.first_slot + np.arange(first, last))
+                own = slice(*row.scored.searchsorted([node.start, node.end], side="right"))
+                indices.append(row.scored[own] + offset - node.start - 1)
+                slots.append(row.slots[own])
         return np.concatenate(indices), np.concatenate(slots)
 
 
@@ -124,7 +123,7 @@ def make_rows(samples: Sequence[Sample], scored: Sequence[Ints], short_length: i
         for part in filter(len, parts):
             shift = layers.rope_shift(part[0], short_length)
             keys = _keys(sample, marks, shift)[: part[-1]]
-            row = Row(sample, part, slot, keys, sample.expiry(), shift)
+            row = Row(sample, part, slot + np.arange(len(part)), keys, sample.expiry(), shift)
             if sample.image_files:
                 row.images = images.setdefault(
                     keys[sample.images_start], ImageInputs(sample.input_ids, sample.image_files)
@@ -144,7 +143,7 @@ def _keys(sample: Sample, marks: dict[Hashable, int], shift: int = 0) -> Ints:
         events.append((sample.images_start, sample.input_ids[: sample.images_end].tobytes(), *sample.image_files))
     if shift:
         events.append((0, shift))
-    keys = sample.input_ids.astype(np.int32, copy=bool(events))
+    keys = sample.input_ids.astype(np.int32)
     for position, *event in events:
         keys[position] = marks.setdefault((keys[position], *event), -1 - len(marks))
     return keys
@@ -168,20 +167,20 @@ def partition(samples: list[Sample], ranks: int) -> list[list[Sample]]:
     order, shared = _tree_order([_keys(sample, marks) for sample in samples])
     lengths = [len(samples[i].input_ids) + 1 for i in order]  # even a duplicate costs something
 
-    def fill(capacity: int) -> list[list[int]]:
-        parts: list[list[int]] = []
+    def fill(capacity: int) -> list[list[Sample]]:
+        parts: list[list[Sample]] = []
         room = 0
         for index, length, common in zip(order, lengths, shared, strict=False):
             room -= length - common
             if room < 0:  # the next rank has to run the shared prefix too
                 parts.append([])
                 room = capacity - length
-            parts[-1].append(index)
+            parts[-1].append(samples[index])
         return parts
 
     capacities = range(sum(lengths) + 1)
     parts = fill(bisect_left(capacities, True, max(lengths, default=0), key=lambda x: len(fill(x)) <= ranks))
-    return [[samples[i] for i in sorted(part)] for part in parts + [[]] * (ranks - len(parts))]
+    return parts + [[]] * (ranks - len(parts))
 
 
 def _build(rows: list[Row]) -> list[Node]:

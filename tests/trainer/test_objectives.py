@@ -268,6 +268,21 @@ def test_two_ranks_give_the_formulas_gradient_and_one_may_have_no_row(model_fold
     assert [pq.read_table(part).num_rows for part in parts] == [1, 0]
 
 
+def test_the_balance_loss_leaves_out_a_sharded_ranks_dummy_micro_batches(model_folder, tmp_path):
+    """The long row needs passes without gradients, which the other rank joins just before its own."""
+    folder = model_folder("qwen3_moe")
+    records = [
+        {"input_ids": list(range(3, 3 + length))[::step], "advantages": 1.0} for length, step in [(25, 1), (6, -1)]
+    ]
+    loss = {"balance_coef": 0.5}
+    (sharded,) = train(folder, tmp_path, [records], loss, 2, "--train.shard")
+    policy, batch, config, _ = start(folder, tmp_path, records, loss)
+    policy.model.load_state_dict(twins(folder)[1].state_dict())
+    found, alone = update(policy, batch, config)
+    assert sharded["balance_loss"] == approx(alone["balance_loss"], rel=1e-4)
+    assert sharded["grad_norm"] == approx(torch.cat([x.flatten() for x in found.values()]).norm().item(), rel=1e-4)
+
+
 def test_ranks_agree_on_a_random_mask(model_folder, tmp_path, own):
     records = [{"input_ids": [1, 5, 6], "advantages": 0.0}] * 40
     loss = {"primary": {"function": "sft", "mask": f"{own}:coin"}}

@@ -3,15 +3,19 @@
 import itertools
 import random
 from contextlib import contextmanager
+from importlib import import_module
+from types import SimpleNamespace
 
 import pytest
 import torch
+import torch.nn.attention as torch_attention
 
 from flatgrpo.config import Config
 from flatgrpo.model import vision
 from flatgrpo.rollouts import Limits, Sample
 from flatgrpo.trainer import attention as tree_attention, prefix_tree
 from flatgrpo.trainer.batch import Batch
+from flatgrpo.trainer.distributed import World
 from flatgrpo.trainer.policy import Policy
 
 import pictured
@@ -94,15 +98,38 @@ def group(rng, prompt, lengths, first_tokens=range(tiny.VOCAB)):
     ]
 
 
-@pytest.mark.parametrize("architecture", [*tiny.SHARED, *tiny.FAMILIES, "bloom"])
+@pytest.mark.parametrize("architecture", [*CAN_EVICT, "qwen3_moe", *tiny.FAMILIES, "bloom"])
 def test_any_tree_gives_the_textbooks_gradient(model_folder, architecture):
     folder, rng = model_folder(architecture), random.Random(architecture)
-    for tree in range(6 if architecture == "llama" else 2):
+    for tree in range({"llama": 6, "qwen3_next": 1, "falcon_h1": 1}.get(architecture, 2)):
         records = random_tree(rng, evictions=architecture in CAN_EVICT and tree % 2)
         expected = textbook.gradient(*twins(folder), with_logprobs(twins(folder)[0], records, rng))
         for segment_len in (2048, rng.randint(20, 50), rng.randint(1 if architecture == "llama" else 6, 12)):
             found, _ = stepping.trained(folder, records, segment_len)
             assert textbook.relative_error(found, expected) < 1e-4, (tree, segment_len)
+
+
+@pytest.mark.parametrize("architecture", ["qwen3", "mistral", "gemma2", "qwen3_5", "gpt_oss"])
+def test_in_bfloat16_a_tree_is_about_as_close_to_float32_as_hfs_own_forward(model_folder, architecture, device):
+    """On a GPU the first two run on `varlen_attn`."""
+    folder = model_folder(architecture)
+    records = random_tree(random.Random(0), rows=8)
+
+    def gradient(model):
+        return {name: parameter.grad.float() for name, parameter in model.named_parameters()}
+
+    exact, rounded = textbook.load(folder), textbook.load(folder).bfloat16()
+    for model, record in itertools.product((exact, rounded), records):
+        textbook.logprobs(model, record["input_ids"], record["temperature"])[record["loss_mask"]].sum().backward()
+    limit = 2 * textbook.relative_error(gradient(rounded), gradient(exact)) + 1e-4
+
+    policy = Policy(stepping.loaded(folder, "policy", device=device), torch.bfloat16)
+    policy.model.load_state_dict(exact.state_dict())
+    batch = Batch([Sample.from_columns(record) for record in records], World(device=device))
+    for segment_len in (2048, 30):
+        tiny.zero_gradients(policy)
+        policy.backward(batch, segment_len, lambda scores, _: scores.logprobs.sum())
+        assert textbook.relative_error(gradient(policy.model), gradient(exact)) < limit
 
 
 @pytest.mark.parametrize("architecture", ["qwen3_5", "mamba2"])
@@ -115,17 +142,17 @@ def test_no_single_token_both_takes_a_state_and_hands_one_on(model_folder, archi
         | {"group_id": 0, "temperature": 1.0}
         for ids in rows
     ]
-    with_logprobs(twins(folder)[0], records, rng)
+    expected = textbook.gradient(*twins(folder), with_logprobs(twins(folder)[0], records, rng), 0)
     layer = next(m for m in stepping.loaded(folder, "policy").modules() if hasattr(m, "conv1d"))
     lengths = []
     with layer.out_proj.register_forward_pre_hook(lambda _, x: lengths.append(x[0].shape[1])):
         for segment_len in (2048, 9, 3, 1):
-            check(folder, records, segment_len, kl_coef=0)
+            assert textbook.relative_error(stepping.trained(folder, records, segment_len, 0)[0], expected) < 1e-4
     assert min(lengths) == 2
 
 
 @pytest.mark.parametrize("family", ["qwen3_vl", "qwen3_5", "idefics3"])
-def test_a_tree_with_images_gives_the_textbooks_gradient_and_shares_the_text_before_them(tmp_path, family):
+def test_a_tree_with_images_gives_the_textbooks_gradient_and_shares_the_text_before_them(tmp_path, family, device):
     folder, rng = str(pictured.save(family, tmp_path / "model")), random.Random(family)
     one, other, system = pictured.picture(1), pictured.picture(2), rng.choices(range(3, 30), k=60)
     prompts = [
@@ -140,27 +167,28 @@ def test_a_tree_with_images_gives_the_textbooks_gradient_and_shares_the_text_bef
         record["logprobs"] = textbook.logprobs(model, *inputs).tolist()
     expected = textbook.gradient(model, model, records, 0)
 
-    policy = Policy(stepping.loaded(folder, "policy"), torch.float32)
+    policy = Policy(stepping.loaded(folder, "policy", device=device), torch.float32)
+    limit = 1e-2 if device.type == "cuda" else 1e-4  # there the tower's convolution runs in TF32
     for segment_len in (2048, 70, 13):
         config = Config(model={"name": folder}, loss={"kl_coef": 0}, train={"segment_len": segment_len})
-        batch = stepping.read_batch([path], Limits(0, 0), config, 0, 1, tiny.CPU)[0]
+        batch = stepping.read_batch([path], Limits(0, 0), config, 0, 1, device)[0]
         tiny.zero_gradients(policy)
         with passes_of(policy.model) as sizes:
             stepping.add_gradient(policy, batch, config)
-        assert textbook.relative_error({n: p.grad for n, p in policy.model.named_parameters()}, expected) < 1e-4
+        assert textbook.relative_error({n: p.grad for n, p in policy.model.named_parameters()}, expected) < limit
         if segment_len == 2048:  # the first call is the pass, and the later ones prepare its images
             after_system = sum(len(record["input_ids"]) - len(system) for record in records)
             assert sizes[0] <= len(system) + after_system
 
 
 @pytest.mark.parametrize("architecture", ["llama", "lfm2"])
-def test_a_tree_that_fits_one_pass_runs_at_most_a_tenth_more_than_its_distinct_tokens(model_folder, architecture):
+def test_a_tree_that_fits_one_pass_runs_each_distinct_token_once(model_folder, architecture):
     rng = random.Random(0)
     for _ in range(15):
         records = random_tree(rng, rows=rng.randint(1, 16), evictions=architecture == "llama")
         distinct = distinct_tokens(records)
         for segment_len in (2048, max(3, distinct)):
-            assert distinct <= sum(run(model_folder(architecture), records, segment_len)) <= 1.1 * distinct
+            assert sum(run(model_folder(architecture), records, segment_len)) == distinct
 
 
 def test_whole_subtrees_are_packed_and_only_what_lies_above_them_runs_twice(model_folder):
@@ -190,14 +218,15 @@ def test_first_tokens_that_completions_share_by_chance_cause_no_more_calls(model
             patch.setattr(torch.nn.functional, "scaled_dot_product_attention", counted)
             return run(model_folder("qwen3_5"), records, segment_len), counts
 
-    assert calls(shared=True) == calls(shared=False)
+    (sizes, counts), (unshared_sizes, unshared_counts) = calls(shared=True), calls(shared=False)
+    assert counts == unshared_counts and len(sizes) == len(unshared_sizes) and sum(sizes) <= sum(unshared_sizes)
 
 
 def test_a_tree_may_be_deeper_than_pythons_stack():
     samples = [Sample([1] * depth + [2, 3], prompt_len=depth + 1) for depth in range(1, 1200)]
     rows = prefix_tree.make_rows(samples, Batch(samples).scored, None)
     (micro_batch,) = prefix_tree.plan(rows, 4096)
-    assert sum(node.length for node in micro_batch.nodes) <= 1.1 * 2 * 1199
+    assert micro_batch.length == 2 * 1199
 
 
 def test_detached_cuts_do_not_depend_on_the_other_rows(model_folder):
@@ -262,6 +291,13 @@ def wrong_backward(q, k, *rest):
     return varlen_twin(q, 0.8 * k + 0.2 * k.detach(), *rest)
 
 
+@pytest.fixture
+def varlen_works():
+    tree_attention.varlen_works.cache_clear()
+    yield lambda slides: tree_attention.varlen_works(tiny.CPU, 4, 2, 64, slides)
+    tree_attention.varlen_works.cache_clear()
+
+
 @pytest.mark.parametrize(
     ("operator", "cause"),
     [
@@ -272,12 +308,40 @@ def wrong_backward(q, k, *rest):
     ],
 )
 @pytest.mark.parametrize("slides", [False, True])
-def test_a_kernel_that_fails_or_is_wrong_gives_way_to_sdpa_with_one_line(monkeypatch, capsys, operator, cause, slides):
+def test_a_kernel_that_fails_or_is_wrong_gives_way_to_sdpa_with_one_line(
+    monkeypatch, capsys, varlen_works, operator, cause, slides
+):
     monkeypatch.setattr(torch.ops.torch_attn, "_varlen_attn", operator)
+    monkeypatch.setattr(tree_attention, "FLASH_ATTN_VERSIONS", [])
     with torch.no_grad():  # as when the reference is scored
-        assert tree_attention.varlen_works.__wrapped__(tiny.CPU, 4, 2, 64, slides) == (cause is None)
+        assert varlen_works(slides) == (cause is None)
     lines = capsys.readouterr().out.splitlines()
     assert [cause in line for line in lines] == ([True] if cause else [])
+
+
+def test_a_version_of_flash_attn_that_is_missing_or_wrong_for_any_layer_gives_way_to_the_next(
+    monkeypatch, capsys, varlen_works
+):
+    used = []
+
+    def operator(*arguments):
+        used.append(torch_attention.current_flash_attention_impl())
+        if used[-1] == "ignores windows":
+            arguments = *arguments[:9], (-1, 0)
+        return varlen_twin(*arguments)
+
+    torch_attention.register_flash_attention_impl("missing", register_fn=lambda: import_module("no_flash_attn"))
+    for version in ("ignores windows", "right"):
+        torch_attention.register_flash_attention_impl(version, register_fn=lambda: SimpleNamespace(remove=list))
+    monkeypatch.setattr(tree_attention, "FLASH_ATTN_VERSIONS", ["missing", "ignores windows", "right"])
+    monkeypatch.setattr(torch.ops.torch_attn, "_varlen_attn", operator)
+    try:
+        assert [varlen_works(slides) for slides in (False, True, False, True)] == [True] * 4
+    finally:
+        torch_attention.restore_flash_attention_impl()
+    assert used == ["ignores windows"] * 2 + ["right"] * 2
+    (line,) = capsys.readouterr().out.splitlines()
+    assert "with ignores windows" in line
 
 
 @pytest.mark.cuda

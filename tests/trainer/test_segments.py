@@ -14,7 +14,6 @@ import tiny
 from stepping import check, read, trained, twins
 
 GROUPS = [(7, [1, 5, 12, 3]), (1, [4, 2]), (13, [20, 1, 9]), (3, [6])]
-cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
 @pytest.mark.parametrize("segment_len", [2048, 30, 5])
@@ -121,7 +120,6 @@ def test_mismatch_is_measured_only_where_the_sampler_gave_logprobs(model_folder)
     assert trained(model_folder(), [second], 2048)[1]["mismatch_kl"] is None
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=cuda)])
 @pytest.mark.parametrize("segment_len", [2048, 9])
 def test_bfloat16_compute_gives_float32_gradients_close_to_the_textbooks(model_folder, segment_len, device):
     folder = model_folder("qwen3")
@@ -130,7 +128,7 @@ def test_bfloat16_compute_gives_float32_gradients_close_to_the_textbooks(model_f
         record["logprobs"] = textbook.logprobs(twins(folder)[0], record["input_ids"], 0.7).tolist()
     expected = textbook.gradient(*twins(folder), records)
     records = [record | {"logprobs": None} for record in records]
-    gradient, _ = trained(folder, records, segment_len, dtype=torch.bfloat16, device=torch.device(device))
+    gradient, _ = trained(folder, records, segment_len, dtype=torch.bfloat16, device=device)
     assert {g.dtype for g in gradient.values()} == {torch.float32}
     assert 1e-4 < textbook.relative_error(gradient, expected) < 0.1
 
@@ -144,7 +142,7 @@ def test_in_bfloat16_the_untrained_policy_is_exactly_its_reference(model_folder,
     assert torch.equal(*scores)
 
 
-@cuda
+@pytest.mark.cuda
 @pytest.mark.parametrize("architecture", tiny.SHARED)
 def test_gradient_on_cuda_equals_the_textbooks(model_folder, architecture):
     folder = model_folder(architecture)
