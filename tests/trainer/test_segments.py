@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from hypothesis import assume, given, strategies as st
+from hypothesis import assume, given, settings, strategies as st
 
 from flatgrpo.config import Config
 from flatgrpo.model import attention, lm_head, loading
@@ -42,6 +42,7 @@ def test_an_output_step_that_we_would_get_wrong_is_noticed(tmp_path, capsys):
 
 
 @pytest.mark.parametrize("architecture", ["gpt2", "llama", "qwen3", "gemma2"])
+@settings(max_examples=6)  # test_prefix_tree.py has many more shapes
 @given(
     groups=st.lists(
         st.tuples(st.integers(1, 14), st.lists(st.integers(1, 14), min_size=1, max_size=4)), min_size=1, max_size=3
