@@ -38,11 +38,13 @@ def test_entry_i_describes_token_i_in_any_width(tmp_path):
         "advantages": pa.array([[9, 0.5, 9, 1.5]], pa.list_(pa.float32())).cast(pa.list_(pa.float16())),
         "finish_reason": pa.array(["length"]).dictionary_encode(),
         "policy_version": pa.array([2], pa.uint16()),
+        "temperature": pa.array([2], pa.float32()),
+        "completion": pa.array(["a"], pa.large_string()),
     }
     pq.write_table(pa.table(table), tmp_path / "part.parquet")
     batch, metrics = read([tmp_path / "part.parquet"])
     assert [x.tolist() for x in (batch.targets, batch.old_logprobs, batch.advantages)] == [[5, 7], [-1, -3], [0.5, 1.5]]
-    assert (metrics["truncated_frac"], metrics["policy_lag"]) == (1, 1)
+    assert (metrics["truncated_frac"], metrics["policy_lag"], metrics["repetition_frac"]) == (1, 1, 0)
 
 
 def test_baselines_follow_group_id_across_files_and_ranks(tmp_path):
@@ -138,6 +140,25 @@ def test_a_sample_is_read_as_it_was_written_in_the_lowest_format_that_holds_it(t
         lists = {name: x.tolist() if hasattr(x, "tolist") else x for name, x in sample.columns().items()}
         assert lists == expected | {"reward_f": 2} | columns
     assert rollouts.read(path)[1].extra == {"reward_f": 2}
+
+
+def test_the_writer_keeps_every_column_of_uneven_samples_and_rewards_are_floats(tmp_path):
+    extras = [{"reward_a": None}, {"reward_a": None, "reward_b": 1, "note": "x"}]
+    rollouts.write(path := tmp_path / "part.parquet", [Sample([1, 2], extra=extra) for extra in extras])
+    table = pq.read_table(path)
+    assert (table["note"].to_pylist(), table["reward_b"].to_pylist()) == ([None, "x"], [None, 1])
+    assert {table[name].type for name in ("reward", "reward_a", "reward_b")} == {pa.float64()}
+    with pytest.raises(UserError, match='cannot store the column "note"'):
+        rollouts.write(path, [Sample([1, 2], extra={"note": note}) for note in (1, "x")])
+
+
+def test_a_file_is_torn_if_its_end_or_its_middle_is_damaged(tmp_path):
+    (path,) = tiny.write_rollouts(tmp_path, [GOOD] * 9)
+    whole = path.read_bytes()
+    assert not rollouts.is_torn(path) and not rollouts.is_torn(tmp_path / "absent.parquet")
+    for damaged in (b"", whole[:-20], bytes(100) + whole[100:]):
+        path.write_bytes(damaged)
+        assert rollouts.is_torn(path)
 
 
 @pytest.mark.parametrize("samples", [[], [Sample([4, 5], group_id=0)]], ids=["empty", "all invalid"])
