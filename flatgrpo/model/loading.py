@@ -2,6 +2,8 @@
 
 import copy
 import hashlib
+from collections.abc import Collection
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -15,26 +17,33 @@ from transformers import (
     AutoTokenizer,
     PreTrainedConfig,
     PreTrainedModel,
-    PreTrainedTokenizerBase as Tokenizer,
+    PreTrainedTokenizerBase,
 )
 
 from flatgrpo.config import Config, ModelConfig
 from flatgrpo.errors import UserError, brief
-from flatgrpo.model import attention, layers, probe, quantize as quantization, vision
-from flatgrpo.model.lora import StoredAdapter
-from flatgrpo.model.source import ADAPTER_CONFIG, ModelSource, read_settings
-from flatgrpo.model.state_dict import (
+from flatgrpo.files import read_json
+from flatgrpo.model import attention, layers, lora, probe, quantize as quantization, vision
+from flatgrpo.model.source import (
+    ADAPTER_CONFIG,
+    ModelSource,
     WeightFiles,
+    embedding_names,
     has_adapters,
     is_tied,
-    lacking,
     trained_parameters,
     untie,
-    untie_if_both_stored,
 )
 
 SAFETENSORS: dict[str, Any] = {"use_safetensors": True, "output_loading_info": True}
 TEMPLATE_FILES = ("chat_template.json", "processor_config.json")  # where older processors keep their chat template
+NEED_A_TEMPLATE = (
+    "chat.tools",
+    "chat.environment",
+    "chat.preserve_all_thinking",
+    "chat.preserve_thinking_between_tool_calls",
+    "data.messages_column",
+)
 # Settings that are switched off while we run a model, and saved as they came.
 SUSPENDED = {
     # The plain forward would work out a balance loss that nothing uses.
@@ -78,7 +87,7 @@ def load_model_config(name: str) -> PreTrainedConfig:
     config = base.load(AutoConfig)
     text = config.get_text_config()
     for adapter in adapters:
-        text.vocab_size = StoredAdapter(adapter).vocab_size(empty_model(config, torch.float32), text.vocab_size)
+        text.vocab_size = lora.StoredAdapter(adapter).vocab_size(empty_model(config, torch.float32), text.vocab_size)
     return config
 
 
@@ -86,38 +95,39 @@ def revision(name: str) -> str | None:
     """What tells a loaded model from another of the same name: hub commits, or a digest of samples of the weights."""
     found = None
     for source in ModelSource(name).chain():
-        if Path(source.name).is_dir():
+        folder = Path(source.name)
+        if folder.is_dir():
             digest = hashlib.sha256(str(found).encode())
-            for path in sorted(Path(source.name).glob("*.safetensors")):
+            for path in sorted(folder.glob("*.safetensors")):
                 with path.open("rb") as file:
                     for place in range(256):
                         file.seek(path.stat().st_size * place // 256)
                         digest.update(file.read(1024))
             found = digest.hexdigest()[:16]
-        else:  # a commit names its folder in the hub's cache
-            settings = source.find(ADAPTER_CONFIG if found else "config.json", local_files_only=True)
-            found = "+".join(filter(None, [found, settings and settings.parent.name])) or None
+        elif settings := source.find(ADAPTER_CONFIG, "config.json", local_files_only=True):
+            commit = settings.parent.name  # which names its folder in the hub's cache
+            found = f"{found}+{commit}" if found else commit
     return found
 
 
-def load_tokenizer(name: str) -> Tokenizer:
+def load_tokenizer(name: str) -> PreTrainedTokenizerBase:
     tokenizer = ModelSource(name).tokenizer_source().load(AutoTokenizer)
     if set(tokenizer.get_vocab()) <= set(tokenizer.all_special_tokens):  # what a folder with no tokenizer files gives
         raise UserError(f'"{name}" has no tokenizer files. Save the tokenizer into that folder.')
     return tokenizer
 
 
-def load_chat_tokenizer(config: Config) -> Tokenizer:
+def load_chat_tokenizer(config: Config) -> PreTrainedTokenizerBase:
     """The model's tokenizer, with `chat.template` in place of its own template.
 
     Otherwise it gets the processor's template if it has none, or if only that one knows of images.
     """
-    name = config.model.name
+    name, chat = config.model.name, config.chat
     tokenizer = load_tokenizer(name)
     template, of_processor = tokenizer.chat_template, _processor_template(ModelSource(name))
-    if config.chat.template:
+    if chat.template:
         try:
-            template = Path(config.chat.template).expanduser().read_text(encoding="utf-8-sig")
+            template = Path(chat.template).expanduser().read_text("utf-8-sig")
         except (OSError, ValueError) as error:
             raise UserError(f"Cannot read chat.template ({brief(error)}). Name a Jinja file in UTF-8.") from None
     elif of_processor and (not template or ("image" in of_processor and "image" not in str(template))):
@@ -125,12 +135,8 @@ def load_chat_tokenizer(config: Config) -> Tokenizer:
     if template != tokenizer.chat_template:  # the tokenizer's way to parse replies belongs to its own template
         tokenizer.chat_template, tokenizer.response_template = template, None
 
-    needs = {
-        f"chat.{key}": getattr(config.chat, key)
-        for key in ("tools", "environment", "preserve_all_thinking", "preserve_thinking_between_tool_calls")
-    }
-    for key, is_set in (needs | {"data.messages_column": config.data.messages_column}).items():
-        if is_set and not template:
+    for key in NEED_A_TEMPLATE:
+        if not template and attrgetter(key)(config):
             raise UserError(
                 f'{key} needs a chat template, and "{name}" has none. Use an instruct model, or set chat.template.'
             )
@@ -142,13 +148,13 @@ def _processor_template(model: ModelSource) -> str | None:
         return None
     for source in (model.tokenizer_source(), model.base()):
         for path in filter(None, map(source.find, TEMPLATE_FILES)):
-            if template := read_settings(path, "Download it again.").get("chat_template"):
+            if template := read_json(path, "Download it again.").get("chat_template"):
                 return template
     return None
 
 
 def load_base(source: ModelSource, dtype: torch.dtype, quantize: str = "", **options: Any) -> PreTrainedModel:
-    """A whole model, on the CPU. `options` go to `from_pretrained`."""
+    """A whole model, on the CPU and in eval mode, which turns dropout off. `options` go to `from_pretrained`."""
     config = source.load(AutoConfig)
     quantization.check_stored(config, source.name, quantize)
     # Load in the wanted type: a later `.to(dtype)` would round the rotary frequencies too.
@@ -163,9 +169,11 @@ def load_base(source: ModelSource, dtype: torch.dtype, quantize: str = "", **opt
     # The config may say tied although the file holds two matrices. On the meta device they are yet to be compared.
     if not is_tied(model) and model.device.type != "meta":
         untie(model)
+    if getattr(text, "attn_logit_softcapping", None):
+        attention.use_eager(model)  # transformers' SDPA path leaves the cap out
+    layers.fuse_gelu(model)
     if quantize:
-        quantization.quantize(model, quantize, dtype)
-        quantization.cast_rest(model, empty_model(model.config, dtype))
+        quantization.quantize(model, quantize, empty_model(model.config, dtype))
     return model
 
 
@@ -175,7 +183,7 @@ def load_weights(name: str, dtype: torch.dtype, quantize: str = "") -> PreTraine
     Adapters that were trained on a quantised base get that base's values, also without `quantize`.
     """
     base, *sources = ModelSource(name).chain()
-    adapters = [StoredAdapter(source) for source in sources]
+    adapters = [lora.StoredAdapter(source) for source in sources]
     kind = next((adapter.quantized_as for adapter in reversed(adapters) if adapter.quantized_as), quantize)
     if quantize not in ("", kind):
         raise UserError(
@@ -191,41 +199,46 @@ def load_weights(name: str, dtype: torch.dtype, quantize: str = "") -> PreTraine
 
 
 @torch.inference_mode(False)  # the probe takes gradients
-def load_model(name: str, dtype: torch.dtype, device: torch.device, quantize: str = "") -> PreTrainedModel:
-    """The model in eval mode, which turns dropout off, on our attention if that gives its own results."""
+def load_model(
+    name: str, dtype: torch.dtype, device: torch.device, quantize: str = "", processor_kwargs: dict | None = None
+) -> PreTrainedModel:
+    """The model on `device`, and on our attention if that gives its own results."""
     model = load_weights(name, dtype, quantize).to(device)  # type: ignore[arg-type]
-    prepare(model)
+    vision.use_processor(model, name, processor_kwargs or {})
     probe.choose_path(model, name)
     return model
 
 
-def prepare(model: PreTrainedModel) -> None:
-    model.eval()
-    if getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
-        attention.use_eager(model)  # transformers' SDPA path leaves the cap out
-    layers.fuse_gelu(model)
-
-
 def load_for_sampling(settings: ModelConfig) -> PreTrainedModel:
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    model = load_model(settings.name, compute_dtype(settings.dtype, device), device, settings.quantize)
-    vision.use_processor(model, settings.name, settings.processor_kwargs)
-    if device.type == "cpu" and model.dtype == torch.float32:
+    dtype = compute_dtype(settings.dtype, device)
+    model = load_model(settings.name, dtype, device, settings.quantize, settings.processor_kwargs)
+    if device.type == "cpu" and dtype == torch.float32:
         layers.for_cpu_decoding(model)
     return model
 
 
-@torch.no_grad()
+def match_stored(model: PreTrainedModel, stored_names: Collection[str]) -> set[str]:
+    """Make `model` ready for a run's stored tensors. Returns the trained parameters that are not among them.
+
+    The trainer may hold two matrices that were equal in our compute type at the start, and so tied here. A whole
+    vision tower may be absent: it was frozen then.
+    """
+    if all(f"{layer}.weight" in stored_names for layer in embedding_names(model)):
+        untie(model)
+    stored = set(map(model.state_dict(keep_vars=True).get, stored_names))  # of tied names, one is enough
+    absent = {parameter: name for name, parameter in trained_parameters(model).items() if parameter not in stored}
+    return set() if absent.keys() == vision.tower_parameters(model) else set(absent.values())
+
+
 def load_in_place(model: PreTrainedModel, folder: Path) -> None:
     """Copy a published version into the model's own tensors, whose addresses a CUDA graph may hold."""
     files = WeightFiles(ModelSource(str(folder.absolute())), model)  # absolute, so never taken for a hub name
-    untie_if_both_stored(model, files.names)
-    kind = "adapters" if has_adapters(model) else "weights"
     misfit = UserError(
-        f"{folder} holds other {kind} than this sampler has. Give it the trainer's model and lora settings."
+        f"{folder} holds other weights than this sampler has. Give it the trainer's model and lora settings."
     )
     # An adapter that we lack is harmless while its B is zero, as it stays on a layer that no gradient reaches.
-    if lacking(model, files.names) or any(files.read_key(key).any() for key in files.unused if ".lora_B." in key):
+    if match_stored(model, files.names) or any(files.read_key(key).any() for key in files.unused if ".lora_B." in key):
         raise misfit
     state = model.state_dict()
     for name in files.names:

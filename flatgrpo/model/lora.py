@@ -21,20 +21,27 @@ from transformers.pytorch_utils import Conv1D
 
 from flatgrpo.config import Config
 from flatgrpo.errors import UserError, brief, log
+from flatgrpo.files import read_json
 from flatgrpo.model import vision
 from flatgrpo.model.layers import fused_experts
 from flatgrpo.model.quantize import QuantizedLinear
-from flatgrpo.model.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS, ModelSource, portable
-from flatgrpo.model.state_dict import PEFT_PREFIX, embedding_names, is_tied, remap_keys, trained_parameters, untie
+from flatgrpo.model.source import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    PEFT_PREFIX,
+    ModelSource,
+    embedding_names,
+    embedding_weights,
+    is_tied,
+    portable,
+    remap_keys,
+    trained_parameters,
+    untie,
+)
 
 QUANTIZED_AS = "flatgrpo_quantize"  # in the metadata of the adapters' file: the kind of base that they were trained on
-KEEPS_THE_BASE = (
-    True,
-    False,
-    "gaussian",
-    "orthogonal",
-    "eva",
-)  # of peft's `init_lora_weights`; PiSSA, for one, does not
+# The values of peft's `init_lora_weights` that leave the base as it is. PiSSA, for one, does not.
+KEEPS_THE_BASE = (True, False, "gaussian", "orthogonal", "eva")
 # How peft names those tensors of the embedding or the output layer that have an axis for the vocabulary, and that axis.
 VOCABULARY_AXIS = {
     "weight": 0,
@@ -52,6 +59,11 @@ def add(model: Any, config: Config, dtype: torch.dtype) -> None:
     import peft
 
     layers, expert_weights = _targets(model, config.lora.targets, config.train.vision)
+    if expert_weights and ModelSource(config.model.name).find(ADAPTER_CONFIG):
+        raise UserError(
+            f"{config.model.name} holds adapters, and new ones on fused experts cannot be stacked on those. "
+            "Set model.name to a merged model, or take the experts out of lora.targets."
+        )
     settings = peft.LoraConfig(
         r=config.lora.rank,
         lora_alpha=config.lora.alpha,  # type: ignore[arg-type]
@@ -64,13 +76,13 @@ def add(model: Any, config: Config, dtype: torch.dtype) -> None:
         settings.auto_mapping = {"base_model_class": type(model).__name__, "parent_library": type(model).__module__}
     else:
         settings.task_type = "CAUSAL_LM"
-    has_experts = bool(fused_experts(model))
     torch.manual_seed(config.seed)  # the same start on every rank
     model.add_adapter(settings)
     settings.base_model_name_or_path = portable(config.model.name)  # which may be adapters, merged at load
     # peft took a quantised Conv1D for a linear layer. Whoever opens the adapters finds a Conv1D.
     settings.fan_in_fan_out |= any(getattr(layer, "original_class", None) is Conv1D for layer in model.modules())
-    if has_experts:  # peft shortens a long list to names such as down_proj, and on load takes those for the experts'
+    # peft shortens a long list to names such as down_proj, and on load takes those for the experts'.
+    if fused_experts(model):
         settings.target_modules = layers
     for parameter in trained_parameters(model.eval()).values():
         parameter.data = parameter.data.to(dtype)
@@ -79,8 +91,8 @@ def add(model: Any, config: Config, dtype: torch.dtype) -> None:
 def _targets(model: Any, targets: list[str], train_vision: bool) -> tuple[list[str], list[str]]:
     """The linear layers and the fused experts' weights that get adapters."""
     frozen = set() if train_vision else vision.tower_parameters(model)
-    adaptable = [name for name, _ in model.named_modules() if _is_adaptable(model, name)]
-    linear = [name for name in adaptable if frozen.isdisjoint(model.get_submodule(name).parameters())]
+    adaptable = {name: layer for name, layer in model.named_modules() if _is_adaptable(model, name, layer)}
+    linear = [name for name, layer in adaptable.items() if frozen.isdisjoint(layer.parameters())]
     fused = [name for name, weight in fused_experts(model).items() if weight not in frozen]
     if not targets:
         return linear, []
@@ -107,10 +119,9 @@ def _matching(target: str, names: Iterable[str]) -> list[str]:
     return [name for name in names if f".{name}".endswith(f".{target}")]
 
 
-def _is_adaptable(model: Any, name: str) -> bool:
+def _is_adaptable(model: Any, name: str, layer: nn.Module) -> bool:
     import peft
 
-    layer = model.get_submodule(name)
     # lm_head.py multiplies by the output layer's weight itself, and would miss an adapter there.
     if type(layer) not in (nn.Linear, Conv1D, QuantizedLinear) or layer is model.get_output_embeddings():
         return False
@@ -169,7 +180,7 @@ class StoredAdapter:
         sizes = [self.shapes[key][axes[name]] for key, name in remap_keys(model, self.shapes).items() if name in axes]
         if sizes:
             return max(sizes)
-        settings = json.loads((self.folder / ADAPTER_CONFIG).read_text())
+        settings = read_json(self.folder / ADAPTER_CONFIG)
         tokens = settings.get("trainable_token_indices") or settings.get("token_indices") or [0]
         if isinstance(tokens, dict):  # by layer
             tokens = [token for of_layer in tokens.values() for token in of_layer]
@@ -210,20 +221,19 @@ class StoredAdapter:
             ) from None
         target.config.tie_word_embeddings = says_tied
         model.set_submodule(output_name, target.get_output_embeddings())
-        vars(model.requires_grad_()).pop("peft_config", None)
+        model.requires_grad_()
+        vars(model).pop("peft_config", None)
 
         embedding, output = model.get_input_embeddings(), model.get_output_embeddings()
         if was_tied and embedding.weight.equal(output.weight):
             output.weight = embedding.weight
         else:
             untie(model)
-        for weight in (embedding.weight, output.weight):
-            if new_size > old_size and weight[old_size].equal(_mean_row(weight[:old_size])):
-                log(
-                    f"{self.source.name} lacks rows for its added tokens, so they start as the mean of the others. "
-                    "To keep the trained ones, save the adapters with save_embedding_layers=True."
-                )
-                break
+        if new_size > old_size and any(x[old_size].equal(_mean_row(x[:old_size])) for x in embedding_weights(model)):
+            log(
+                f"{self.source.name} lacks rows for its added tokens, so they start as the mean of the others. "
+                "To keep the trained ones, save the adapters with save_embedding_layers=True."
+            )
         return factors
 
     def _with_our_names(self, model: Any) -> Any:

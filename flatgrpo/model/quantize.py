@@ -27,44 +27,42 @@ class QuantizedLinear(nn.Linear):
 
     kind: str  # "nf4" or "int8"
     original_class: Any  # nn.Linear or Conv1D
-    dtype: torch.dtype  # the compute type
     codes: Tensor  # nf4: [out * in / 2, 1] bytes; int8: [out, in]
     scales: Tensor  # nf4: [out * in / BLOCK]; int8: [out, 1]
     # The adapters that model.name holds stay beside the weight. Rounded with it, they would be lost.
-    a: Tensor  # [rank, in], where the rank is 0 without any
+    a: Tensor  # [rank, in] in the compute type, where the rank is 0 without any
     b: Tensor  # [out, rank]
 
     @property
     def weight(self) -> Tensor:  # type: ignore[override]
         """[out, in], made anew each time. Some architectures read it without calling the layer."""
-        return self.dequantized(self.dtype).addmm_(self.b, self.a)
+        return self.dequantized(self.a.dtype).addmm_(self.b, self.a)
 
     def forward(self, x: Tensor) -> Tensor:
         y = _Product.apply(x, self) if x.requires_grad else self.product(x)
         return y + F.linear(F.linear(x, self.a), self.b) if len(self.a) else y
 
     def add_lora(self, a: Tensor, b: Tensor) -> None:
-        self.a = torch.cat([self.a, a.to(self.dtype)])
-        self.b = torch.cat([self.b, b.to(self.dtype)], dim=1)
+        self.a = torch.cat([self.a, a.to(self.a)])
+        self.b = torch.cat([self.b, b.to(self.b)], dim=1)
 
     def product(self, x: Tensor) -> Tensor:
         """x [..., in] -> [..., out]"""
         bias = None if self.bias is None else self.bias.detach().to(x.dtype)
         if self.kind == "nf4" and x.is_cuda and self.in_features % BLOCK == 0:  # on few rows, it reads only the codes
-            state = self._nf4_state((self.out_features, self.in_features), x.dtype)
-            return _bitsandbytes().matmul_4bit(x, self.codes, state, bias=bias)
+            return _bitsandbytes().matmul_4bit(x, self.codes, self._nf4_state(self.in_features, x.dtype), bias=bias)
         return F.linear(x, self.dequantized(x.dtype), bias)
 
     def dequantized(self, dtype: torch.dtype) -> Tensor:
         """[out, in]"""
         if self.kind == "int8":  # multiplied in float32, and rounded once
             return torch.mul(self.codes, self.scales, out=torch.empty_like(self.codes, dtype=dtype))
-        padded = _bitsandbytes().functional.dequantize_4bit(
-            self.codes, self._nf4_state((len(self.scales), BLOCK), dtype)
-        )
+        padded = _bitsandbytes().functional.dequantize_4bit(self.codes, self._nf4_state(BLOCK, dtype))
         return padded.view(-1)[: self.out_features * self.in_features].view(self.out_features, -1)
 
-    def _nf4_state(self, shape: tuple[int, int], dtype: torch.dtype) -> Any:
+    def _nf4_state(self, columns: int, dtype: torch.dtype) -> Any:
+        """How bitsandbytes is to read the codes, as a matrix with this many columns."""
+        shape = len(self.scales) * BLOCK // columns, columns
         return _bitsandbytes().functional.QuantState(self.scales, shape, blocksize=BLOCK, quant_type="nf4", dtype=dtype)
 
 
@@ -124,47 +122,42 @@ def _stays_float32(model: PreTrainedModel, name: str) -> bool:
 
 
 @torch.no_grad()
-def quantize(model: Any, kind: str, dtype: torch.dtype) -> None:
-    """Change a model that is on the CPU in its stored type, one layer at a time. `dtype` is the compute type.
+def quantize(model: Any, kind: str, empty: PreTrainedModel) -> None:
+    """Change a model that is on the CPU in its stored type. `empty` is the same model, built in the compute type.
 
-    So the codes are the same bits on every machine and in every compute type. Until its turn, a weight is only a
+    The codes are thus the same bits on every machine and in every compute type. Until its turn, a weight is only a
     mapping of its file.
     """
-    functional = _bitsandbytes().functional
+    functional, dtype = _bitsandbytes().functional, empty.dtype
     for layer in chosen(model):
-        weight = (layer.weight.T if type(layer) is Conv1D else layer.weight).float().contiguous()  # [out, in]
+        weight = (layer.weight.T if type(layer) is Conv1D else layer.weight).float().contiguous()
+        rows, columns = layer.out_features, layer.in_features = weight.shape
         if kind == "nf4":
-            padded = F.pad(weight.view(-1), (0, -weight.numel() % BLOCK))
+            padded = F.pad(weight.view(-1), (0, -rows * columns % BLOCK))
             codes, state = functional.quantize_4bit(padded, blocksize=BLOCK, quant_type="nf4")
             scales = state.absmax
         else:
             codes, largest, _ = functional.int8_vectorwise_quant(weight)
             scales = largest[:, None] / 127
         del layer.weight
-        layer.kind, layer.original_class, layer.dtype = kind, type(layer), dtype
-        layer.out_features, layer.in_features = weight.shape
+        layer.kind, layer.original_class = kind, type(layer)
         layer.__class__ = QuantizedLinear  # in place, since a layer may be shared
-        layer.codes, layer.scales = nn.Buffer(codes, persistent=False), nn.Buffer(scales, persistent=False)
-        layer.a = nn.Buffer(torch.empty(0, layer.in_features, dtype=dtype), persistent=False)
-        layer.b = nn.Buffer(torch.empty(layer.out_features, 0, dtype=dtype), persistent=False)
-    model.quantized_as = kind  # saved adapters record it, also after `dequantize`
-    fused = sum(weight.numel() for weight in fused_experts(model).values())
-    if fused:
-        log(f"model.quantize does not reach fused experts. Their {fused * dtype.itemsize / 1e9:.1f} GB stay {dtype}.")
+        a, b = torch.empty(0, columns, dtype=dtype), torch.empty(rows, 0, dtype=dtype)
+        for name, buffer in dict(codes=codes, scales=scales, a=a, b=b).items():
+            layer.register_buffer(name, buffer, persistent=False)
 
-
-def cast_rest(model: PreTrainedModel, empty: PreTrainedModel) -> None:
-    """Give all else the types of an `empty` model that was built in the compute type, and that model's buffers.
-
-    `.to` would round the rotary frequencies, and leave Gemma's embedding scale as the stored type has rounded it.
-    """
-    state = empty.state_dict()
+    # All else gets the types of `empty`, and its buffers. `model.to` would round the rotary frequencies, and leave
+    # Gemma's embedding scale as the stored type has rounded it.
+    like = empty.state_dict()
     for name, tensor in model.state_dict(keep_vars=True).items():
-        tensor.data = tensor.data.to(torch.float32 if _stays_float32(model, name) else state[name].dtype)
+        tensor.data = tensor.data.to(torch.float32 if _stays_float32(model, name) else like[name].dtype)
     for name, buffer in empty.named_buffers():
-        if name not in state:
+        if name not in like:
             model.get_buffer(name).data = buffer
-    set_dtype(model.config, empty.dtype)
+    set_dtype(model.config, dtype)
+    model.quantized_as = kind  # saved adapters record it, also after `dequantize`
+    if fused := sum(map(torch.numel, fused_experts(model).values())):
+        log(f"model.quantize does not reach fused experts. Their {fused * dtype.itemsize / 1e9:.1f} GB stay {dtype}.")
 
 
 def set_dtype(config: PreTrainedConfig, dtype: torch.dtype) -> None:
@@ -179,6 +172,6 @@ def dequantize(model: Any) -> None:
         if type(layer) is QuantizedLinear:
             weight = layer.weight.T.contiguous() if layer.original_class is Conv1D else layer.weight
             layer.__class__ = layer.original_class
-            del layer.codes, layer.scales, layer.a, layer.b, layer.original_class
+            layer._buffers.clear()
             layer.register_parameter("weight", nn.Parameter(weight))
     setattr(model.config, MERGED_INTO, model.quantized_as)

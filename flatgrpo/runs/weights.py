@@ -12,6 +12,7 @@ import warnings
 import zlib
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -20,9 +21,9 @@ import torch.distributed.checkpoint as dcp
 
 from flatgrpo.config import Config
 from flatgrpo.errors import UserError, brief, log
-from flatgrpo.files import atomic, link_or_copy, numbered, read_json, refresh, retried, write_json
-from flatgrpo.model import export, loading, lora, state_dict, vision
-from flatgrpo.model.source import ADAPTER_CONFIG, ModelSource, portable
+from flatgrpo.files import atomic, link_or_copy, listing, numbered, read_json, refresh, retried, write_json
+from flatgrpo.model import export, loading, lora, vision
+from flatgrpo.model.source import ADAPTER_CONFIG, OWN_ADAPTERS, ModelSource, portable, remap_keys, trained_parameters
 from flatgrpo.runs import history, migrate
 from flatgrpo.runs.resume import Progress
 from flatgrpo.runs.run_dir import VERSION_FILE, RunDir, Version
@@ -73,10 +74,9 @@ def add_files(folder: Path, version: Version, files: dict[str, bytes]) -> None:
 
 def copy_start(config: Config, folder: Path) -> None:
     """Write version 0, which nobody publishes. No hard links: the files are the user's, who may write to them."""
-    source = ModelSource(config.model.name)
-    settings = source.find(ADAPTER_CONFIG) or source.find("config.json")
+    settings = ModelSource(config.model.name).find(ADAPTER_CONFIG, "config.json")
     if settings is None:
-        raise UserError(f"{source.name} is gone, and eval.keep_best needs a copy of it. Put it back.")
+        raise UserError(f"{config.model.name} is gone, and eval.keep_best needs a copy of it. Put it back.")
     folder.mkdir()
     for path in export.model_files(settings.parent):
         shutil.copyfile(path, folder / path.name)
@@ -107,6 +107,11 @@ def _read_while_there(folder: Path, version: Version, read: Callable[[Path], obj
     return Version.read(folder) == version
 
 
+def _require_version(folder: Path, version: Version, read: Callable[[Path], object]) -> None:
+    if not _read_while_there(folder, version, read):
+        raise UserError(f"{folder} was pruned while it was read. Choose a step that its run keeps for longer.")
+
+
 # Checkpoints
 
 
@@ -129,7 +134,7 @@ class _SafeReader(dcp.FileSystemReader):
 
 @retried
 @torch.no_grad()
-def read_checkpoint(folder: Path, model: Any, way_out: str, optimizer: Any = None, group: Any = None) -> None:
+def read_checkpoint(folder: Path, model: Any, optimizer: Any = None, group: Any = None) -> None:
     """Copy a checkpoint into the trained parameters, one tensor at a time, and into an optimizer if one is given.
 
     Tensors are stored by name, so any number of ranks can read them, sharded or not. `group` is those ranks'.
@@ -139,23 +144,19 @@ def read_checkpoint(folder: Path, model: Any, way_out: str, optimizer: Any = Non
         entries = reader.read_metadata().state_dict_metadata.items()
         # Any other kind of entry is a pickle, which torch would load.
         index = {key: entry for key, entry in entries if isinstance(entry, dcp.TensorStorageMetadata)}
-        stored = [key.removeprefix("model.") for key in index if key.startswith("model.")]
-        names = state_dict.remap_keys(model, stored)
-        state_dict.untie_if_both_stored(model, names.values())
-        trained = state_dict.trained_parameters(model)
+        names = remap_keys(model, [key.removeprefix("model.") for key in index if key.startswith("model.")])
+        missing, trained = loading.match_stored(model, names.values()), trained_parameters(model)
         parameters = {key: trained[name] for key, name in names.items() if name in trained}
-        tensors = {f"model.{key}": parameter.detach() for key, parameter in parameters.items()}
+        tensors: dict[str, Any] = {f"model.{key}": parameter for key, parameter in parameters.items()}
         for key, entry in index.items():
             # Make the optimizer's state from the stored shapes. Stepping it to create the state would count a step.
             owner, _, field = key.removeprefix("optimizer.").rpartition(".")
-            if optimizer and key.startswith("optimizer.") and owner in parameters:
+            if optimizer and owner in parameters:
                 parameter = parameters[owner]
                 counter = torch.zeros((), dtype=entry.properties.dtype, device=parameter.device)
-                tensors[key] = optimizer.state[parameter][field] = (
-                    torch.zeros_like(parameter) if entry.size else counter
-                )
+                tensors[key] = torch.zeros_like(parameter) if entry.size else counter
+                optimizer.state[parameter][field] = tensors[key]
         dcp.load(tensors, storage_reader=reader, process_group=group, no_dist=group is None)
-        missing = state_dict.lacking(model, names.values())
         migrate.repair_checkpoint(folder, model, missing, optimizer.state if optimizer else {})
         if missing:
             raise ValueError(f"it lacks {min(missing)}")
@@ -163,7 +164,9 @@ def read_checkpoint(folder: Path, model: Any, way_out: str, optimizer: Any = Non
         cause = first_failure(error)
         if isinstance(cause, torch.OutOfMemoryError | torch.distributed.DistError):
             raise cause from None
-        raise UserError(f"Cannot load {folder} ({brief(cause)}). {way_out}") from None
+        raise UserError(
+            f"Cannot load {folder} ({brief(cause)}). If its files are damaged, move it away to use the one before."
+        ) from None
 
 
 def first_failure(error: BaseException) -> BaseException:
@@ -185,13 +188,11 @@ def check_fits_run(config: Config) -> Config:
     changes = record.changes(config, SHAPING if revision else (*SHAPING, "model.name"))
     wrong = [f"{key} is {new} and the run's is {old}" for key, (old, new) in changes.items()]
     config = with_snapshots(config)
+    name = config.model.name
     if revision and not wrong:
-        loading.load_model_config(config.model.name)  # which fetches what `revision` looks for
-        ours = loading.revision(config.model.name)
-        if ours != revision:
-            wrong = [
-                f"model.name is {config.model.name} at {ours} and the run's {record.config.model.name} at {revision}"
-            ]
+        loading.load_model_config(name)  # which fetches what `revision` looks for
+        if (ours := loading.revision(name)) != revision:
+            wrong = [f"model.name is {name} at {ours} and the run's {record.config.model.name} at {revision}"]
     if wrong:
         raise UserError(f"These settings do not fit {out}: {'; '.join(wrong)}. Give the run's config and flags.")
     return config
@@ -209,8 +210,8 @@ class SavedStep:
 
     config: Config
     version: Version
-    folder: Path | None = None  # None is the start
-    is_checkpoint: bool = False
+    folder: Path | None = None  # of a version. With neither this nor a checkpoint, it is the start.
+    checkpoint: Path | None = None
 
     @staticmethod
     def find(config: Config, step: int) -> "SavedStep":
@@ -228,7 +229,7 @@ class SavedStep:
         if step in found:
             return found[step]
         if step in checkpoints:
-            return SavedStep(config, Progress.read(checkpoints[step]).version, checkpoints[step], is_checkpoint=True)
+            return SavedStep(config, Progress.read(checkpoints[step]).version, checkpoint=checkpoints[step])
         raise UserError(
             f"{out} has no weights after {step} steps. It keeps: {', '.join(map(str, sorted(found | checkpoints)))}. "
             "To keep more, set weights.keep_every or checkpoint.keep_every."
@@ -236,19 +237,22 @@ class SavedStep:
 
     def load_into(self, engine: Any) -> None:
         """Give an engine that holds the start these weights, just as the run's sampler held them."""
-        if not self.is_checkpoint:
-            self._read(engine.load_weights)
-        elif engine.model is not None:
-            self._read_checkpoint(engine.model)
-        else:  # vLLM takes only folders
+        if self.folder:
+            _require_version(self.folder, self.version, engine.load_weights)
+        elif self.checkpoint and engine.model is not None:
+            read_checkpoint(self.checkpoint, engine.model)
+            dtype = self._published_dtype()
+            for parameter in trained_parameters(engine.model).values():
+                parameter.data.copy_(parameter.data.to(dtype))
+        elif self.checkpoint:  # vLLM takes only folders
             with tempfile.TemporaryDirectory(prefix="flatgrpo-step-") as temporary:
-                self._write_as_published(Path(temporary, "weights"))
-                engine.load_weights(Path(temporary, "weights"))
+                self._write_as_published(Path(temporary))
+                engine.load_weights(Path(temporary))
 
     def export(self, target: Path) -> None:
         """Write a model folder with its tokenizer. Adapters are merged into their base unless `lora.merge` is off."""
         check_outside_run(self.config.output_dir, target, "--export")
-        if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        if target.is_file() or listing(target):
             raise UserError(f"--export is {target}, which is already there. Name a new folder.")
         with atomic(target.resolve()) as temporary:
             self._write_as_published(temporary)
@@ -258,43 +262,30 @@ class SavedStep:
     def _write_as_published(self, target: Path) -> None:
         """Make `target` what weights/step_N is or was."""
         config, name = self.config, self.config.model.name
-        if self.folder is None:
-            copy_start(config, target)
-        elif self.is_checkpoint:
+        if self.folder:
+            copy = partial(shutil.copytree, dst=target, ignore=shutil.ignore_patterns("best.json"))
+            _require_version(self.folder, self.version, copy)
+            if config.lora.rank:  # the adapters say where their base was, and another model may lie there now
+                base = ModelSource(name).base().name if (target / OWN_ADAPTERS).exists() else name
+                path = target / ADAPTER_CONFIG
+                write_json(path, read_json(path) | {"base_model_name_or_path": portable(base)})
+        elif self.checkpoint:
             # As the trainer holds it: what is saved of adapters depends on their base, and buffers stay in float32.
             dtype = self._published_dtype()
             model = loading.load_weights(name, dtype if config.lora.rank else torch.float32, config.model.quantize)
             if config.lora.rank:
                 lora.add(model, config, dtype)
-            for parameter in state_dict.trained_parameters(model).values():
+            for parameter in model.parameters():
                 parameter.data = parameter.data.to(dtype)
-            self._read_checkpoint(model)
+            read_checkpoint(self.checkpoint, model)
             export.export(model, target)
             add_files(target, self.version, tokenizer_files(config))
         else:
-            self._read(lambda folder: shutil.copytree(folder, target, ignore=shutil.ignore_patterns("best.json")))
-            if config.lora.rank:  # the adapters say where their base was, and another model may lie there now
-                is_stacked = (target / state_dict.OWN_ADAPTERS).exists()
-                base = portable(ModelSource(name).base().name if is_stacked else name)
-                write_json(
-                    target / ADAPTER_CONFIG, read_json(target / ADAPTER_CONFIG) | {"base_model_name_or_path": base}
-                )
-
-    def _read(self, read: Callable[[Path], object]) -> None:
-        if self.folder and not _read_while_there(self.folder, self.version, read):
-            raise UserError(f"The run removed {self.folder} while it was read. Choose a step that it keeps for longer.")
-
-    def _read_checkpoint(self, model: Any) -> None:
-        """Rounded as the trainer publishes it."""
-        assert self.folder
-        read_checkpoint(self.folder, model, "Choose another step.")
-        dtype = self._published_dtype()
-        for parameter in state_dict.trained_parameters(model).values():
-            parameter.data.copy_(parameter.data.to(dtype))
+            copy_start(config, target)
 
     def _published_dtype(self) -> torch.dtype:
         stored = read_json(self.config.output_dir / "config.json")
-        return torch.bfloat16 if stored.get("compute_dtype") == str(torch.bfloat16) else torch.float32
+        return torch.bfloat16 if stored.get("compute_dtype") == "torch.bfloat16" else torch.float32
 
 
 # Snapshots. Another run may prune its weights/ and best/ at any time, so a run that starts from one copies it to base/.
@@ -312,25 +303,20 @@ def snapshot_bases(config: Config) -> None:
         with RunDir(config).lock("base", f"waiting for {snapshot}"):
             if not snapshot.exists():
                 with atomic(snapshot) as temporary:
-                    files = sorted(os.listdir(source))
-                    shutil.copytree(source, temporary, copy_function=link_or_copy)
-                    if sorted(os.listdir(temporary)) != files or Version.read(source) != version:
-                        raise UserError(f"{name} was pruned while it was copied. Name a version that is still there.")
+                    copy = partial(shutil.copytree, dst=temporary, copy_function=link_or_copy)
+                    _require_version(source, version, copy)
             elif Version.read(snapshot) != version:
                 log(f"{name} holds other weights now. This run goes on with those that it began with, in {snapshot}.")
 
 
 def with_snapshots(config: Config) -> Config:
     """The settings to load models by: with the run's copies in place of the names that were given."""
-
-    def resolve(name: str) -> str:
-        snapshot = _snapshot_folder(config.output_dir, name)
-        return str(snapshot) if snapshot.is_dir() else name
-
-    resolved = migrate.as_begun(config)
-    model = config.model.model_copy(update={"name": resolve(config.model.name)})
-    loss = config.loss.model_copy(update={"teacher": resolve(config.loss.teacher)})
-    return resolved.model_copy(update={"model": model, "loss": loss})
+    config = migrate.as_begun(config).model_copy(deep=True)
+    for section, key in ((config.model, "name"), (config.loss, "teacher")):
+        snapshot = _snapshot_folder(config.output_dir, getattr(section, key))
+        if snapshot.is_dir():
+            setattr(section, key, str(snapshot))
+    return config
 
 
 def _snapshot_folder(output_dir: Path, name: str) -> Path:

@@ -10,7 +10,7 @@ The ranks may be on machines that see each other's files late, so they learn of 
 """
 
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
@@ -22,14 +22,12 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Shard
-from torch.optim import Optimizer
 
 from flatgrpo.config import Config
 from flatgrpo.errors import log
 from flatgrpo.files import Metrics, atomic, flush, refresh, shows, step_name, timed, writing
-from flatgrpo.model.export import AdapterStack, Exporter, Tensors, merge_adapters
-from flatgrpo.model.source import ModelSource
-from flatgrpo.model.state_dict import trained_parameters
+from flatgrpo.model.export import AdapterStack, Exporter, Tensors, Written, merge_adapters
+from flatgrpo.model.source import ModelSource, trained_parameters
 from flatgrpo.runs import migrate, weights
 from flatgrpo.runs.run_dir import PROGRESS_FILE, Progress, RunDir, Version
 from flatgrpo.trainer.distributed import World
@@ -42,7 +40,7 @@ class WeightWriter:
     """Every rank makes one, and calls its methods at the same points. They write what `progress` then says."""
 
     def __init__(
-        self, model: Any, optimizer: Optimizer, progress: Progress, dtype: torch.dtype, config: Config, world: World
+        self, model: Any, optimizer: Any, progress: Progress, dtype: torch.dtype, config: Config, world: World
     ) -> None:
         self.model, self.optimizer, self.progress, self.config = model, optimizer, progress, config
         self.run = RunDir(config)
@@ -54,7 +52,8 @@ class WeightWriter:
         self.trained = trained_parameters(model)
         self.stream = torch.cuda.Stream(world.device) if world.device.type == "cuda" else None
         self.thread = ThreadPoolExecutor(1, "weight-writer")
-        self.last_write: Future[None] | None = None
+        # A stream is the thread's own setting, and makes its device the thread's too.
+        self.last_write = self.thread.submit(torch.cuda.set_stream, self.stream)  # type: ignore[arg-type]
         self.times: Metrics = {}
 
     def restore(self) -> None:
@@ -62,17 +61,17 @@ class WeightWriter:
         folder = self.run.path / "checkpoints" / step_name(self.progress.step)
         refresh(self.run.path, folder.parent, folder)
         shows((folder / PROGRESS_FILE).exists, folder.parent, folder)  # rank 0 has seen it, maybe on another machine
-        way_out = "If its files are damaged, move it away to use the one before."
-        weights.read_checkpoint(folder, self.model, way_out, self.optimizer, self.world.group)
+        weights.read_checkpoint(folder, self.model, self.optimizer, self.world.group)
 
     def publish(self, now: bool = False) -> Metrics:
         """Write weights/step_N. Returns how long the thread has worked since the last call."""
         self.wait()
         times = {"time_write": self.times.pop("time_write", 0.0)}
+        write = partial(self._write_version, self.progress.version)
         if now or self.config.infer.max_staleness == 0:  # the samplers can do nothing without them
-            self._write_version(self.progress.version)
+            write()
         else:
-            self._start(partial(self._write_version, self.progress.version))
+            self._start(write)
         return times
 
     def start_checkpoint(self) -> None:
@@ -86,18 +85,16 @@ class WeightWriter:
 
     def write_final(self) -> None:
         """Write final/, in float32. Adapters are merged into their base unless `lora.merge` is off."""
-        original = ModelSource(self.config.model.name).base()
-        exporter = Exporter(self.model, torch.float32, self.exporter.stack, original)
-        merge = bool(self.config.lora.rank) and self.config.lora.merge
+        exporter = Exporter(self.model, torch.float32, self.exporter.stack, ModelSource(self.config.model.name).base())
+        merge = self.config.lora.rank > 0 and self.config.lora.merge
         self._write_model(exporter, self.run.path / "final", self.progress.version, durable=True, merge=merge)
 
     def wait(self) -> None:
         """Until the thread is idle. If a write has failed, on whichever rank, this raises its error."""
-        if self.last_write:
-            self.last_write.result()
+        self.last_write.result()
 
     def has_failed(self) -> bool:
-        return bool(self.last_write and self.last_write.done() and self.last_write.exception())
+        return self.last_write.done() and self.last_write.exception() is not None
 
     def save_after_error(self, checkpoint: bool) -> None:
         """Finish what has been started. With `checkpoint`, the weights are as a step left them, and are saved.
@@ -112,38 +109,34 @@ class WeightWriter:
             log(f"trainer: could not save a checkpoint before stopping. {error}")
 
     def _start(self, write: Callable[[], None]) -> None:
-        def work(before: Future[None] | None) -> None:
-            if before:
-                before.result()  # raises if that one has failed
-            if self.stream is not None:  # both settings are this thread's own
-                torch.cuda.set_device(self.stream.device)
-                torch.cuda.set_stream(self.stream)
+        before = self.last_write
+
+        def work() -> None:
+            before.result()  # raises if that one has failed
             with timed(self.times, "time_write"):
                 write()
 
         if self.stream is not None:  # its copies come after the update, but do not queue behind the next passes
             self.stream.wait_stream(torch.cuda.current_stream())
-        self.last_write = self.thread.submit(work, self.last_write)
+        self.last_write = self.thread.submit(work)
 
     def _write_version(self, version: Version) -> None:
         # Flushing to disk is slow, and a resume publishes again. So only versions that are kept for good are flushed.
-        every = self.config.weights.keep_every
-        durable = every > 0 and version.number % every == 0
-        path = self.run.weights(version.number)
-        self._write_model(self.exporter, path, version, durable)
+        every, path = self.config.weights.keep_every, self.run.weights(version.number)
+        self._write_model(self.exporter, path, version, durable=every > 0 and version.number % every == 0)
         self.world.on_rank_zero(writing(path)(partial(self.run.announce, version.number)))
 
     def _write_model(
         self, exporter: Exporter, path: Path, version: Version, durable: bool, merge: bool = False
     ) -> None:
         @writing(path)
-        def write_own_file(file: str | None, values: Tensors) -> dict[str, dict[str, int]]:
-            if file is None:
+        def write_own_file(files: list[str], values: Tensors) -> Written:
+            if world.rank >= len(files):
                 return {}
-            sizes = exporter.write(folder, file, values)
+            own = exporter.write(folder / files[world.rank], values)
             if durable:
-                flush(folder / file)
-            return {file: sizes}
+                flush(folder / files[world.rank])
+            return own
 
         @writing(path)
         def complete() -> None:
@@ -152,24 +145,21 @@ class WeightWriter:
                 merge_adapters(folder)
             weights.add_files(folder, version, self.tokenizer_files)
 
-        world, files = self.world, list(exporter.files)
-        written: dict[str, dict[str, int]] = {}
+        world, written = self.world, {}
         with self._shared_folder(path, durable) as folder:
-            for start in range(0, len(files), world.size):
-                file_of = dict(enumerate(files[start : start + world.size]))  # by rank, in this round
-                values = self._gather([exporter.files[file] for file in file_of.values()], exporter.dtype)
-                for of_rank in world.on_each_rank(partial(write_own_file, file_of.get(world.rank), values)):
+            for start in range(0, len(exporter.files), world.size):
+                files = list(exporter.files)[start : start + world.size]  # by rank, in this round
+                for of_rank in world.on_each_rank(partial(write_own_file, files, self._gather(exporter, files))):
                     written |= of_rank
-                del values
             world.on_rank_zero(complete)
 
     @torch.no_grad()
-    def _gather(self, parts: list[Tensors], dtype: torch.dtype) -> Tensors:
-        """Rank r gets the whole values of `parts[r]`, on the CPU. Parameters are cast to `dtype`, but no buffer."""
-        world, whole = self.world, {}
+    def _gather(self, exporter: Exporter, files: list[str]) -> Tensors:
+        """Rank r gets the whole tensors of `files[r]` on the CPU, with the parameters in the exporter's type."""
+        world, dtype, whole = self.world, exporter.dtype, {}
         transfers: list[Any] = []
-        for owner, part in enumerate(parts):
-            for tag, (name, tensor) in enumerate(part.items()):
+        for owner, file in enumerate(files):
+            for tag, (name, tensor) in enumerate(exporter.files[file].items()):
                 if not isinstance(tensor, DTensor):
                     if owner == world.rank:
                         whole[name] = _to_cpu(tensor, dtype if isinstance(tensor, nn.Parameter) else tensor.dtype)
@@ -202,10 +192,8 @@ class WeightWriter:
             progress.write(folder)
 
         state = self.optimizer.state
-        tensors = {
-            "model": dict(self.trained),
-            "optimizer": {name: state[parameter] for name, parameter in self.trained.items() if state.get(parameter)},
-        }
+        moments = {name: state[parameter] for name, parameter in self.trained.items() if state.get(parameter)}
+        tensors = {"model": dict(self.trained), "optimizer": moments}
         with self._shared_folder(path) as folder:
             with writing(path):
                 # Copying ahead from a GPU would pin every copy, at its size rounded up, and torch never frees that.
@@ -237,7 +225,7 @@ class WeightWriter:
 def _to_cpu(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     """No copy, if it is there already in that type."""
     if tensor.is_cpu:
-        return tensor.detach().to(dtype).contiguous()
+        return tensor.to(dtype).contiguous()
     copy = torch.empty(tensor.shape, dtype=dtype)
     for target, source in zip(copy.view(-1).split(CAST_AT_ONCE), tensor.reshape(-1).split(CAST_AT_ONCE), strict=True):
         target.copy_(source.to(dtype))

@@ -17,7 +17,7 @@ from flatgrpo.engine import Request
 from flatgrpo.errors import UserError
 from flatgrpo.model import attention, loading, probe, vision
 from flatgrpo.model.recurrent import RecurrentLayer
-from flatgrpo.model.state_dict import has_adapters
+from flatgrpo.model.source import has_adapters
 from flatgrpo.model.vision import ImageInputs
 from flatgrpo.rollouts import Limits
 from flatgrpo.runs.run_dir import Version

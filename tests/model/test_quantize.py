@@ -17,7 +17,7 @@ from flatgrpo.config import Config
 from flatgrpo.errors import UserError
 from flatgrpo.model import attention, export, loading, lora, quantize, vision
 from flatgrpo.model.source import ADAPTER_CONFIG
-from flatgrpo.model.state_dict import PEFT_PREFIX
+from flatgrpo.model.source import PEFT_PREFIX
 from flatgrpo.runs.run_dir import Version
 from flatgrpo.trainer.distributed import World
 from flatgrpo.trainer.loading import load_policies

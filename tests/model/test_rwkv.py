@@ -7,7 +7,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 import utils
 from flatgrpo.config import Config
-from flatgrpo.model.state_dict import trained_parameters
+from flatgrpo.model.source import trained_parameters
 from flatgrpo.runs.resume import Progress
 from flatgrpo.runs.run_dir import Version
 from flatgrpo.trainer.distributed import World

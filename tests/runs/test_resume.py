@@ -15,7 +15,7 @@ from flatgrpo import rollouts
 from flatgrpo.config import Config
 from flatgrpo.errors import UserError
 from flatgrpo.files import numbered
-from flatgrpo.model.state_dict import untie
+from flatgrpo.model.source import untie
 from flatgrpo.runs.migrate import as_begun
 from flatgrpo.runs.resume import Resume, register_sampler
 from flatgrpo.runs.run_dir import Progress, RunDir, Version

@@ -14,7 +14,7 @@ from transformers import AutoTokenizer
 
 from flatgrpo.config import Config, load_config
 from flatgrpo.errors import UserError
-from flatgrpo.model.state_dict import untie
+from flatgrpo.model.source import untie
 from flatgrpo.runs import evaluation
 from flatgrpo.runs.resume import Progress
 from flatgrpo.runs.run_dir import Version

@@ -12,7 +12,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from flatgrpo.config import Config
 from flatgrpo.errors import UserError
 from flatgrpo.model import attention, export, loading, lora, probe, vision
-from flatgrpo.model.state_dict import WeightFiles, is_tied
+from flatgrpo.model.source import WeightFiles, is_tied
 from flatgrpo.trainer.distributed import World
 from flatgrpo.trainer.loading import load_policies
 from flatgrpo.trainer.sharding import MetaModel
