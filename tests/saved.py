@@ -1,6 +1,9 @@
 """Save and load a model as a run does, in one process."""
 
+from contextlib import contextmanager
+
 import torch
+import torch.distributed as dist
 
 from flatgrpo.model import loading, lora
 from flatgrpo.runs import weights
@@ -12,6 +15,17 @@ from flatgrpo.trainer.distributed import World
 
 def trained(model):
     return [parameter for parameter in model.parameters() if parameter.requires_grad]
+
+
+@contextmanager
+def one_rank(device, folder):
+    """A world of this process alone, which is enough for FSDP2, and for NCCL on a GPU."""
+    on_gpu = device.type == "cuda"
+    dist.init_process_group("nccl" if on_gpu else "gloo", (folder / "store").as_uri(), rank=0, world_size=1)
+    try:
+        yield World(0, 1, torch.device("cuda", 0) if on_gpu else device, dist.new_group(backend="gloo"))
+    finally:
+        dist.destroy_process_group()
 
 
 def writer(model, version, config, dtype=torch.float32):

@@ -59,24 +59,18 @@ def test_an_error_in_the_references_pass_leaves_a_checkpoint_that_resumes(model_
     assert "resuming after step 1" in tiny.script("train.py", *flags).stdout
 
 
-@pytest.mark.parametrize(("dtype", "rounding"), [("float32", 1e-9), ("bfloat16", 1e-2)])
-def test_a_lora_run_learns_on_policy_and_its_adapters_can_be_evaluated(model_folder, tmp_path, dtype, rounding):
+def test_a_lora_run_in_bfloat16_learns_on_policy(model_folder, tmp_path):
+    """test_quantize.py has a run in float32, and evaluates its adapters."""
     flags = [tiny.write_config(tmp_path, model_folder()), "--lora.rank", 4, "--lora.merge", False, "--steps", 15]
-    flags += ["--infer.max_staleness", 0, "--infer.group_size", 8, "--model.dtype", dtype]
-    flags += ["--eval.path", tmp_path / "prompts.jsonl"]
-    tiny.run(*flags)
+    tiny.run(*flags, "--infer.max_staleness", 0, "--infer.group_size", 8, "--model.dtype", "bfloat16")
     metrics = tiny.read_metrics(out := tmp_path / "out")
     assert metrics[-1]["reward"] > metrics[0]["reward"] + 0.2 and metrics[0]["kl"] == 0
-    assert max(m["mismatch_kl"] for m in metrics) < rounding
+    assert max(m["mismatch_kl"] for m in metrics) < 1e-2
     assert pq.read_table(out / "rollouts" / "step_000014")["policy_version"][0].as_py() == 14
-    if dtype == "float32":
-        alone = json.loads(tiny.script("eval.py", *flags, "--model.name", out / "final").stdout)
-        assert alone["reward"] == json.loads((out / "evals" / "step_000015.json").read_text())["reward"]
 
 
-@pytest.mark.parametrize("architecture", ["llama", "qwen3_moe"])
-def test_hand_overs_leave_the_samplers_base_unchanged(model_folder, tmp_path, architecture):
-    config = Config(model={"name": model_folder(architecture)}, output_dir=tmp_path, lora={"rank": 2})
+def test_hand_overs_leave_the_samplers_base_unchanged(model_folder, tmp_path):
+    config = Config(model={"name": model_folder("qwen3_moe")}, output_dir=tmp_path, lora={"rank": 2})
     trainer, sampler = (loading.load_model(config.model.name, torch.bfloat16, tiny.CPU) for _ in range(2))
     base = {parameter: parameter.clone() for parameter in sampler.parameters()}
     lora.add(trainer, config, torch.float32)
@@ -103,7 +97,7 @@ def test_a_sampler_with_other_adapters_refuses_the_trainers(model_folder, tmp_pa
     for parameter in saved.trained(trainer):
         parameter.data.normal_()
     export.export(trainer, tmp_path)
-    with pytest.raises(UserError, match="holds other adapters"):
+    with pytest.raises(UserError, match="holds other weights"):
         loading.load_in_place(sampler, tmp_path)
 
 

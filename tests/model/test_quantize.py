@@ -1,5 +1,6 @@
 """LoRA on a quantised base, against a plain model with the rounded weights, peft's own layers and plain autograd."""
 
+import copy
 import json
 import shutil
 import sys
@@ -16,8 +17,7 @@ from flatgrpo import rollouts
 from flatgrpo.config import Config
 from flatgrpo.errors import UserError
 from flatgrpo.model import attention, export, loading, lora, quantize, vision
-from flatgrpo.model.source import ADAPTER_CONFIG
-from flatgrpo.model.source import PEFT_PREFIX
+from flatgrpo.model.source import ADAPTER_CONFIG, PEFT_PREFIX
 from flatgrpo.runs.run_dir import Version
 from flatgrpo.trainer.distributed import World
 from flatgrpo.trainer.loading import load_policies
@@ -57,9 +57,9 @@ def scores(model):
     return textbook.logprobs(model, IDS).tolist()
 
 
-def learnt(config):
+def learnt(config, device=tiny.CPU):
     """The trainer's policy and reference, with adapters that are far from their start."""
-    policy, reference, _ = load_policies(config, torch.float32, World())
+    policy, reference, _ = load_policies(config, torch.float32, World(device=device))
     for parameter in saved.trained(policy.model):
         parameter.data.normal_(std=0.05)
     return policy, reference
@@ -75,12 +75,22 @@ def published(model, config):
 
 
 @pytest.mark.parametrize(
-    ("architecture", "kind"),
-    [("gpt2", "nf4"), ("qwen3", "int8"), ("qwen3_next", "nf4"), ("mamba", "int8")],  # Mamba reads a weight itself
+    ("architecture", "kind", "device"),
+    [
+        ("gpt2", "nf4", "cpu"),
+        ("qwen3", "int8", "cpu"),
+        ("qwen3_next", "nf4", "cpu"),
+        ("mamba", "int8", "cpu"),  # it reads a weight itself
+        pytest.param("gpt2", "nf4", "cuda", marks=pytest.mark.cuda),
+        pytest.param("qwen3", "int8", "cuda", marks=pytest.mark.cuda),
+    ],
+    indirect=["device"],
 )
-def test_the_gradient_and_the_samples_are_those_of_the_rounded_model(model_folder, tmp_path, architecture, kind):
+def test_the_gradient_and_the_samples_are_those_of_the_rounded_model(
+    model_folder, tmp_path, architecture, kind, device
+):
     config = settings(folder := model_folder(architecture), kind, tmp_path)
-    policy, reference = learnt(config)
+    policy, reference = learnt(config, device)
     assert attention.on_fast_path(policy.model) == (architecture != "mamba")
     path = published(policy.model, config)
     assert json.loads((path / ADAPTER_CONFIG).read_text())["fan_in_fan_out"] == (architecture == "gpt2")
@@ -88,7 +98,7 @@ def test_the_gradient_and_the_samples_are_those_of_the_rounded_model(model_folde
 
     records = textbook.make_records(plain, [(7, [1, 22, 3]), (3, [4, 2])])
     limits = rollouts.Limits(0, 0, tiny.VOCAB, 512, 0.7, 0)
-    batch = stepping.read_batch(tiny.write_rollouts(tmp_path, records), limits, config, 0, 1, tiny.CPU)[0]
+    batch = stepping.read_batch(tiny.write_rollouts(tmp_path, records), limits, config, 0, 1, device)[0]
     stepping.score_frozen(reference, None, batch, config)
     stepping.add_gradient(policy, batch, config)
     found = {PEFT_PREFIX + name: p.grad for name, p in policy.model.named_parameters() if p.requires_grad}
@@ -97,7 +107,7 @@ def test_the_gradient_and_the_samples_are_those_of_the_rounded_model(model_folde
 
     sampler = saved.sampler(config)
     loading.load_in_place(sampler, path)
-    for row in decode.sample(sampler, [IDS], group_size=2, max_new_tokens=5, compile=False):
+    for row in decode.sample(sampler, [IDS], group_size=2, max_new_tokens=5, compile=device.type == "cuda"):
         assert row.logprobs == approx(textbook.logprobs(plain, IDS + row.ids)[len(IDS) :].tolist(), abs=1e-4)
 
 
@@ -131,7 +141,7 @@ def test_a_layer_of_odd_size_with_a_zero_row_keeps_nothing_for_backward_and_comp
     model.extra = layer = nn.Linear(67, 3)
     layer.weight.data[1] = 0
     expected = rounded(layer.weight.data, kind).nan_to_num()
-    quantize.quantize(model, kind, torch.float32)
+    quantize.quantize(model, kind, copy.deepcopy(model))
     x, kept = torch.randn(2, 5, 67, requires_grad=True), []
     with torch.autograd.graph.saved_tensors_hooks(kept.append, lambda _: None):
         y = layer(x)
@@ -140,6 +150,19 @@ def test_a_layer_of_odd_size_with_a_zero_row_keeps_nothing_for_backward_and_comp
     assert torch.allclose(torch.autograd.grad(y.sum(), x)[0], expected.sum(0), atol=1e-6)
     with torch.inference_mode():
         assert torch.compile(layer, fullgraph=True, backend="eager")(x.detach()).equal(y)
+
+
+@pytest.mark.parametrize("kind", ["nf4", "int8"])
+def test_a_layer_in_bfloat16_is_its_rounded_matrix_on_few_rows_and_on_many(model_folder, device, kind):
+    """On a GPU, few rows of nf4 take bitsandbytes' fused kernel."""
+    layer = loading.load_weights(model_folder("qwen3"), torch.bfloat16, kind).model.layers[0].self_attn.o_proj
+    weight = twin(model_folder("qwen3"), kind).model.layers[0].self_attn.o_proj.weight.detach()
+    for rows in (1, 4, 8, 300):
+        x = torch.randn(rows, 64, dtype=torch.bfloat16, device=device, requires_grad=True)
+        y = layer.to(device)(x)
+        found = {"output": y.detach().float(), "gradient": torch.autograd.grad(y.sum(), x)[0].float()}
+        expected = {"output": x.detach().float().cpu() @ weight.T, "gradient": weight.sum(0).expand(rows, -1)}
+        assert textbook.relative_error(found, expected) < 1e-2
 
 
 def test_a_tower_and_fused_experts_stay_as_they_are(model_folder, tmp_path, capfd):
@@ -210,5 +233,7 @@ def test_a_run_stays_on_policy_and_eval_finds_its_result(model_folder, tmp_path)
     metrics = tiny.read_metrics(out := tmp_path / "out")
     assert len(metrics) == 3 and max(m["mismatch_kl"] for m in metrics) < 1e-9
     assert metrics[0]["kl"] == 0 and metrics[2]["kl"] > 1e-4
-    alone = json.loads(tiny.script("eval.py", *flags, "--model.name", out / "final", "--model.quantize", "").stdout)
-    assert alone["reward"] == json.loads((out / "evals" / "step_000003.json").read_text())["reward"]
+    in_run = json.loads((out / "evals" / "step_000003.json").read_text())
+    for name, kind in {"final": "", "weights/latest": "nf4"}.items():
+        alone = tiny.script("eval.py", *flags, "--model.name", out / name, "--model.quantize", kind)
+        assert json.loads(alone.stdout)["reward"] == in_run["reward"]

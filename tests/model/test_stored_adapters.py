@@ -253,11 +253,13 @@ def test_two_matrices_under_a_tied_config_stay_two(model_folder, tmp_path, gap):
 def test_generation_defaults_that_hf_refuses_to_save_reach_the_final_model(model_folder, tmp_path, file, rank):
     shutil.copytree(model_folder(), folder := tmp_path / "in")
     edit(folder / file, temperature=0.1, top_p=0.5, length_penalty=2.0, max_length=77, output_attentions=True)
+    edit(folder / "generation_config.json", eos_token_id=[2, 9])
     if file == "config.json":
         (folder / "generation_config.json").unlink()
     assert_same(train(folder, tmp_path, rank=rank), final := textbook.load(tmp_path / "final"))
     for stored in (final.generation_config, GenerationConfig.from_pretrained(tmp_path / "final")):
         assert (stored.temperature, stored.top_p, stored.max_length) == (0.1, 0.5, 77)
+        assert stored.eos_token_id == (2 if file == "config.json" else [2, 9])
 
 
 @pytest.mark.parametrize(("rows", "rank"), [(64, 0), (tiny.VOCAB - 2, 2)])

@@ -19,7 +19,10 @@ from flatgrpo.runs import evaluation
 from flatgrpo.runs.resume import Progress
 from flatgrpo.runs.run_dir import Version
 from flatgrpo.runs.weights import SavedStep, check_fits_run
+from flatgrpo.trainer.distributed import World
+from flatgrpo.trainer.loading import load_policies
 
+import pictured
 import saved
 import textbook
 import tiny
@@ -107,6 +110,17 @@ def test_tied_weights_in_bfloat16_are_exported_as_published_with_no_held_out_pro
     untie(model := textbook.load(config.model.name))  # as adapters under it do, and the release did not
     SavedStep.find(config, 1).load_into(saved.Holder(model))
     assert model.lm_head.weight.equal(expected["model.embed_tokens.weight"])
+
+
+def test_a_frozen_vision_tower_is_exported_from_a_checkpoint_as_it_was_published(tmp_path):
+    name = str(pictured.save("llava", tmp_path / "base"))
+    config, version = Config(model={"name": name}, loss={"kl_coef": 0}, output_dir=tmp_path), Version().next()
+    model = load_policies(config, torch.bfloat16, World())[0].model
+    saved.checkpoint(model, torch.optim.SGD(saved.trained(model)), Progress(version), config)
+    published = saved.publish(model, version, config, torch.bfloat16).rename(tmp_path / "published")
+    (tmp_path / "config.json").write_text('{"compute_dtype": "torch.bfloat16"}')
+    SavedStep.find(config, 1).export(tmp_path / "copy")
+    assert same_tensors(tmp_path / "copy", published)
 
 
 def test_a_checkpoints_index_is_never_executed(released):

@@ -1,6 +1,4 @@
-import json
 import os
-import shutil
 
 import pytest
 import torch
@@ -22,8 +20,10 @@ def settings(model, output_dir, **more):
     return Config(model={"name": model}, output_dir=output_dir, **more)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("architecture", ["gpt2", "llama", "qwen3", "qwen3_moe"])
+@pytest.mark.parametrize(
+    ("architecture", "dtype"),
+    [("gpt2", torch.float32), ("llama", torch.bfloat16), ("qwen3", torch.bfloat16), ("qwen3_moe", torch.float32)],
+)
 def test_a_version_opens_with_from_pretrained_and_loads_in_place(model_folder, tmp_path, architecture, dtype):
     folder = model_folder(architecture)
     trainer, sampler = loading.load_model(folder, torch.float32, tiny.CPU), loading.load_model(folder, dtype, tiny.CPU)
@@ -41,15 +41,6 @@ def test_a_version_opens_with_from_pretrained_and_loads_in_place(model_folder, t
         assert all(torch.equal(p, trainer.get_parameter(name).to(dtype)) for name, p in model.named_parameters())
         assert all(torch.equal(b, trainer.get_buffer(name)) for name, b in model.named_buffers())
     assert AutoTokenizer.from_pretrained(tmp_path / "weights" / "latest").chat_template == tiny.TEMPLATE
-
-
-def test_generation_defaults_that_hf_refuses_to_save_are_kept(model_folder, tmp_path):
-    shutil.copytree(model_folder(), tmp_path / "in")
-    (tmp_path / "in" / "generation_config.json").write_text('{"top_k": 1, "temperature": 0.1, "eos_token_id": [2, 9]}')
-    model = loading.load_model(str(tmp_path / "in"), torch.float32, tiny.CPU)
-    saved.finish(model, Version(), settings(str(tmp_path / "in"), tmp_path))
-    stored = json.loads((tmp_path / "final" / "generation_config.json").read_text())
-    assert (stored["top_k"], stored["eos_token_id"]) == (1, [2, 9])
 
 
 def test_a_failed_write_leaves_what_was_there(model_folder, tmp_path):

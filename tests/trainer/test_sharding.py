@@ -14,14 +14,18 @@ from flatgrpo.errors import UserError
 from flatgrpo.model import attention, export, loading, lora, probe, vision
 from flatgrpo.model.source import WeightFiles, is_tied
 from flatgrpo.trainer.distributed import World
-from flatgrpo.trainer.loading import load_policies
-from flatgrpo.trainer.sharding import MetaModel
+from flatgrpo.trainer.loading import MetaModel, load_policies
+from flatgrpo.trainer.policy import Policy
 
 import pictured
 import saved
+import stepping
+import textbook
 import tiny
 
-SEEING = [f"{family}+images" for family in pictured.FAMILIES]
+# One of each way to store, tie or probe. tests/model/test_families.py trains on sharded ranks.
+TEXT = ["gpt2", "gemma2", "phi", "qwen3_moe", "mamba", "qwen3_next", "falcon_h1", "gpt_oss", "llama4", "phi3"]
+SEEING = [f"{family}+images" for family in ("qwen3_5", "qwen2_5_vl", "llava", "idefics3", "gemma3")]
 
 
 def same(found, expected):
@@ -33,7 +37,7 @@ def check_opened(folder, dtype):
     meta = MetaModel(folder, dtype, {}, World())
     model, whole = meta.model, loading.load_model(folder, dtype, tiny.CPU)
     assert all(parameter.untyped_storage().nbytes() <= 4 for parameter in model.parameters())
-    found = {name: meta.readers[parameter](slice(None), tiny.CPU) for name, parameter in model.named_parameters()}
+    found = {name: meta.read(parameter) for name, parameter in model.named_parameters()}
     found, expected = found | dict(model.named_buffers()), dict(whole.named_parameters()) | dict(whole.named_buffers())
     assert found.keys() == expected.keys() and not [name for name in found if not same(found[name], expected[name])]
     assert model.config.to_dict() == whole.config.to_dict() and model.generation_config == whole.generation_config
@@ -57,7 +61,7 @@ def save(folder, kind, file_size="1GB", **settings):
     return str(folder)
 
 
-@pytest.mark.parametrize("family", [*tiny.ARCHITECTURES, *tiny.FAMILIES, *SEEING])
+@pytest.mark.parametrize("family", TEXT + SEEING)
 def test_a_model_read_from_its_files_has_the_weights_and_the_path_of_a_loaded_one(
     model_folder, tmp_path, capsys, family
 ):
@@ -125,6 +129,28 @@ def test_the_probe_holds_the_embeddings_and_one_layer_at_a_time(tmp_path, monkey
     model = MetaModel(folder, torch.bfloat16, {}, World()).model
     others = sum(parameter.numel() for parameter in model.model.layers[1:].parameters())
     assert attention.on_fast_path(model) and max(sizes) == model.num_parameters() - others
+
+
+@pytest.mark.parametrize("architecture", ["qwen3_moe", "qwen3_5"])  # experts are fused on the device; a hybrid
+def test_a_sharded_start_on_the_device_has_the_weights_and_the_textbooks_gradient(
+    model_folder, tmp_path, device, architecture
+):
+    whole, config = (
+        textbook.load(folder := model_folder(architecture)),
+        Config(model={"name": "m"}, loss={"kl_coef": 0}),
+    )
+    config.train.segment_len, records = 12, textbook.make_records(whole, [(7, [1, 22, 3])])
+    with saved.one_rank(device, tmp_path) as world:
+        meta = MetaModel(folder, torch.float32, {}, world)
+        assert attention.on_fast_path(meta.model)
+        meta.shard(policy := Policy(meta.model, torch.float32).requires_grad_())
+        parameters = dict(meta.model.named_parameters())
+        assert all(same(x.full_tensor().cpu(), whole.get_parameter(name)) for name, x in parameters.items())
+        assert all(same(x.cpu(), whole.get_buffer(name)) for name, x in meta.model.named_buffers())
+        stepping.add_gradient(policy, stepping.read(records, config, world.device), config)
+        found = {name: x.grad.full_tensor() for name, x in parameters.items()}
+    rounding = 0.05 if device.type == "cuda" and architecture == "qwen3_5" else 1e-4  # its kernels round float32
+    assert textbook.relative_error(found, textbook.gradient(whole, whole, records, kl_coef=0)) < rounding
 
 
 RANKS = """

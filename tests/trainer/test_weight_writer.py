@@ -13,7 +13,10 @@ from transformers import AutoConfig, AutoModelForImageTextToText
 from flatgrpo.config import Config
 from flatgrpo.model import export, loading, lora
 from flatgrpo.model.source import ADAPTER_WEIGHTS
-from flatgrpo.runs.run_dir import Version
+from flatgrpo.runs.run_dir import Progress, Version
+from flatgrpo.trainer.checkpoint import WeightWriter
+from flatgrpo.trainer.loading import MetaModel
+from flatgrpo.trainer.policy import Policy
 
 import forks
 import pictured
@@ -27,7 +30,7 @@ from flatgrpo.trainer.checkpoint import WeightWriter as Writer
 waiting, wait = threading.Event(), Writer.wait
 
 def waits(self):
-    if self.last_write and not self.last_write.done():
+    if not self.last_write.done():
         waiting.set()
     wait(self)
     waiting.clear()
@@ -113,10 +116,10 @@ def test_sharded_ranks_each_write_some_layers_and_together_all_that_came_in(mode
     noting = f"""
 import os
 from flatgrpo.model.export import Exporter
-def noted(self, folder, file, values, write=Exporter.write):
+def noted(self, path, values, write=Exporter.write):
     with open(r"{tmp_path}/rank" + os.environ["RANK"], "a") as notes:
-        print(file, file=notes)
-    return write(self, folder, file, values)
+        print(path.name, file=notes)
+    return write(self, path, values)
 Exporter.write = noted
 """
     flags = [tiny.write_config(tmp_path, base), "--data.fake", "--steps=1", "--train.shard", "--model.dtype=bfloat16"]
@@ -149,6 +152,40 @@ def test_a_slow_writer_lets_the_next_step_run_and_still_writes_its_own_steps_val
     first, second = tiny.read_metrics(found)
     assert first["time_write"] == 0 and min(second["time_write"], second["time_publish"]) >= 0.2
     assert Version.read(found / "weights/latest").number == 2 and len(os.listdir(found / "checkpoints")) == 2
+
+
+@pytest.mark.parametrize("shard", [False, True])
+def test_the_thread_writes_the_weights_after_an_update_that_is_still_queued(model_folder, tmp_path, device, shard):
+    """On a GPU the thread copies on a stream of its own, so a copy that did not wait would be stale."""
+    config = Config(model={"name": model_folder("qwen3")}, output_dir=tmp_path)
+    (tmp_path / "metrics.jsonl").touch()
+
+    def whole():
+        return {name: (x.full_tensor() if shard else x).detach().cpu().clone() for name, x in model.named_parameters()}
+
+    with saved.one_rank(device, tmp_path) as world:
+        if shard:
+            meta = MetaModel(config.model.name, torch.float32, {}, world)
+            meta.shard(Policy(model := meta.model, torch.bfloat16).requires_grad_())
+        else:
+            model = loading.load_model(config.model.name, torch.float32, world.device)
+        optimizer = torch.optim.SGD(model.parameters(), lr=1)
+        writer = WeightWriter(model, optimizer, Progress(Version().next()), torch.bfloat16, config, world)
+        for parameter in model.parameters():
+            parameter.grad = torch.full_like(parameter, 0.5)
+        busy = torch.zeros((8192, 8192) if device.type == "cuda" else (1, 1), device=device)
+        for _ in range(50):
+            busy = busy @ busy
+        optimizer.step()
+        writer.publish()
+        writer.start_checkpoint()
+        writer.wait()
+
+        expected = {name: x - 0.5 for name, x in tiny.stored(config.model.name).items()}
+        assert_equal(tiny.stored(tmp_path / "weights/latest"), {name: x.bfloat16() for name, x in expected.items()})
+        optimizer.step()
+        writer.restore()
+        assert_equal(whole(), expected)
 
 
 def test_a_write_that_fails_on_one_rank_stops_all_while_they_wait_for_rollouts(model_folder, tmp_path):
