@@ -42,14 +42,13 @@ from transformers.models.auto.modeling_auto import (
 
 ROOT = Path(__file__).parent.parent
 sys.path[:0] = [str(ROOT), str(ROOT / "tests")]
-from flatgrpo.config import InferConfig
-from flatgrpo.engine import sampling
 from flatgrpo.errors import UserError
-from flatgrpo.model import attention, loading as models
-from flatgrpo.rollouts import Row
-from flatgrpo.trainer import forward_backward as segments
-from flatgrpo.trainer.batch import make_batch
+from flatgrpo.model import attention, loading
+from flatgrpo.rollouts import Sample
+from flatgrpo.trainer.batch import Batch
+from flatgrpo.trainer.policy import Policy
 
+import decode
 import tiny
 
 VERDICTS = ("fast", "plain", "refused", "crashed", "WRONG", "not built")
@@ -58,7 +57,7 @@ TOLERANCE, TIMES_ROUNDING = 1e-4, 10
 GROUPS = [(13, [35, 27]), (22, [18, 25])]  # a prompt's length, and those of its completions
 SEGMENT_LENS = (11, 2048)
 PROMPT_LENS = (3, 26, 14)
-SAMPLING = InferConfig(group_size=2, max_new_tokens=10, batch_size=4)
+SAMPLING = dict(group_size=2, max_new_tokens=10, batch_size=4)
 VOCAB = 64  # ids from tiny.VOCAB up are for a model's own special tokens
 
 # The most that a setting may be, by its names in the configs. Widths stay consistent: 4 heads of 16.
@@ -234,12 +233,13 @@ def random_tokens(length, seed):
 
 
 def make_row(prompt, completion):
-    ids = np.array(prompt + completion)
-    return Row(ids, np.arange(len(prompt), len(ids)), None, np.zeros(1))
+    return Sample(prompt + completion, len(prompt), temperature=1.0, advantages=0.0)
 
 
 ROWS = [make_row(random_tokens(n, n), random_tokens(m, m)) for n, lengths in GROUPS for m in lengths]
-WEIGHTS = torch.tensor(np.random.default_rng(0).normal(size=sum(len(row.scored) for row in ROWS)), dtype=torch.float32)
+WEIGHTS = torch.tensor(
+    np.random.default_rng(0).normal(size=sum(row.loss_mask.sum() for row in ROWS)), dtype=torch.float32
+)
 
 
 def distributions(plain, ids):
@@ -247,7 +247,11 @@ def distributions(plain, ids):
 
 
 def logprobs(plain, rows):
-    return torch.cat([distributions(plain, row.input_ids)[row.scored - 1, row.input_ids[row.scored]] for row in rows])
+    found = []
+    for row in rows:
+        scored = np.flatnonzero(row.loss_mask)
+        found.append(distributions(plain, row.input_ids)[scored - 1, row.input_ids[scored]])
+    return torch.cat(found)
 
 
 def take_gradient(model):
@@ -264,17 +268,17 @@ def plain_training(plain):
 
 
 def our_training(model, segment_len):
-    policy, batch = segments.Policy(model, torch.float32), make_batch(ROWS, 1, tiny.CPU)
-    scores = segments.forward_backward(policy, batch, segment_len, lambda new, _, slots: (new * WEIGHTS[slots]).sum())
+    policy = Policy(model, torch.float32)
+    scores = policy.backward(Batch(ROWS), segment_len, lambda new, slots: (new.logprobs * WEIGHTS[slots]).sum())
     return {"log-probabilities": scores.logprobs, "gradient": take_gradient(model)}
 
 
 def our_sampling(model):
     """The rows that were sampled, and the log-probabilities that came with them."""
     prompts = [random_tokens(length, length) for length in PROMPT_LENS]
-    completions = sampling.sample(model, tiny.make_tokenizer(), prompts, [[n] for n in PROMPT_LENS], SAMPLING)
-    rows = [make_row(prompts[i // SAMPLING.group_size], c.ids) for i, c in enumerate(completions)]
-    return rows, torch.tensor([x for completion in completions for x in completion.logprobs])
+    requests = decode.sample(model, prompts, [[n] for n in PROMPT_LENS], **SAMPLING)
+    rows = [make_row(request.prompt_ids, request.ids) for request in requests]
+    return rows, torch.tensor([x for request in requests for x in request.logprobs])
 
 
 @torch.no_grad()
@@ -338,7 +342,7 @@ def judge(name, folder, build_only=False):
     wrong, errors = [] if causal else [f"it sees later tokens ({leak:.0e})"], []
     try:
         with contextlib.redirect_stdout(io.StringIO()) as logged:
-            model = models.load_model(folder, torch.float32, tiny.CPU)
+            model = loading.load_model(folder, torch.float32, tiny.CPU)
         path = "fast" if attention.on_fast_path(model) else "plain"
         for what, error, rounding in comparisons(model, folder, plain, expected):
             errors.append(error)

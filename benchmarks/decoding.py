@@ -35,16 +35,16 @@ import transformers
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
-import llama_bench
+from helpers import llama_bench
 from versus_trl import WORDS, WORK, make_model
 
-from flatgrpo.config import InferConfig, ModelConfig
-from flatgrpo.engine import decoding, sampling
-from flatgrpo.model import loading as models
+from flatgrpo.config import CompactionConfig, InferConfig, ModelConfig
+from flatgrpo.engine import Request, SamplingParams, draw_uniforms, make_engine
+from flatgrpo.model import loading
 
 CUDA = torch.cuda.is_available()
 SHAPE, DTYPE, GROUPS = ("qwen3", "bfloat16", 32) if CUDA else ("llama", "float32", 4)
-GROUP, PROMPT, NEW, LONGER, PLACES = 8, 128, 64, 192, 16
+GROUP, PROMPT, NEW, LONGER, SLOTS = 8, 128, 64, 192, 16
 PLAIN = dict(do_sample=True, temperature=1.0, top_k=0, top_p=1.0)
 SETTINGS = {  # what --search tries; the first of each is the one in use
     "generate": ["dynamic", "static"],  # its cache
@@ -52,7 +52,6 @@ SETTINGS = {  # what --search tries; the first of each is the one in use
     "generate_batch": [(32, 1024, True), (8, 512, True), (128, 512, True), (32, 256, False)],
     "llama_cpp": ["-fa off", "-fa on", "-fa off -kvu", "-fa on -kvu", "-fa off -ub 16", "-fa off -t 1"],
 }
-sampling.end_tokens = lambda *_: set()
 
 
 def now():
@@ -67,7 +66,14 @@ def make_prompts(count, length):
 
 @cache
 def our_model(folder):
-    return models.load_for_sampling(ModelConfig(name=folder, dtype=DTYPE)), AutoTokenizer.from_pretrained(folder)
+    return loading.load_for_sampling(ModelConfig(name=folder, dtype=DTYPE)), AutoTokenizer.from_pretrained(folder)
+
+
+@cache
+def our_engine(folder, compiled, batch_size):
+    engine = make_engine(*our_model(folder), InferConfig(batch_size=batch_size, compile=compiled), CompactionConfig())
+    engine.end_tokens = set()
+    return engine
 
 
 @cache
@@ -81,18 +87,20 @@ def hf_model(folder):
 # Each side returns its whole seconds, and those after the first tokens if it can tell.
 
 
-def ours(folder, compiled, prompts, group, new, places=None, lengths=None):
-    settings = InferConfig(
-        group_size=group, max_new_tokens=new, batch_size=places or group * len(prompts), compile=compiled
-    )
-    loaded, seeds, room = our_model(folder), [[i] for i in range(len(prompts))], [lengths or [new] * group]
-    firsts, first_tokens = [], decoding.first_tokens
-    decoding.first_tokens = lambda *arguments: (first_tokens(*arguments), firsts or firsts.append(now()))[0]
-    start = now()
-    completions = sampling.sample(*loaded, prompts, seeds, settings, room=room * len(prompts))
-    end, decoding.first_tokens = now(), first_tokens
-    assert [len(completion.ids) for completion in completions] == room[0] * len(prompts)
-    return end - start, end - firsts[0]
+def ours(folder, compiled, prompts, group, new, batch_size=None, lengths=None):
+    engine, lengths = our_engine(folder, compiled, batch_size or group * len(prompts)), lengths or [new] * group
+    start, requests = now(), []
+    for seed, prompt in enumerate(prompts):
+        for uniforms, length in zip(draw_uniforms([seed], group, new), lengths, strict=True):
+            requests.append(Request(prompt, SamplingParams(), uniforms[:length]))
+            engine.submit(requests[-1])
+    engine.step()  # the prefill
+    first = now()
+    while engine.busy:
+        engine.step()
+    end = now()
+    assert [len(request.ids) for request in requests] == lengths * len(prompts)
+    return end - start, end - first
 
 
 @torch.inference_mode()
@@ -180,18 +188,18 @@ def compare(sides, groups, group, new, repeats):
 
 
 def ragged(folder):
-    (prompt_len, lengths), groups, (model, _) = WORK["ragged"], 8, our_model(folder)
+    (prompt_len, lengths), groups = WORK["ragged"], 8
     lengths = [length // 4 for length in lengths]
-    sampling.take_counts(model)
-    seconds, _ = ours(folder, "auto", make_prompts(groups, prompt_len), len(lengths), max(lengths), PLACES, lengths)
-    counts, needs = sampling.take_counts(model), [length - 1 for length in lengths] * groups  # prefill gives one token
-    fewest = max(*needs, -(-sum(needs) // PLACES))
-    batches = sum(max(needs[at : at + PLACES]) for at in range(0, len(needs), PLACES))
-    title = f"{groups} groups of lengths {lengths} through {PLACES} places"
-    table(title, "schedule", "decoding passes", "places in use", "prefill tokens", "seconds")
+    seconds, _ = ours(folder, "auto", make_prompts(groups, prompt_len), len(lengths), max(lengths), SLOTS, lengths)
+    counts = our_engine(folder, "auto", SLOTS).take_metrics()
+    needs = [length - 1 for length in lengths] * groups  # prefill gives one token
+    fewest = max(*needs, -(-sum(needs) // SLOTS))
+    batches = sum(max(needs[at : at + SLOTS]) for at in range(0, len(needs), SLOTS))
+    title = f"{groups} groups of lengths {lengths} through {SLOTS} batch slots"
+    table(title, "schedule", "decoding passes", "slots in use", "prefill tokens", "seconds")
     line("ours", counts["decode_passes"], f"{counts['slot_use']:.0%}", counts["prefill_tokens"], f"{seconds:.2f}")
     for name, passes in {"lower bound, with lengths known in advance": fewest, "whole batches": batches}.items():
-        line(name, passes, f"{sum(needs) / passes / PLACES:.0%}", groups * prompt_len, "")
+        line(name, passes, f"{sum(needs) / passes / SLOTS:.0%}", groups * prompt_len, "")
 
 
 def search(folder):

@@ -1,8 +1,8 @@
 """Compare the memory that `run.py --check` prints with the peaks of real runs, or print it for the recipes.
 
-    python benchmarks/memory_estimate.py --quick       # four runs
-    python benchmarks/memory_estimate.py               # all, or those named with --only; takes settings too
-    python benchmarks/memory_estimate.py --recipes     # runs nothing, and needs no GPU
+    python benchmarks/memory.py --quick       # four runs
+    python benchmarks/memory.py               # all, or those named with --only; takes settings too
+    python benchmarks/memory.py --recipes     # runs nothing, and needs no GPU
 
 Each run is two steps of run.py, on random weights, so completions are as long as they may be. On a CPU the measure is
 each side's peak resident size. On a GPU it is the most that both take of it, so nothing else should be using it.
@@ -33,10 +33,8 @@ from versus_trl import SHAPES
 
 from flatgrpo import preview
 from flatgrpo.config import load_config
-from flatgrpo.memory import plan
-from flatgrpo.memory.estimate import Job
-from flatgrpo.memory.facts import Facts
-from flatgrpo.task import load_task
+from flatgrpo.memory import Budget, Sizing, total
+from flatgrpo.task import Task
 
 LIMIT = 0.25
 NARROW = dict(vocab_size=16000, hidden_size=256, intermediate_size=896, num_attention_heads=4, tie_word_embeddings=True)
@@ -94,7 +92,7 @@ def show_recipes(folder):
         kind, shape = REAL[name := config.model.name]
         config.model.name = str(folder / name)
         AutoConfig.for_model(kind, **shape, dtype="bfloat16").save_pretrained(config.model.name)
-        print(f"{title}: {arguments}\n{plan.report(Job(config, Facts(**GSM8K | machine)))}\n", flush=True)
+        print(f"{title}: {arguments}\n{Budget(config, Sizing(**GSM8K | machine)).report()}\n", flush=True)
 
 
 def save_model(name, folder):
@@ -125,8 +123,8 @@ def write_run(folder, model, prompt_len):
 def compare(arguments):
     """Run run.py. Returns, for each side or for the GPU, the estimate and the peak in bytes."""
     config = load_config(arguments)
-    job = Job(config, preview.survey(load_task(config, check_prompts=False), config))
-    made, gpu, peaks = plan.make(job), job.facts.gpus > 0, {}
+    sizing = Sizing.find(config, preview.prompt_lengths(Task(config, check_prompts=False)))
+    budget, gpu, peaks = Budget(config, sizing), sizing.gpus > 0, {}
     free = torch.cuda.mem_get_info()[0] if gpu else 0
     with tempfile.TemporaryFile("w+") as log:
         launcher = psutil.Popen([sys.executable, ROOT / "run.py", *arguments], stdout=log, stderr=subprocess.STDOUT)
@@ -144,8 +142,8 @@ def compare(arguments):
         log.seek(0)
         assert launcher.wait() == 0, log.read()[-2000:]
     if gpu:
-        return {"GPU": (plan.totals(job, made)["a shared GPU"][0], peaks["gpu"])}
-    return {side: (getattr(made, side).peak(False), peaks[side]) for side in ("trainer", "sampler")}
+        return {"GPU": (budget.places()["a shared GPU"].needed, peaks["gpu"])}
+    return {side: (total(getattr(budget, side)), peaks[side]) for side in ("trainer", "sampler")}
 
 
 def resident(launcher):

@@ -1,11 +1,12 @@
-"""Peak memory and time of one forward and backward against sequence length.
+"""Peak memory and time of one forward and backward pass, against the length of the rows.
 
-    python benchmarks/long_sequences.py [--lengths 1024 8192] [--repeats 3]
-    python benchmarks/long_sequences.py --hybrid --lengths 8192 --methods plain exact [--segment-len 2048]
+    python benchmarks/training.py [--lengths 1024 8192] [--repeats 3]
+    python benchmarks/training.py --hybrid --lengths 8192 --methods plain exact [--segment-len 2048]
+    python benchmarks/training.py --rows 8 --prompt 512 --lengths 576 --methods plain exact    # a shared prefix
 
-With no flags it also draws docs/long-sequences.png.
-Each measurement has its own process, under a memory cap. Memory is peak resident size above what the process holds
-after a short warm-up step: libraries, weights, gradients and optimizer state. Linux and CPU only.
+Each measurement has its own process, under a memory cap. Memory is the peak above what the process holds after a
+short warm-up step: libraries, weights, gradients and optimizer state. It is resident size on a CPU, which needs Linux,
+and allocated memory on a GPU.
 """
 
 import argparse
@@ -13,13 +14,11 @@ import ctypes
 import multiprocessing
 import re
 import resource
-import statistics
 import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-import matplotlib.pyplot as plt
 import numpy as np
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
@@ -27,13 +26,12 @@ from transformers import AutoConfig, AutoModelForCausalLM
 ROOT = Path(__file__).parent.parent
 sys.path.insert(0, str(ROOT))
 from flatgrpo import compaction
-from flatgrpo.config import TrainConfig
-from flatgrpo.model import lm_head as head, probe
-from flatgrpo.rollouts import Row
-from flatgrpo.runs.resume import Progress
-from flatgrpo.runs.versions import Version
-from flatgrpo.trainer import forward_backward as segments, optimize
-from flatgrpo.trainer.batch import make_batch
+from flatgrpo.model import lm_head, probe
+from flatgrpo.rollouts import Sample
+from flatgrpo.trainer.batch import Batch
+from flatgrpo.trainer.distributed import World
+from flatgrpo.trainer.policy import Policy
+from flatgrpo.trainer.trainer import allocate_gradients
 
 LENGTHS = [1024, 2048, 4096, 8192, 16384, 32768]
 METHODS = ["plain", "checkpointing", "exact", "detached", "exact + compaction", "detached + compaction"]
@@ -47,21 +45,32 @@ HYBRID |= dict(linear_num_key_heads=4, linear_num_value_heads=4, num_hidden_laye
 VOCAB = 8192
 
 
-def step(policy, method, length, segment_len):
-    ids = np.random.default_rng(0).integers(VOCAB, size=length)
-    row = Row(ids, np.arange(PROMPT, length), advantages=np.ones(1))
-    if "compaction" in method:
-        row.expires = compaction.expiry(compaction.schedule(PROMPT, length - PROMPT, WINDOW, STRIDE), length)
-    batch = make_batch([row], length - PROMPT, torch.device("cpu"))
-    if method not in ("plain", "checkpointing"):
-        segments.forward_backward(policy, batch, segment_len, lambda x, *_: -x.sum() / length, "detached" in method)
-        return
+def step(policy, method, prompt_len, length, flags):
+    """`flags.rows` rows of `length` tokens, which have the same prompt."""
+    random, samples = np.random.default_rng(0), []
+    prompt = random.integers(VOCAB, size=prompt_len)
+    evictions = compaction.schedule(prompt_len, length - prompt_len, WINDOW, STRIDE) if "compaction" in method else None
+    for _ in range(flags.rows):
+        ids = np.append(prompt, random.integers(VOCAB, size=length - prompt_len))
+        samples.append(Sample(ids, prompt_len, temperature=1.0, advantages=1.0, evictions=evictions))
+    if method in ("plain", "checkpointing"):
+        for sample in samples:
+            plain_backward(policy.model, sample)
+    else:
+        batch = Batch(samples, World(device=policy.model.device))
+        policy.backward(batch, flags.segment_len, lambda x, _: -x.logprobs.sum() / length, "detached" in method)
+
+
+def plain_backward(model, sample):
+    """HF's own forward on a whole row. Like ours, it never holds all the logits."""
+    ids = torch.as_tensor(sample.input_ids, device=model.device)
+    targets = ids[sample.prompt_len :]
 
     def chunk_loss(logits, rows):
-        return -head.token_scores(logits, batch.targets[rows], batch.temperature[rows])[0].sum() / length
+        return -lm_head.token_scores(logits, targets[rows], torch.ones_like(logits[:, 0]))[0].sum() / len(ids)
 
-    hidden = policy.model.base_model(torch.from_numpy(ids)[None], use_cache=False)[0][0]
-    head.chunked_loss(policy.model, hidden[PROMPT - 1 : -1], chunk_loss).backward()
+    hidden = model.base_model(ids[None], use_cache=False)[0][0]
+    lm_head.chunked_loss(model, hidden[sample.prompt_len - 1 : -1], chunk_loss).backward()
 
 
 def megabytes(field):
@@ -69,61 +78,57 @@ def megabytes(field):
 
 
 def measure(method, length, flags):
-    resource.setrlimit(resource.RLIMIT_AS, (CAP_BYTES, CAP_BYTES))
+    on_gpu = torch.cuda.is_available()
+    if not on_gpu:
+        resource.setrlimit(resource.RLIMIT_AS, (CAP_BYTES, CAP_BYTES))
     torch.manual_seed(0)
     kind, shape = ("qwen3_5_text", HYBRID) if flags.hybrid else ("llama", SHAPE)
     config = AutoConfig.for_model(kind, vocab_size=VOCAB, max_position_embeddings=length, **shape)
-    model = AutoModelForCausalLM.from_config(config).eval()
+    model = AutoModelForCausalLM.from_config(config).eval().to("cuda" if on_gpu else "cpu")
     if method == "checkpointing":
         model.train().activation_checkpointing_enable()
     elif method != "plain":
         probe.choose_path(model, kind)
-    policy = segments.Policy(model, torch.float32)
-    optimizer = optimize.make_optimizer(policy, TrainConfig())
-    step(policy, method, 2 * PROMPT, flags.segment_len)
-    optimize.update(policy, optimizer, TrainConfig(), Progress(Version()))
+    policy = Policy(model, torch.float32)
+    allocate_gradients(policy)
+    step(policy, method, PROMPT, 2 * PROMPT, flags)
+    optimizer = torch.optim.AdamW(policy.parameters(), lr=1e-6, fused=True)
+    optimizer.step()
 
+    if on_gpu:
+        torch.cuda.synchronize()
+        torch.cuda.reset_peak_memory_stats()
     ctypes.CDLL(None).malloc_trim(0)  # or the warm-up's freed memory would hide part of the step's
     Path("/proc/self/clear_refs").write_text("5")  # restart the peak
-    before, start = megabytes("VmRSS"), time.perf_counter()
-    step(policy, method, length, flags.segment_len)
-    return megabytes("VmHWM") - before, time.perf_counter() - start
+    before, start = torch.cuda.memory_allocated() / 2**20 if on_gpu else megabytes("VmRSS"), time.perf_counter()
+    step(policy, method, flags.prompt, length, flags)
+    if on_gpu:
+        torch.cuda.synchronize()
+    peak = torch.cuda.max_memory_allocated() / 2**20 if on_gpu else megabytes("VmHWM")
+    return peak - before, time.perf_counter() - start
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--lengths", type=int, nargs="+", default=LENGTHS)
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=METHODS)
-    parser.add_argument("--repeats", type=int, default=1, help="report the median")
+    parser.add_argument("--repeats", type=int, default=1)
+    parser.add_argument("--rows", type=int, default=1)
+    parser.add_argument("--prompt", type=int, default=PROMPT, help="tokens that the rows share")
     parser.add_argument("--segment-len", type=int, default=SEGMENT)
     parser.add_argument("--hybrid", action="store_true", help="a model with recurrent layers")
     flags = parser.parse_args()
-    results = {method: [] for method in flags.methods}
     for length in flags.lengths:
         for method in flags.methods:
             runs = []
             for _ in range(flags.repeats):
                 with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as process:
                     runs.append(process.submit(measure, method, length, flags).result())
-            results[method].append([statistics.median(column) for column in zip(*runs, strict=True)])
             print(
                 f"{length:6} {method:22}",
                 *(f"{memory:6.0f} MB {seconds:6.1f} s" for memory, seconds in runs),
                 flush=True,
             )
-    if sys.argv[1:]:
-        return
-
-    figure, both = plt.subplots(1, 2, figsize=(9, 3.6), layout="constrained")
-    for column, (axes, title) in enumerate(zip(both, ("Peak memory of the step (MB)", "Time (s)"), strict=True)):
-        for method, rows in results.items():
-            axes.loglog(LENGTHS, [row[column] for row in rows], marker="o", markersize=3, label=method)
-        axes.set(title=title, xlabel="tokens")
-        axes.set_xticks(LENGTHS, [f"{length // 1024}k" for length in LENGTHS])
-        axes.set_xticks([], minor=True)
-        axes.spines[["top", "right"]].set_visible(False)
-    both[1].legend(frameon=False, fontsize=8)
-    figure.savefig(ROOT / "docs" / "long-sequences.png", dpi=110)
 
 
 if __name__ == "__main__":

@@ -143,9 +143,10 @@ def measure(model, work, groups, side, options, steps):
         out, prompts, config = (Path(name) / file for file in ("out", "prompts.jsonl", "run.toml"))
         write_prompts(prompts, work, 16 * groups)
         if isinstance(side, int):
+            reward = f"{HERE}/helpers/forced_lengths.py:rank_in_group"
             config.write_text(
                 f'output_dir = "{out}"\nmodel = {{ name = "{model}", dtype = "{options.dtype}" }}\n'
-                f'data.path = "{prompts}"\nrewards = [{{ name = "{HERE / "helpers/forced_lengths.py"}:rank_in_group" }}]\n'
+                f'data.path = "{prompts}"\nrewards = [{{ name = "{reward}" }}]\n'
                 f"train = {{ lr = {LR}, segment_len = {options.segment_len} }}\n"
                 f"loss.kl_coef = 0\n[infer]\nprompts_per_step = {groups}\n"
                 f"batch_size = {8 * groups}\nmax_new_tokens = {max(lengths)}\nmax_staleness = {side}\n"

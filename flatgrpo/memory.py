@@ -118,7 +118,7 @@ class Footprint:
         self.loads_whole = len(ModelSource(config.model.name).chain()) > 1 or hasattr(hf_config, "quantization_config")
 
         model = _on_meta_device(hf_config, dtype)
-        loading.prepare(model)
+        layers.choose_kernels(model.eval())
         probe.take_over(model)
         tower, output = vision.tower_parameters(model), model.get_output_embeddings().weight
         in_layers = set(model.parameters()) - tower - {output, model.get_input_embeddings().weight}
@@ -152,7 +152,7 @@ class Footprint:
     @torch.inference_mode(False)  # which also turns gradients on
     def _trace(self, model: Any) -> None:
         """Run the layers, and add up what autograd keeps."""
-        saved = set()
+        saved = set[Any]()
 
         def save(*tensors: Tensor) -> None:
             saved.update(x.untyped_storage() for x in tensors)

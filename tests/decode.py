@@ -10,7 +10,7 @@ from pytest import approx
 
 from flatgrpo.config import CompactionConfig, InferConfig
 from flatgrpo.engine import Engine, Request, SamplingParams, draw_uniforms, make_engine
-from flatgrpo.memory_estimate import PAGE_TOKENS
+from flatgrpo.memory import PAGE_TOKENS
 
 import textbook
 import tiny

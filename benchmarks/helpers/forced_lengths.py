@@ -1,21 +1,24 @@
 """The reward file of versus_trl.py's runs. Loading it also makes the sampler give each row a fixed length."""
 
-import itertools
 import json
 import os
 
-from flatgrpo.engine import sampling
+from flatgrpo import task
+from flatgrpo.engine import hf
 
 LENGTHS = json.loads(os.environ["FORCED_LENGTHS"])  # of a group's rows: in the warm-up step, and after it
-steps, unforced = itertools.count(), sampling.sample
+draw_uniforms = task.draw_uniforms
 
 
-def sample(model, tokenizer, prompts, seeds, settings, window, room, *images):
-    room = [LENGTHS[next(steps) > 0]] * len(prompts)
-    return unforced(model, tokenizer, prompts, seeds, settings, window, room, *images)
+def forced_uniforms(seed, group_size, max_new_tokens):
+    """A request ends when its random numbers do."""
+    _, _, step, _ = seed
+    rows = draw_uniforms(seed, group_size, max_new_tokens)
+    return [row[:length] for row, length in zip(rows, LENGTHS[step > 0], strict=True)]
 
 
-sampling.sample, sampling.end_tokens = sample, lambda *_: set()
+task.draw_uniforms, hf.eos_token_ids = forced_uniforms, lambda *_: set()
+task.ChatTemplate.stop_token_ids = lambda *_: set()
 
 
 def rank_in_group(completions, **_):

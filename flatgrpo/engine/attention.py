@@ -77,7 +77,9 @@ def shared_prompts(cache: KVCache, batch: DecodeBatch, prompts: Tensor, groups: 
 
 
 def flex(cache: KVCache, batch: DecodeBatch) -> Attend:
-    kernel = torch.compile(flex_attention, dynamic=False, fullgraph=True)  # uncompiled, it reads every row's pages
+    kernel: Callable = torch.compile(
+        flex_attention, dynamic=False, fullgraph=True
+    )  # uncompiled, it reads every row's pages
     table = batch.block_table.int()[:, None, None]
     page_counts = (table != EMPTY_PAGE).sum(-1).int()
     table = torch.nn.functional.pad(table, (0, len(cache.positions) - table.shape[-1]))  # it wants room for every page

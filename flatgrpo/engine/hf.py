@@ -28,7 +28,7 @@ class HFEngine(Engine):
     def __init__(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, batch_size: int) -> None:
         super().__init__(tokenizer, eos_token_ids(tokenizer, model.generation_config, model.config.get_text_config()))
         self.model = model
-        self.model_name = model.name_or_path  # where the run's first weights are; `load_engine` knows better
+        self.model_name = str(model.name_or_path)  # where the run's first weights are; `load_engine` knows better
         self.batch_size = batch_size
         self.use_cache = True
         self.longest_checked = 0

@@ -216,7 +216,7 @@ def _resize(x: Tensor, size: int) -> None:
     if len(x) != size:
         new = x.new_zeros(size, *x.shape[1:])  # zeros, because a mask does not hide NaN
         new[: len(x)] = x[:size]
-        x.set_(new)
+        x.set_(new)  # type: ignore[call-overload]
         torch.cuda.empty_cache()  # torch would keep the old tensor's room, which a trainer may be counting on
 
 

@@ -136,7 +136,7 @@ class ModelRunner:
 
     def decode(self, sequences: list[Sequence]) -> Tensor:
         """Take in each sequence's last token, in the fastest way that the device has. Returns the logits, [R, V]."""
-        cache, rows = self.cache, []
+        cache, rows = self.cache, list[tuple[int, ...]]()
         for sequence in sequences:
             rotary_position = sequence.length + sequence.rope_shift + (sequence.images.shift if sequence.images else 0)
             rows.append((sequence.slot, rotary_position, *cache.append(sequence, 1)[0]))
@@ -256,9 +256,8 @@ class ModelRunner:
         finally:
             torch.cuda.set_sync_debug_mode("default")
             main.wait_stream(side)
-        if (
-            not self.fast_passes
-        ):  # graphs share a pool, since only one runs at a time, and it ends with the last of them
+        # Graphs share a pool, since only one runs at a time. It ends with the last of them.
+        if not self.fast_passes:
             self.memory_pool = torch.cuda.graph_pool_handle()
         graph = torch.cuda.CUDAGraph()
         # The outer block restores the stream even if the capture fails.

@@ -149,7 +149,7 @@ class PagedEngine(HFEngine):
                 self.prefixes.store(key, sequence)
             self._prefill(sequence, len(tokens))
         if admitted:
-            self._sample(admitted, self.runner.start(admitted))
+            self._launch_sampling(admitted, self.runner.start(admitted))
         return bool(admitted)
 
     def _pages_to_start(self, sequence: Sequence) -> int:
@@ -196,7 +196,7 @@ class PagedEngine(HFEngine):
             return False
         self.decode_passes += 1
         self.decoded_tokens += len(batch)
-        self._sample(batch, self.runner.decode(batch))
+        self._launch_sampling(batch, self.runner.decode(batch))
         if len(self.cache.positions) > self.cache.limit and not self.warned:
             self.warned = True
             log("warning: one row alone needs more than infer.cache_gb, and gets it. Raise that, or shorten the rows.")
@@ -206,7 +206,7 @@ class PagedEngine(HFEngine):
         self.cache.release(self.running.pop(sequence.slot).pages)
         self.waiting.appendleft(sequence.request)
 
-    def _sample(self, batch: list[Sequence], logits: Tensor) -> None:
+    def _launch_sampling(self, batch: list[Sequence], logits: Tensor) -> None:
         """Sample the next tokens on the device. `_read` takes them in later."""
         result, arrived = self.runner.sample(batch, logits), torch.get_device_module(logits.device).Event()
         arrived.record()

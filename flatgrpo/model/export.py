@@ -47,7 +47,7 @@ Written = dict[str, tuple[str, int]]  # for each key, its file and its bytes
 def export(model: Any, folder: Path, original: ModelSource | None = None) -> None:
     """Write a model that this process holds whole on its CPU, as it is. See `Exporter` for `original`."""
     folder.mkdir(parents=True, exist_ok=True)
-    exporter, written = Exporter(model, model.dtype, AdapterStack.under(model), original), {}
+    exporter, written = Exporter(model, model.dtype, AdapterStack.under(model), original), Written()
     for file, tensors in exporter.files.items():
         written |= exporter.write(folder / file, tensors)
     exporter.finish(folder, written)

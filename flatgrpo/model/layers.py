@@ -14,15 +14,20 @@ from transformers import PreTrainedModel
 from transformers.activations import NewGELUActivation
 from transformers.pytorch_utils import Conv1D
 
+from flatgrpo.model import attention
+
 FEW_ROWS = 64
 LARGE_WEIGHT = 2**20
 LONG_ROPE = 2**30  # added to a position to ask for the long frequencies
 HAS_ONEDNN = torch.backends.mkldnn.is_available()
 
 
-def fuse_gelu(model: nn.Module) -> None:
-    """GPT-2's activation is written as eight operations, each of which keeps a tensor for the backward pass."""
+def choose_kernels(model: PreTrainedModel) -> None:
+    """Replace those of transformers' defaults that are wrong or wasteful."""
+    if getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
+        attention.use_eager(model)  # transformers' SDPA path leaves the cap out
     for module in model.modules():
+        # GPT-2's activation is written as eight operations, each of which keeps a tensor for the backward pass.
         if type(module) is NewGELUActivation:
             module.forward = partial(F.gelu, approximate="tanh")  # type: ignore[method-assign]
 

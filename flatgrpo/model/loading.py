@@ -23,7 +23,7 @@ from transformers import (
 from flatgrpo.config import Config, ModelConfig
 from flatgrpo.errors import UserError, brief
 from flatgrpo.files import read_json
-from flatgrpo.model import attention, layers, lora, probe, quantize as quantization, vision
+from flatgrpo.model import layers, lora, probe, quantize as quantization, vision
 from flatgrpo.model.source import (
     ADAPTER_CONFIG,
     ModelSource,
@@ -169,9 +169,7 @@ def load_base(source: ModelSource, dtype: torch.dtype, quantize: str = "", **opt
     # The config may say tied although the file holds two matrices. On the meta device they are yet to be compared.
     if not is_tied(model) and model.device.type != "meta":
         untie(model)
-    if getattr(text, "attn_logit_softcapping", None):
-        attention.use_eager(model)  # transformers' SDPA path leaves the cap out
-    layers.fuse_gelu(model)
+    layers.choose_kernels(model)
     if quantize:
         quantization.quantize(model, quantize, empty_model(model.config, dtype))
     return model
@@ -203,7 +201,7 @@ def load_model(
     name: str, dtype: torch.dtype, device: torch.device, quantize: str = "", processor_kwargs: dict | None = None
 ) -> PreTrainedModel:
     """The model on `device`, and on our attention if that gives its own results."""
-    model = load_weights(name, dtype, quantize).to(device)  # type: ignore[arg-type]
+    model = load_weights(name, dtype, quantize).to(device)
     vision.use_processor(model, name, processor_kwargs or {})
     probe.choose_path(model, name)
     return model

@@ -254,7 +254,7 @@ class StoredAdapter:
         way_out = f"Check base_model_name_or_path and task_type in its {ADAPTER_CONFIG}."
         try:
             with warnings.catch_warnings(action="ignore"):  # of tied layers and of keys, which we settle ourselves
-                wrapped = peft.PeftModel.from_pretrained(model, self.folder, torch_device="cpu")
+                wrapped: Any = peft.PeftModel.from_pretrained(model, self.folder, torch_device="cpu")
                 report = wrapped.load_adapter(self.folder, "default", torch_device="cpu")  # only this reports the keys
         except Exception as error:  # peft raises all kinds
             reason = " ".join([brief(error), *map(str.strip, str(error).splitlines()[1:2])])  # line 2 has the shapes
@@ -289,7 +289,7 @@ class StoredAdapter:
                 and not (wrapper.lora_variant or settings.lora_bias or f"{name}.base_layer.weight" in stored)
                 and settings.init_lora_weights in KEEPS_THE_BASE
             ):
-                a, b = (half["default"].weight.detach().float() for half in (wrapper.lora_A, wrapper.lora_B))
+                a, b = (wrapper.get_parameter(f"lora_{half}.default.weight").detach().float() for half in "AB")
                 factors[name] = a, b * wrapper.scaling["default"]
             if type(layer) is QuantizedLinear:
                 if name not in factors:

@@ -75,7 +75,7 @@ class _Product(torch.autograd.Function):
         return layer.product(x)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> Any:
         return grad @ ctx.layer.dequantized(grad.dtype), None
 
 

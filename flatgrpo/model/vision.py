@@ -202,7 +202,7 @@ def use_processor(model: PreTrainedModel, name: str, kwargs: dict[str, Any]) -> 
 def processor_of(model: PreTrainedModel) -> Processor:
     if not takes_images(model.config):
         raise UserError(f'There are images, but "{model.name_or_path}" takes none. Use a model that does.')
-    return load_processor(*attention.traits(model).processor or (model.name_or_path, {}))
+    return load_processor(*attention.traits(model).processor or (str(model.name_or_path), {}))
 
 
 @dataclass

@@ -66,9 +66,8 @@ class Encoder:
         self.tokenizer = template.tokenizer
         self.model = config.model
         name = config.model.name
-        self.sees_images = bool(vision.processor_files(name, {})) and vision.takes_images(
-            loading.load_model_config(name)
-        )
+        has_tower = vision.takes_images(loading.load_model_config(name))
+        self.sees_images = has_tower and bool(vision.processor_files(name, {}))
         self.max_tokens = max_tokens  # of a prompt and all that follows it
         self.vocab_size = vocab_size  # the model's, which may be less than the tokenizer's
         self.max_new_tokens = config.infer.max_new_tokens

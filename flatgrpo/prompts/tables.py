@@ -403,7 +403,7 @@ class CsvFile:
 
     def _records(self, quoted: bool) -> Iterator[tuple[int, list[str]]]:
         """The number of the first line of each record that is not empty, and its cells."""
-        quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
+        quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
         reader = csv.reader(
             self._lines(), delimiter=self.separator, skipinitialspace=self.spaced, quoting=quoting, strict=True
         )

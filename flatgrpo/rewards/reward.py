@@ -186,7 +186,7 @@ def _load_in_worker(name: str, spec: str, kwargs: dict[str, Any]) -> Callable[[A
 def _built_in_options(name: str, kwargs: dict[str, Any]) -> dict[str, Any]:
     """All of them, defaults too, so that a column called `label` or `target` cannot set one."""
     signature = inspect.getfullargspec(BUILT_IN[name])
-    options = dict.fromkeys(signature.kwonlyargs) | (signature.kwonlydefaults or {}) | kwargs
+    options: dict[str, Any] = dict.fromkeys(signature.kwonlyargs) | (signature.kwonlydefaults or {}) | kwargs
     for key, value in options.items():
         if key not in signature.kwonlyargs:
             raise UserError(f'{name} has no option "{key}". Fix rewards.kwargs.')

@@ -111,10 +111,8 @@ class TreePass:
         for block in _blocks(micro_batch.nodes, varlen):
             lengths, start = [node.length for node in block], micro_batch.offsets[block[0]]
             count = sum(lengths)
-            seen, bias = (
-                np.flatnonzero((indices < start + count) & (subtree_end > start)),
-                None,
-            )  # ends with the queries
+            seen = np.flatnonzero((indices < start + count) & (subtree_end > start))  # it ends with the queries
+            bias = None
             is_sequence = block[0].start == 0 and all(node.children for node in block[:-1])
             if self.evicts or not (varlen or is_sequence):
                 k, k_end, k_positions = (self.tensor(x[seen]) for x in (indices, subtree_end, positions))

@@ -145,7 +145,7 @@ class WeightWriter:
                 merge_adapters(folder)
             weights.add_files(folder, version, self.tokenizer_files)
 
-        world, written = self.world, {}
+        world, written = self.world, Written()
         with self._shared_folder(path, durable) as folder:
             for start in range(0, len(exporter.files), world.size):
                 files = list(exporter.files)[start : start + world.size]  # by rank, in this round

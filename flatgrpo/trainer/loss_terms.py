@@ -205,6 +205,7 @@ class Objective:
             penalty = average(penalties, 0) if primary else 0
             inputs["weight"] = batch.weights[k, slots]
             if term.function == "opd":
+                assert teacher is not None
                 inputs["weight"] *= teacher - full_start
                 self._add_mean(f"{name}/teacher_kl", full_start - teacher, masks[k])
             if term.function == "sft":
