@@ -13,8 +13,7 @@ import argparse
 from statistics import fmean
 from typing import Any
 
-from flatgrpo import launch
-from flatgrpo.chat import supervised
+from flatgrpo import launch, supervised
 from flatgrpo.config import check_sampling, load_config
 from flatgrpo.engine import Engine, gpu_turn, load_engine
 from flatgrpo.envs import Environment

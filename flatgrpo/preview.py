@@ -7,8 +7,7 @@ from contextlib import suppress
 from itertools import groupby
 from typing import Any
 
-from flatgrpo import images, memory, rollouts
-from flatgrpo.chat import supervised
+from flatgrpo import images, memory, rollouts, supervised
 from flatgrpo.config import Config, check_sampling
 from flatgrpo.engine import load_engine
 from flatgrpo.errors import UserError, log

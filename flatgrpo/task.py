@@ -5,8 +5,7 @@ import json
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from itertools import chain
 
-from flatgrpo import workers
-from flatgrpo.chat import supervised
+from flatgrpo import supervised, workers
 from flatgrpo.chat.replies import ReplyParser
 from flatgrpo.chat.template import ChatTemplate
 from flatgrpo.config import Config

@@ -13,7 +13,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from flatgrpo.config import CompactionConfig
 from flatgrpo.engine import attention
-from flatgrpo.memory_estimate import PAGE_TOKENS
+from flatgrpo.memory import PAGE_TOKENS
 from flatgrpo.model import loading, vision
 
 import decode

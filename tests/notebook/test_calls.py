@@ -18,14 +18,16 @@ from datasets import Dataset, DatasetDict
 
 from flatgrpo import pickling
 from flatgrpo.config import load_config
-from flatgrpo.envs import environment
+from flatgrpo.envs import EnvironmentPool
 from flatgrpo.errors import UserError
 from flatgrpo.files import write_json
 from flatgrpo.notebook import settings_from, watch_launcher, write_config
 from flatgrpo.prompts import tables
-from flatgrpo.rewards import scoring as rewards
-from flatgrpo.runs import history, resume
-from flatgrpo.runs.versions import FILE
+from flatgrpo.rewards.reward import load_rewards
+from flatgrpo.rewards.scoring import Scorer
+from flatgrpo.runs import history
+from flatgrpo.runs.resume import Resume
+from flatgrpo.runs.run_dir import VERSION_FILE, RunDir
 from run import run
 
 import tiny
@@ -149,8 +151,8 @@ def test_a_failure_to_save_after_an_interrupt_is_told(tmp_path, capsys):
 def test_functions_come_with_all_that_they_use_and_mix_with_names_and_tables(load):
     one, two = (lambda completions: [1, 1]), (lambda completions, factor: [factor] * 2)
     config = load(rewards=[(defined(), 0.5), one, {"name": two, "kwargs": {"factor": 7}}, ("exact_match", 3)])
-    columns = {"completions": ["two", "six"], "answer": ["two", "two"]}
-    scores = rewards.score(rewards.load(config.rewards), columns)
+    columns = {"prompts": ["q", "q"], "completions": ["two", "six"], "answer": ["two", "two"]}
+    scores = Scorer(load_rewards(config.rewards), config.infer).score(columns, [[1], [1]], None)
     assert [x["reward_reward"] for x in scores] == [22.25, 20.25] and scores[0]["reward"] == 22.25 / 2 + 1 + 7 + 3
     assert [*scores[0]] == ["reward", "reward_reward", "reward_lambda", "reward_lambda_3", "reward_exact_match"]
 
@@ -169,7 +171,8 @@ def test_tools_and_environments_are_taken_like_rewards(load):
         return 2 * x
 
     config = load(chat={"tools": [double]}, environment={"name": Game})
-    assert environment.all_tools(config)["double"].function(4) == 8 and environment.load(config).make().reset() == "go"
+    pool = EnvironmentPool(config)
+    assert pool.tools["double"].function(4) == 8 and pool.make_instance().reset() == "go"
 
 
 def test_a_cell_keeps_its_hints_that_are_text_and_its_lines_for_a_traceback(load, monkeypatch):
@@ -179,7 +182,7 @@ def test_a_cell_keeps_its_hints_that_are_text_and_its_lines_for_a_traceback(load
     exec(compile(source, "/no/cell.py", "exec"), names := {"__name__": "__main__"})
     config = load(chat={"tools": [names["move"]]})
     del linecache.cache["/no/cell.py"]
-    tool = environment.all_tools(config)["move"]
+    tool = EnvironmentPool(config).tools["move"]
     assert tool.schema["function"]["parameters"]["properties"]["mode"]["enum"] == ["up"]
     with pytest.raises(ZeroDivisionError) as caught:
         tool.function("up")
@@ -197,7 +200,7 @@ def test_rows_come_in_each_form_and_replace_the_configs_source(load):
 
 def test_a_setting_alone_unpickles_nothing():
     with pytest.raises(UserError, match=r"something that a notebook gave to run\(\)"):
-        rewards.load(load_config(["--rewards.0.name", "notebook:/tmp/mine"]).rewards)
+        load_rewards(load_config(["--rewards.0.name", "notebook:/tmp/mine"]).rewards)
 
 
 def test_the_same_cell_has_the_same_digest_in_another_process(tmp_path):
@@ -235,12 +238,12 @@ def test_a_finished_run_says_what_was_edited_since(load, tmp_path, monkeypatch, 
     def settings(limit=1, held_out="b"):
         return load(rewards=defined(source + str(limit)), dataset=["a"], eval_dataset=[held_out], steps=1)
 
-    resume.begin(config := settings())
-    write_json(config.output_dir / "final" / FILE, {"number": 1})
+    Resume(RunDir(config := settings())).begin()
+    write_json(config.output_dir / "final" / VERSION_FILE, {"number": 1})
     write_json(config.output_dir / "evals" / "step_000001.json", {})
     assert history.edited(settings()) == []
     assert history.edited(settings(held_out="c")) == ["user/notebook/eval_dataset.record"]
-    assert resume.begin(settings(limit=2)) is None
+    assert Resume(RunDir(settings(limit=2))).begin() is None
     assert re.search("warning: .* before the changes to user/notebook/reward.record", capsys.readouterr().out)
     (tmp_path / "my_deeper.py").write_text("A = 2")
     assert history.edited(settings()) == ["user/my_deeper.py"]

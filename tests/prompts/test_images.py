@@ -16,8 +16,7 @@ from PIL import Image
 
 import infer
 from examples import shapes
-from flatgrpo import images, preview, rollouts
-from flatgrpo.chat import supervised
+from flatgrpo import images, preview, rollouts, supervised
 from flatgrpo.config import Config
 from flatgrpo.engine import Request, SamplingParams, make_engine
 from flatgrpo.engine.vllm import VLLMEngine

@@ -8,7 +8,7 @@ import datasets
 import pandas as pd
 import pytest
 
-from flatgrpo.chat import supervised
+from flatgrpo import supervised
 from flatgrpo.config import Config
 from flatgrpo.errors import UserError
 
