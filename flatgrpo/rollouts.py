@@ -229,10 +229,11 @@ def write(path: Path, samples: Sequence[Sample], metadata: dict[str, Any] | None
     # A reader needs these three, even if all their values are null.
     for name in dict.fromkeys(chain(("input_ids", "reward", "group_id"), *rows)):
         kind = COLUMNS[name][0] if name in COLUMNS else None
+        values = [row.get(name) for row in rows]
+        if name.startswith("reward_") and all(isinstance(value, Real | None) for value in values):
+            kind = pa.float64()
         try:
-            arrays[name] = pa.array(
-                [row.get(name) for row in rows], pa.float64() if name.startswith("reward_") else kind
-            )
+            arrays[name] = pa.array(values, kind)
         except (pa.ArrowException, OverflowError, UnicodeError) as error:
             raise UserError(f'{path}: cannot store the column "{name}" ({brief(error)}). Give it one type.') from None
     version = max(SINCE_FORMAT.get(name, 1) for name in arrays)

@@ -12,7 +12,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 import infer
 import run
 import utils
-from flatgrpo import memory
+from flatgrpo import memory, preview
 from flatgrpo.config import Config, load_config
 from flatgrpo.engine.kv_cache import KVCache
 from flatgrpo.errors import UserError
@@ -77,8 +77,9 @@ def test_the_meta_device_tells_what_real_tensors_take(model_folder, architecture
     assert held["reference"] == sum(x.nbytes for x in {*reference.parameters()} - weights)
     assert held["gradients"] == sum(x.grad.nbytes for x in weights if x.grad is not None)
     assert held["optimizer"] == sum(x.nbytes for state in optimizer.state.values() for x in state.values() if x.ndim)
-    kv_cache = KVCache(policy.model, page_size=1)
-    assert (footprint.keys_values, footprint.state) == (kv_cache.page_bytes, kv_cache.state_bytes)
+    kv_cache = KVCache(policy.model, config.compaction, gigabytes=1, batch_size=1)
+    keys_values = sum(x.stride(1) * x.itemsize for pages in kv_cache.keys_values.values() for x in pages)
+    assert (footprint.keys_values, footprint.state) == (keys_values, kv_cache.state_bytes)
 
     kept, tokens = set(), torch.arange(length := 512)[None]
     with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.add(x.untyped_storage()), lambda _: None):
@@ -250,11 +251,11 @@ def test_the_check_prints_the_whole_runs_memory_before_it_needs_weights(model_fo
     config = load_config([tiny.write_config(tmp_path, tmp_path / "model", ["cd", "cdefgh"]), "--infer.workers", "2"])
     monkeypatch.setenv("FLATGRPO_SIZING", '{"host_gb": 0.1}')
     with pytest.raises(UserError, match="Cannot load"):
-        infer.check(config)
+        preview.check(config, infer.sample_step)
     assert re.search(r"prompts of 5 tokens.*trainer, .*sampler, .*not fit in host", capsys.readouterr().out, re.S)
     monkeypatch.setenv("FLATGRPO_SIZING", '{"gpu": 1}')
     with pytest.raises(UserError, match="FLATGRPO_SIZING is"):
-        infer.check(config)
+        preview.check(config, infer.sample_step)
 
 
 def test_ranks_wait_for_their_turn_and_share_one_automatic_pass(model_folder, tmp_path, monkeypatch):

@@ -178,7 +178,7 @@ def test_a_trainers_error_is_the_last_thing_printed(model_folder, tmp_path):
         ("--data.prompt_column question", 'no column "question". Its columns: prompt, answer.'),
         (
             "--infer.max_new_tokens 504",
-            "row 2: a prompt of 10 tokens and 504 new ones exceed the model's context of 512",
+            "row 2 is too long: 10 tokens and 504 new ones exceed the model's context of 512",
         ),
     ],
 )

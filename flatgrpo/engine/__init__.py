@@ -15,7 +15,8 @@ from flatgrpo.engine.engine import NO_SUPPORT_SIZES, Engine, Request, SamplingPa
 from flatgrpo.engine.hf import HFEngine
 from flatgrpo.engine.scheduler import PagedEngine
 from flatgrpo.engine.vllm import VLLMEngine
-from flatgrpo.model import attention, loading, lora
+from flatgrpo.model import loading, lora
+from flatgrpo.model.attention import on_fast_path, require_fast_path
 
 __all__ = ["NO_SUPPORT_SIZES", "Engine", "Request", "SamplingParams", "draw_uniforms"]
 
@@ -62,8 +63,8 @@ def make_engine(
 ) -> HFEngine:
     """The paged engine if our attention can drive the model, and otherwise HF's `generate`."""
     if window.window_size:
-        attention.require_fast_path(model, "compaction.window_size is set")
-    if attention.on_fast_path(model):
+        require_fast_path(model, "compaction.window_size is set")
+    if on_fast_path(model):
         return PagedEngine(model, tokenizer, infer, window)
     return HFEngine(model, tokenizer, infer.batch_size)
 

@@ -240,6 +240,10 @@ class PagedEngine(HFEngine):
             for layer, state in self.cache.states.items():
                 sequence.output.states[layer] = tuple(x[sequence.slot, None].clone() for x in state)
             self.prefixes.store(request.session, sequence)
+            # The pool never shrinks, so the cached states have to fit beside all of it, used or not.
+            room = self.cache.limit - len(self.cache.positions) + self.cache.batch_size * self.cache.state_pages
+            while self.cache.states and len(self.prefixes.by_owner) * self.cache.state_pages > max(0, room):
+                self.prefixes.drop_newest(sparing=())
         self.cache.release(self.running.pop(sequence.slot).pages)
         self.unfinished[key] -= 1
         if not self.unfinished[key]:

@@ -11,6 +11,7 @@ import inspect
 import json
 import os
 import re
+import shutil
 import tempfile
 import uuid
 from collections.abc import Iterable, Iterator, Sequence
@@ -245,6 +246,8 @@ def _open(settings: Source, section: str, expected: Sequence[str]) -> Dataset | 
         return datasets.load_dataset(settings.path, settings.subset or None)
     if path.is_dir():
         path = path.resolve()
+        if unreadable := next(path.rglob("*::*"), None):
+            raise UserError(f'The library `datasets` would take {unreadable} for a URL. Rename it without "::".')
     elif suffix in TEXT_TYPES:
         return _store(_text_rows([path], expected))
     elif suffix != ".parquet":
@@ -258,15 +261,15 @@ def _open(settings: Source, section: str, expected: Sequence[str]) -> Dataset | 
             (folder / "train.parquet").symlink_to(path)
             return _cached(datasets.load_dataset_builder(str(folder), cache_dir=scratch), [path])["train"]
         if re.search(r"[*?[]|::", str(path)):
-            for entry in path.iterdir():
-                (folder / entry.name).symlink_to(entry)
+            shutil.copytree(path, folder, copy_function=os.symlink, dirs_exist_ok=True)
         else:
             folder = path
         if (path / "state.json").exists() or (path / "dataset_dict.json").exists():
             return datasets.load_from_disk(folder)
 
         builder = datasets.load_dataset_builder(str(folder), settings.subset or None)
-        splits = builder.config.data_files  # it tells by their names which files are in which split
+        # It tells by their names which files are in which split.
+        splits = {str(name): files for name, files in builder.config.data_files.items()}
         files = [path / os.path.relpath(file, folder) for file in splits[_split(splits, settings, section)]]
         if all(file.suffix.lower() in TEXT_TYPES for file in files):
             return _store(_text_rows(files, expected))

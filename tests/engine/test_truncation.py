@@ -6,6 +6,7 @@ import random
 from types import SimpleNamespace
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
@@ -369,7 +370,11 @@ GOOD = {"input_ids": [1, 2, 3], "prompt_len": 2, "advantages": 1.0}
 
 
 def read(tmp_path, record, metadata=None, **loss):
-    path = stepping.write_records(tmp_path / "part.parquet", [GOOD, GOOD | record], metadata)
+    """As another program writes it. With no metadata, it is of format 4 if that can hold it."""
+    path, rows = tmp_path / "part.parquet", [dict.fromkeys(record) | GOOD, GOOD | record]
+    if metadata is None and isinstance(record["kept_counts"], list):
+        metadata = {"format_version": 4}
+    pq.write_table(pa.Table.from_pylist(rows, metadata={k: str(v) for k, v in (metadata or {}).items()}), path)
     return stepping.read_batch([path], LIMITS, Config(model={"name": "x"}, loss=loss), 0, 1, tiny.CPU)[0]
 
 

@@ -434,7 +434,13 @@ def test_a_method_is_described_without_its_instance_and_any_result_becomes_text(
     assert "{(1, 2): 'x'}" in [text for row in play("Board") for text in results(row)]
 
 
-@pytest.mark.parametrize(("name", "cause"), [("Rude", "Rude.reply raised OSError"), ("Endless", "room for 2040")])
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [
+        ("Rude", "Rude.reply raised OSError"),
+        ("Endless", "8 new ones exceed .* 2048"),
+    ],
+)
 def test_a_failed_reply_or_an_overlong_prompt_follows_the_same_rule(play, name, cause):
     with pytest.raises((RuntimeError, UserError), match=cause):
         play(name)

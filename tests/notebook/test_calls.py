@@ -240,7 +240,7 @@ def test_a_finished_run_says_what_was_edited_since(load, tmp_path, monkeypatch, 
 
     Resume(RunDir(config := settings())).begin()
     write_json(config.output_dir / "final" / VERSION_FILE, {"number": 1})
-    write_json(config.output_dir / "evals" / "step_000001.json", {})
+    write_json(config.output_dir / "evals" / "step_000001.json", {"weights_id": "base", "step": 1})
     assert history.edited(settings()) == []
     assert history.edited(settings(held_out="c")) == ["user/notebook/eval_dataset.record"]
     assert Resume(RunDir(settings(limit=2))).begin() is None

@@ -107,7 +107,7 @@ def test_the_example_resumes_stops_at_an_interrupt_and_ends_in_a_new_kernel(cell
     assert stopped == len(tiny.read_metrics(out)) > 2
     for row in pq.read_table(out / "rollouts" / "step_000002").to_pylist():
         assert row["reward"] == approx(len(row["completion"]) / 2 + sum(map(row["completion"].count, "aeiou")))
-    assert "return sum(letter in letters" in (out / "code/1/user/notebook/vowels.record").read_text()
+    assert "return sum(letter in letters" in (out / "code/0/user/notebook/vowels.record").read_text()
     assert not [name for note in history.notes(out) for name in note.get("files", ()) if name.startswith("user/")]
 
     without_launcher(stopped + 1)

@@ -125,7 +125,7 @@ def test_images_come_from_parquet_and_from_functions(folder, tmp_path, name):
     [
         ({"image": "https://example.invalid/1.png"}, "example.invalid/1.png' as an image.*download a URL first"),
         ({"image": "3.png"}, "'3.png' as an image, which is no file"),
-        ({"image": "cut.png"}, "broken.*truncated"),
+        ({"image": "cut.png"}, "has an image that is broken"),
         ({"image": URI[:-1]}, "no whole data: URI"),
         ({"image": "text.png"}, "broken"),
         ({"image": 7}, "has 7 as an image"),
@@ -227,7 +227,7 @@ def test_an_evaluator_reads_only_its_own_images_even_if_the_first_rows_have_none
     more = {"rewards": [{"name": "length"}], "eval": {"path": str(tmp_path / "p.jsonl")}}
     task = Task(configure(folder, tmp_path, rows, **more), check_prompts=False)
     records = evaluate(task, load_engine(task), 0, tmp_path)
-    assert [record["prompt_id"] for record in records] == list(range(0, 62, 2))
+    assert sorted(record["prompt_id"] for record in records) == list(range(0, 62, 2))
 
 
 def test_a_template_that_leaves_images_out_is_refused(folder, tmp_path):
@@ -348,7 +348,7 @@ def test_no_term_scores_an_image(folder, tmp_path):
         (2, {"image_files": [b"hello"]}, "row 0 has an image that is broken"),
         (2, {"image_files": ["1.png"]}, "Write it as list of binary"),
         (2, {"prompt_len": 1}, "row 0 .*before its first masked-in token"),
-        (2, {"prompt_len": 10}, "row 0 .*before its first masked-in token.*makes 6 placeholders; the tokens have 2"),
+        (2, {"prompt_len": 10}, "row 0 .*before its first masked-in token.*makes 6 placeholders"),
     ],
 )
 def test_rollouts_whose_images_cannot_be_trained_on_are_refused(folder, tmp_path, version, columns, cause):

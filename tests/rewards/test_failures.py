@@ -1,5 +1,6 @@
 """Whole runs that meet a failing reward, a dead sampler or Ctrl-C."""
 
+import contextlib
 import os
 import re
 import signal
@@ -182,7 +183,8 @@ def test_a_second_ctrl_c_leaves_at_once(configure, tmp_path, script):
         os.kill(process.pid, signal.SIGINT)
         process.join(20)
         assert process.exitcode == 130
-    assert not psutil.pid_exists(int((tmp_path / "training").read_text().split()[0]))
+    with contextlib.suppress(psutil.NoSuchProcess):  # an orphan is a zombie until init gets round to it
+        assert not alive(psutil.Process(int((tmp_path / "training").read_text().split()[0])))
 
 
 def test_ctrl_c_saves_a_trainer_whose_output_has_lost_its_reader(configure, tmp_path):

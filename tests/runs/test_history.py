@@ -112,7 +112,7 @@ def test_a_run_keeps_its_code_and_shows_what_it_trained_on_after_an_edit(model_f
     for command in ("init", "add .", "-c user.name=a -c user.email=a@example.com commit -m start"):
         subprocess.run(["git", *command.split()], cwd=checkout, check=True, capture_output=True)
     code = (checkout / "data.py").read_text()
-    (checkout / "data.py").write_text(code.replace("found.tolist()", "(found + 7).tolist()"))
+    (checkout / "data.py").write_text(code.replace("= by_episode[index]", "= by_episode[index] + 7"))
     config = tiny.write_config(tmp_path, model_folder())
     (tmp_path / "judges").mkdir()
     (tmp_path / "judges" / "scale.py").write_text("BY = 1")
@@ -127,7 +127,7 @@ def test_a_run_keeps_its_code_and_shows_what_it_trained_on_after_an_edit(model_f
 
     kept = out / "code" / "1"  # the sampler ran from the other checkout
     assert {path.name for path in (kept / "user").rglob("*.py")} == {"rewards.py", "scale.py"}
-    assert "+    by_episode = dict(zip(rewards, (found + 7)" in (kept / "scripts.diff").read_text()
+    assert "+            advantages = by_episode[index] + 7" in (kept / "scripts.diff").read_text()
     assert (kept / "scripts" / "data.py").read_text() == (checkout / "data.py").read_text()
     step = first_step_in_the_report(out)  # with this checkout's data.py, which would give 0
     episodes = [episode for group in step["groups"] for episode in group["episodes"]]
@@ -185,7 +185,8 @@ def test_the_writer_keeps_every_column_of_uneven_records(tmp_path):
     records = [{"input_ids": [1], "reward": True}, {"input_ids": [2], "reward": np.float32(0.5), "note": "x"}]
     records[1] |= {"reward_parts": [0.5, 1.0], "reward_model": {"style": "rule"}, "reward_reason": "good"}
     stepping.write_records(tmp_path / "a.parquet", records)
-    assert pq.read_table(tmp_path / "a.parquet").to_pylist() == [dict.fromkeys(records[1]) | records[0], records[1]]
+    stored = pq.read_table(tmp_path / "a.parquet", columns=list(records[1]))
+    assert stored.to_pylist() == [dict.fromkeys(records[1]) | records[0], records[1]]
     with pytest.raises(UserError, match='cannot store the column "note"'):
         stepping.write_records(tmp_path / "a.parquet", [{"note": 1}, {"note": "x"}])
 
