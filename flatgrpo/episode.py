@@ -13,7 +13,8 @@ from functools import partial
 from typing import Any
 
 from flatgrpo import workers
-from flatgrpo.chat.replies import Message, Reply
+from flatgrpo.chat.reasoning import answer_of
+from flatgrpo.chat.replies import Message, Reply, assistant
 from flatgrpo.chat.template import decode_after, encode_after, tokenisable
 from flatgrpo.engine import Engine, Request, SamplingParams, draw_uniforms
 from flatgrpo.prompts.source import Encoder, Prompt
@@ -97,11 +98,14 @@ class Episode:
     max_turns: int = 1
     seed: tuple[int, ...] = ()
     uniforms: Any = None  # [max_new_tokens] the random numbers of the next turn
+    is_multi_turn: bool = False  # if not, rewards get the turn as the model wrote it
 
     def __post_init__(self) -> None:
         self.rows: list[Row] = []
         self.text = ""  # of the last row
         self.last_turn = ""  # the text of the last call, with its stop token
+        self.reply = Reply({}, {}, answer="")  # that call, parsed
+        self.tool_calls = 0  # in the conversation so far
         self.history: list[Message] = []  # the whole conversation, as the chat template gets it
         self.messages: list[Message] = []  # those after the prompt, as rewards get them
         # What the model wrote, over all rows:
@@ -129,6 +133,7 @@ class Episode:
         """Begin with this prompt: the dataset's, or what the environment has made of it."""
         self.prompt = prompt
         self.history = [] if isinstance(prompt.content, str) else list(prompt.content)
+        self.tool_calls = sum(len(message.get("tool_calls", ())) for message in self.history)
         self._new_row(prompt.text, list(prompt.ids), prompt.images)
 
     async def chat(self, engine: AsyncEngine) -> Reply:
@@ -147,12 +152,16 @@ class Episode:
         row.evictions = request.evictions
 
         parser, end = self.encoder.template.parser, hidden.get(ids[-1], "")
-        reply = parser.parse(text, end, context)
-        self.messages.append(reply.message)
+        reply = self.reply = parser.parse(text, end, context)
+        reply.number_calls(self.tool_calls)
+        self.messages.append(reply.message if self.is_multi_turn else assistant(text))
         if self.history and self.history[-1]["role"] == "assistant":
             begun = self.history.pop()["content"]  # the prompt had begun this turn
-            reply = parser.parse(begun + text, end, context.removesuffix(begun))
+            reply = self.reply = parser.parse(begun + text, end, context.removesuffix(begun))
+            reply.number_calls(self.tool_calls)
+            reply.answer = reply.answer.removeprefix(answer_of(begun))
         self.history.append(reply.for_template)
+        self.tool_calls += len(reply.calls)
 
         if request.finish_reason == "length":
             self.finish_reason = "length"
@@ -165,14 +174,18 @@ class Episode:
 
         An answer that the model never gets to see is left out, so that no reward can take it for the model's own.
         """
-        template, prompt, turns = self.encoder.template, self.prompt, len(self.turn_lengths)
+        turns = len(self.turn_lengths)
         if not answers:
             self.finish_reason = self.finish_reason or "stop"
         elif turns == self.max_turns:
             self.finish_reason = "turns"
         else:
-            context = template.render_next(self.text, self.last_turn, self.history, answers, prompt.where, prompt.tools)
-            if self.set_context(tokenisable(context), prompt.images, self.encoder.max_tokens, exact=False):
+            context = self._next_context(answers)
+            if self.reply.parsed and not context.startswith(self.text):
+                # A template may write calls in another way than content. So give it the turn as a server would.
+                self.history[-1] = self.reply.parsed
+                context = self._next_context(answers)
+            if self.set_context(context, self.prompt.images, self.encoder.max_tokens, exact=False):
                 self.history += answers
                 self.messages += answers
                 (self.uniforms,) = draw_uniforms((*self.seed, turns), 1, len(self.uniforms))
@@ -237,6 +250,12 @@ class Episode:
             for name, values in iterators.items():
                 own[name] = [next(values) if is_written else 0 for is_written in row.loss_mask]
             yield Sample.from_columns(columns | own)
+
+    def _next_context(self, answers: list[Message]) -> str:
+        template, prompt = self.encoder.template, self.prompt
+        return tokenisable(
+            template.render_next(self.text, self.last_turn, self.history, answers, prompt.where, prompt.tools)
+        )
 
     def _new_row(self, text: str, ids: list[int], images: tuple[bytes, ...]) -> None:
         self.rows.append(Row(text, len(ids), images, ids, [False] * len(ids)))

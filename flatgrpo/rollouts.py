@@ -335,7 +335,7 @@ def _images_of(row: dict[str, Any], images: list[bytes]) -> tuple[bytes, ...]:
     before = len(images)
     images.extend(row.pop("image_files", ()))
     indices = row.pop("image_indices", range(before, len(images)))
-    found = all(isinstance(i, Integral) and 0 <= i < len(images) and images[i] for i in indices)
+    found = all(isinstance(i, Integral) and int(i) in range(len(images)) and images[i] for i in indices)
     _require(found, f"an image is null, or image_indices names none of the {len(images)} so far")
     return tuple(images[i] for i in indices)
 

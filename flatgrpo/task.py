@@ -6,7 +6,6 @@ from collections.abc import Awaitable, Callable, Iterator, Sequence
 from itertools import chain
 
 from flatgrpo import supervised, workers
-from flatgrpo.chat.replies import ReplyParser
 from flatgrpo.chat.template import ChatTemplate
 from flatgrpo.config import Config
 from flatgrpo.engine import Engine, SamplingParams, draw_uniforms
@@ -47,8 +46,6 @@ class Task:
         self.template = ChatTemplate(self.tokenizer, schemas, config.data.chat_template_kwargs, config.chat)
         if schemas:
             self.template.check_tools(f"{config.data.system_prompt} {config.data.prompt_template}")
-        if not self.multi_turn:  # rewards get a single turn as the model wrote it
-            self.template.parser = ReplyParser(self.tokenizer)
         max_tokens = min(filter(None, (loading.context_length(model_config), config.chat.max_tokens)), default=None)
         self.encoder = Encoder(config, self.template, max_tokens, model_config.get_text_config().vocab_size)
 
@@ -111,7 +108,12 @@ class Task:
         groups = []
         for prompt, seed in zip(prompts, seeds, strict=True):
             members = enumerate(draw_uniforms(seed, group_size, config.infer.max_new_tokens))
-            groups.append([Episode(prompt, self.encoder, max_turns, (*seed, i), uniforms) for i, uniforms in members])
+            groups.append(
+                [
+                    Episode(prompt, self.encoder, max_turns, (*seed, i), uniforms, self.multi_turn)
+                    for i, uniforms in members
+                ]
+            )
         episodes = list(chain(*groups))
         async_engine = AsyncEngine(engine, params, len(episodes), lockstep=not pool.concurrent)
 
@@ -163,6 +165,7 @@ class Task:
             "prompts": [prompt.content for prompt in prompts],
             "rendered_prompt": [prompt.text for prompt in prompts],
             "completions": [e.completion if isinstance(e.prompt.content, str) else e.messages for e in episodes],
+            "completion_answers": [episode.reply.answer for episode in episodes],
             "completion_ids": [episode.completion_ids for episode in episodes],
         }
         turns = [episode.turn_lengths for episode in episodes]

@@ -177,6 +177,7 @@ def play(task, script):
 def answers(task, text, end="</s>", context=""):
     """A turn as the task's parser reads it, and the messages with which its tools answer."""
     reply = task.template.parser.parse(text, end, context)
+    reply.number_calls(0)
     env = Environment(task.environment, Episode(*task.train[0].take([0]), task.encoder))
     return reply, run(env.step(reply)) if reply.calls else []
 

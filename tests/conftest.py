@@ -11,9 +11,12 @@ os.environ["PYTHONPATH"] = os.pathsep.join(
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+from hypothesis.internal.conjecture import providers
 
 import tiny
 
+# Hypothesis also draws the literals that it finds in our source, so that any edit there would change a test's cases.
+providers._get_local_constants = providers.Constants
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=20, database=None, suppress_health_check=list(HealthCheck)
 )

@@ -8,6 +8,8 @@ import tiny
 
 
 def sources(config, tokenizer=None, context=None, vocab_size=None, section="data"):
+    if config.model.name == "x":
+        config.model.name = str(tiny.ROOT / "tests/stored/model")  # only its config is read
     template = ChatTemplate(tokenizer or tiny.make_tokenizer(), kwargs=config.data.chat_template_kwargs)
     return load_sources(config, section, Encoder(config, template, context, vocab_size))
 

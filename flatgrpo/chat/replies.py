@@ -1,4 +1,4 @@
-"""Parse what the model wrote in a turn into reasoning, content and tool calls.
+"""Parse what the model wrote in a turn into reasoning, answer and tool calls.
 
 Model families write calls in different syntaxes. template.py finds out which one a chat template uses. What the model
 wrote is only ever data: a name to look up, and arguments for the function of that name.
@@ -7,10 +7,12 @@ wrote is only ever data: a name to look up, and arguments for the function of th
 import json
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from transformers.utils.chat_parsing import parse_response
+
+from flatgrpo.chat.reasoning import answer_of, answer_start
 
 Message = dict[str, Any]
 Schema = dict[str, Any]  # a tool, described as a chat template takes it
@@ -27,18 +29,21 @@ class Syntax:
     opening: str = ""
     argument: str = ""
     closing: str = ""
+    first_tag: str = "<tool_call>"  # shows that a call was meant, even with no <tool_call> before it
 
 
 FUNCTION_TAGS = Syntax(  # Qwen3.5
     r"<tool_call>\s*<function=\w+>\s*<parameter=x>\s*probe[\w-]+\s*</parameter>\s*</function>\s*</tool_call>",
     opening=r"<function=(?P<name>[^<>\s]+)>",
-    argument=r"<parameter=(?P<key>[^<>\n]+)>\n?(?P<value>.*?)\n?</parameter>",
+    argument=r"<parameter=(?P<key>[^<>\n]+)>\n?(?P<value>(?:(?!</?parameter[=>]).)*?)\n?</parameter>",
     closing="</function>",
+    first_tag="<function=",
 )
 KEY_VALUE_TAGS = Syntax(  # GLM-4.5
     r"<tool_call>\w+\s*<arg_key>x</arg_key>\s*<arg_value>probe[\w-]+</arg_value>\s*</tool_call>",
     opening=r"(?P<name>[\w.-]++)",
-    argument=r"<arg_key>(?P<key>[^<]+)</arg_key>\s*<arg_value>(?P<value>.*?)</arg_value>",
+    argument=r"<arg_key>(?P<key>[^<]+)</arg_key>\s*<arg_value>(?P<value>(?:(?!</?arg_(?:key|value)>).)*)</arg_value>",
+    first_tag="<arg_key>",
 )
 BARE_JSON = Syntax(r'(?:<\|python_tag\|>)?\{"name": ?"\w+", ?"parameters": ?\{"x": ?"probe[\w-]+"\}\}')  # Llama 3.1
 CHANNELS = Syntax(  # gpt-oss
@@ -46,6 +51,8 @@ CHANNELS = Syntax(  # gpt-oss
 )
 SYNTAXES = FUNCTION_TAGS, KEY_VALUE_TAGS, BARE_JSON, CHANNELS
 LLAMA_END_OF_CALL = "<|eom_id|>"  # Llama's models write it, though their template may not
+CALL_KEYS = ("type", "id", "name")
+JSON_OBJECT = r'\s*\{(?:"(?:\\.|[^"\\])*+"|[^"<])*+'  # up to the first tag that is outside its strings
 
 
 @dataclass
@@ -54,17 +61,30 @@ class Reply:
 
     message: Message  # for rewards and people: well-formed calls are under "tool_calls"
     for_template: Message  # as the model wrote it where possible, so that the next context extends this one
-    calls: Calls
+    answer: str  # without reasoning and calls. It is empty if the reasoning is unfinished, or a call is malformed.
+    calls: Calls = field(default_factory=list)
+    parsed: Message | None = None  # for the template, if it makes other text of `for_template` than the model wrote
+    call_ids: list[str] = field(default_factory=list)  # one for each of `calls`
+
+    def number_calls(self, first: int) -> None:
+        """Give each call an id, by which a template pairs it with its result. One that the model wrote stays."""
+        listed = iter(self.message.get("tool_calls", ()))
+        for number, call in enumerate(self.calls, first):
+            entry = next(listed) if call else {}
+            if not re.fullmatch("[A-Za-z0-9]{9}", str(entry.get("id"))):
+                entry["id"] = call_id(number)
+            self.call_ids.append(entry["id"])
 
 
 @dataclass
 class ReplyParser:
-    """Reads turns in one syntax. With only a tokenizer, it leaves every turn as it was written."""
+    """Reads turns in one syntax. With no tools it finds no calls, and only tells the answer from the reasoning."""
 
     tokenizer: Any
     tools: Sequence[Schema] = ()
     syntax: Syntax | None = None
     needs_reasoning_apart: bool = False  # whether the template ignores <think> tags in a message's content
+    drops_calls: bool = False  # whether it ignores a message's "tool_calls"
 
     @property
     def tokenizer_parses(self) -> bool:
@@ -81,49 +101,72 @@ class ReplyParser:
 
     def parse(self, text: str, end: str, context: str) -> Reply:
         """Read a turn that was written after `context`. `end` is the text of its stop token, if it has one."""
-        written = assistant(text)
         if self.syntax is CHANNELS:
-            return self._parse_channels(text + end, context)
-        if not self.tools:
-            return Reply(written, written, [])
+            return self._parse_channels(text, end, context)
         if self.tokenizer_parses:
-            try:
-                message = assistant("") | self.tokenizer.parse_response(text + end, prefix=context, tools=self.tools)
-                calls = [_checked(call["function"]) for call in message.get("tool_calls") or ()]
-            except Exception:  # whatever the model wrote, the run goes on
-                calls = [None]
-            return Reply(message, message, calls) if all(calls) else Reply(written, written, [None])
+            return self._parse_by_tokenizer(text, end, context)
 
-        # A call that the model only thinks about is not made.
-        reasoning, closing_tag, answer = text.rpartition("</think>")
-        opens_reasoning = text.lstrip().startswith("<think>")
-        if not closing_tag and (opens_reasoning or context.rstrip().endswith("<think>")):
-            reasoning, answer = text, ""
-        content, calls = self._bare_call(answer, end) if self.syntax is BARE_JSON else self.tagged_calls(answer)
-        if self.syntax is None:
-            message = assistant((reasoning + closing_tag + content).strip(), calls) if any(calls) else written
-            return Reply(message, written, calls)
-        reasoning = reasoning.lstrip().removeprefix("<think>").strip()
-        if closing_tag and self.needs_reasoning_apart:
-            written = assistant(answer.lstrip()) | {"reasoning_content": reasoning}
-        elif opens_reasoning:  # the template writes any white space before the tag itself
+        # A tag within a call's arguments is text, so we look for tags only in a copy that has the calls blanked out.
+        found = self.find_calls(text) if self.tools else {}
+        blanked = list(text)
+        for first, last in found:
+            blanked[first:last] = "_" * (last - first)
+        start = answer_start("".join(blanked), context)
+        is_finished, start = start is not None, len(text) if start is None else start
+
+        content, position = "", start
+        calls: Calls = []
+        for (first, last), call in found.items():
+            if first >= start:  # a call that the model only thinks about is not made
+                calls += [*self._malformed_in(text[position:first]), call]
+                content, position = content + text[position:first], last
+        calls += self._malformed_in(text[position:])
+        content += text[position:]
+        if self.tools and is_finished and end == LLAMA_END_OF_CALL:
+            calls = calls or [None]
+        answer = answer_of(content) if all(calls) else ""
+
+        message = written = assistant(text)
+        reasoning = text[:start].strip().removeprefix("<think>").removesuffix("</think>").strip()
+        if self.syntax and self.tools:
+            message = assistant(content.strip(), calls, reasoning_content=reasoning)
+        elif any(calls):
+            message = assistant((text[:start] + content).strip(), calls)
+        if self.syntax and start and is_finished and self.needs_reasoning_apart:
+            written = assistant(text[start:].lstrip()) | {"reasoning_content": reasoning}
+        elif self.syntax and text.lstrip().startswith("<think>"):  # the template writes any space before the tag
             written = assistant(text.lstrip())
-        return Reply(assistant(content.strip(), calls, reasoning_content=reasoning), written, calls)
+        return Reply(
+            message, written, answer, calls, message if calls and all(calls) and not self.drops_calls else None
+        )
 
-    def tagged_calls(self, text: str) -> tuple[str, Calls]:
-        """The text without its well-formed calls, and all the calls that it has in <tool_call> tags."""
-        calls = []
+    def find_calls(self, text: str) -> dict[tuple[int, int], ToolCall]:
+        """The well-formed calls in a text, by where they start and end."""
+        syntax = self.syntax
+        if syntax is None:
+            pattern = rf"<tool_call>(?P<body>{JSON_OBJECT})</tool_call>"
+        elif syntax is BARE_JSON:  # the call is all that follows the reasoning, or Llama's tag
+            pattern = rf"(?:<\|python_tag\|>|\A|(?<=</think>))(?P<body>{JSON_OBJECT})\Z"
+        else:
+            body = rf"\s*{syntax.opening}(?>\s*{syntax.argument})*+\s*{syntax.closing}"
+            pattern = rf"<tool_call>(?P<body>{body})\s*</tool_call>"
+        calls = {match.span(): self._read_body(match["body"]) for match in re.finditer(pattern, text, re.DOTALL)}
+        return {span: call for span, call in calls.items() if call}
 
-        def take_out(block: re.Match[str]) -> str:
-            body, closing_tag = block.groups()
-            call = self._read_body(body) if closing_tag else None
-            calls.append(call)
-            return "" if call else block[0]
-
-        return re.sub(r"(?s)<tool_call>(.*?)(</tool_call>|\Z)", take_out, text), calls
+    def _malformed_in(self, text: str) -> list[None]:
+        """One for each attempt at a call, in a text that has no well-formed one. JSON that names no tool is none."""
+        if not self.tools:
+            return []
+        named = re.match(r"""(?s)\s*(?:```\w*\s*)?\{.*?["']name["']\s*:\s*["']([^"']*)""", text)
+        is_bare_call = named and named[1] in map(tool_name, self.tools)
+        if self.syntax is BARE_JSON:
+            return [None] if is_bare_call or (named and '"parameters"' in text) or "<|python_tag|>" in text else []
+        first_tag = self.syntax.first_tag if self.syntax else "<tool_call>"
+        attempts = re.findall(rf"(?s)(?:<tool_call>|{first_tag}).*?(?:</tool_call>|\Z)|</tool_call>", text)
+        return [None] * (len(attempts) or bool(is_bare_call))
 
     def _read_body(self, body: str) -> ToolCall | None:
-        """The call between one pair of <tool_call> tags.
+        """The call in a text that has the shape of one.
 
         transformers' parser gives the arguments the types in the tool's schema. It never gets a whole turn: it would
         accept a call that is not closed, skip a broken argument, and lose every call because of one bad one.
@@ -131,36 +174,41 @@ class ReplyParser:
         syntax = self.syntax
         if syntax is None:
             return _checked(_from_json(body))
-        if not re.fullmatch(rf"(?s)\s*{syntax.opening}(?>\s*{syntax.argument})*+\s*{syntax.closing}", body.rstrip()):
-            return None
-        field = {
+        if syntax is BARE_JSON:
+            found = _from_json(body)
+            call = _checked(found, "parameters")
+            return call if call and ("parameters" in found or call["name"] in map(tool_name, self.tools)) else None
+        call_field = {
             "open_pattern": rf"\A\s*{syntax.opening}",
             "content": "xml-inline",
             "content_args": {"tag_pattern": syntax.argument},
             "transform": {"function": {"name": "{name}", "arguments": "{content}"}},
         }
-        response_template = {"start_anchor": "<tool_call>", "fields": {"call": field}}
+        response_template = {"start_anchor": "<tool_call>", "fields": {"call": call_field}}
         try:
             return _checked(parse_response(body, response_template, prefix="", tools=[*self.tools])["call"]["function"])
         except (KeyError, RecursionError):
             return None
 
-    def _bare_call(self, text: str, end: str) -> tuple[str, Calls]:
-        """Llama's content and call. JSON that names no tool is an answer, unless a token marks it as a call."""
-        content, tag, body = text.partition("<|python_tag|>")
-        if not tag:
-            content, body = "", text
-        named = re.match(r"""(?s)\s*\{.*?["']name["']\s*:\s*["']([^"']*)""", body)
-        looks_like_call = named and (named[1] in map(tool_name, self.tools) or '"parameters"' in body)
-        if not (tag or looks_like_call or end == LLAMA_END_OF_CALL):
-            return text, []
-        found = _from_json(body)
-        call = _checked(found, "parameters")
-        if call and found.keys() <= {"type", "name", "parameters"}:
-            return content, [call]
-        return text, [None]
+    def _parse_by_tokenizer(self, text: str, end: str, context: str) -> Reply:
+        written = assistant(text)
+        try:
+            message = assistant("") | self.tokenizer.parse_response(text + end, prefix=context, tools=self.tools)
+            calls = [_checked(call["function"]) for call in message.get("tool_calls") or ()]
+        except Exception:  # whatever the model wrote, the run goes on
+            calls = [None]
+        if calls and not self.tools:  # nobody would run them, so they are what a reward is to judge
+            return Reply(written, written, answer_of(text, context))
+        if not all(calls):
+            return Reply(written, written, "", [None])
+        answer = answer_of(str(message["content"] or "").removesuffix(end))
+        if not calls and answer_start(text, context) is None:
+            answer = ""
+        if not self.tools:
+            return Reply(written, message, answer)
+        return Reply(message, written if self.drops_calls else message, answer, calls)
 
-    def _parse_channels(self, text: str, context: str) -> Reply:
+    def _parse_channels(self, text: str, end: str, context: str) -> Reply:
         """A turn of gpt-oss is several messages, each with a header that names its channel and maybe a recipient.
 
         Its template takes no turn as it was written, and no tool's result without a call to name it after.
@@ -169,7 +217,8 @@ class ReplyParser:
         # The prompt may have written the first header.
         last_message = context.rpartition("<|start|>")[2] if "<|start|>" in context else ""
         begun = "".join(last_message.partition("<|message|>")[:2]).removeprefix("assistant")
-        for part in re.split(r"<\|(?:end|call|return)\|>", begun + text):
+        text = begun + text + end
+        for part in re.split(r"<\|(?:end|call|return)\|>", text):
             header, separator, body = part.partition("<|message|>")
             if not (separator or "<|channel|>" in header or header.startswith(" to=")):
                 header, body = "", part.removeprefix("<|start|>assistant")
@@ -195,7 +244,30 @@ class ReplyParser:
                 content += f"\n{body}"
                 call["arguments"] = body
             for_template = assistant("", [call], thinking="\n".join(thoughts + answers))  # one text fits before a call
-        return Reply(assistant(content.strip(), calls, reasoning_content=reasoning.strip()), for_template, calls)
+        message = assistant(content.strip(), calls, reasoning_content=reasoning.strip())
+        return Reply(message, for_template, "" if calls else answer_of(text.removesuffix(end)), calls)
+
+
+def call_id(number: int) -> str:
+    """Of a conversation's call with this number. Mistral's templates demand nine letters or digits."""
+    return f"call{number:05d}"
+
+
+def add_call_ids(messages: list[Message]) -> list[Message]:
+    """Give an id to each call that has none. A result that names no call gets the next one's, of its tool if it can."""
+    count = 0
+    unanswered: list[dict[str, Any]] = []
+    for message in messages:
+        if message["role"] == "assistant":
+            unanswered = list(message.get("tool_calls", ()))
+            for call in unanswered:
+                call.setdefault("id", call_id(count))
+                count += 1
+        elif message["role"] == "tool" and unanswered:
+            own = (call for call in unanswered if call["function"]["name"] == message.get("name"))
+            answered = message.setdefault("tool_call_id", next(own, unanswered[0])["id"])
+            unanswered = [call for call in unanswered if call["id"] != answered]
+    return messages
 
 
 def assistant(content: str, calls: Sequence[ToolCall | None] = (), **optional: Any) -> Message:
@@ -218,8 +290,8 @@ def _from_json(text: str) -> Any:
 
 
 def _checked(call: Any, arguments_key: str = "arguments") -> ToolCall | None:
-    """The call, if it has a name and its arguments are a dict."""
-    if isinstance(call, dict) and isinstance(call.get("name"), str):
+    """The call, if it has a name, its arguments are a dict, and no other key could be holding them."""
+    if isinstance(call, dict) and isinstance(call.get("name"), str) and call.keys() <= {*CALL_KEYS, arguments_key}:
         arguments = call.get(arguments_key, {})
         if isinstance(arguments, dict):
             return {"name": call["name"], "arguments": arguments}

@@ -5,6 +5,7 @@ its template a few probe conversations, and adapts every message to what it find
 """
 
 import json
+import os
 import re
 import uuid
 from collections.abc import Sequence
@@ -16,7 +17,8 @@ import jinja2
 from transformers import PreTrainedTokenizerBase as Tokenizer
 
 from flatgrpo.chat import replies
-from flatgrpo.chat.replies import Message, ReplyParser, Schema, assistant, tool_name
+from flatgrpo.chat.reasoning import REASONING_KEYS, open_mark
+from flatgrpo.chat.replies import Message, ReplyParser, Schema, add_call_ids, assistant, tool_name
 from flatgrpo.config import ChatConfig
 from flatgrpo.errors import UserError, brief
 
@@ -26,7 +28,6 @@ PROBE_FUNCTION = {"name": "f", "description": "d", "parameters": {"type": "objec
 PROBE_TOOLS = [{"type": "function", "function": PROBE_FUNCTION}]
 MARK = uuid.uuid4().hex  # no model or dataset writes this
 EMPTY_REASONING = r"(?:<think>\s*)?(?:</think>\s*)?"
-REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 FEW_EXCHANGES = 8  # a conversation with more is abridged for rendering; see `render_next`
 
 
@@ -77,7 +78,7 @@ class ChatTemplate:
         for syntax in replies.SYNTAXES:
             if match := re.match(rf"\s*{EMPTY_REASONING}{syntax.probe}", call):
                 self.syntax, self.after_call = syntax, call[match.end() :].strip()
-        self.parser = ReplyParser(tokenizer, tools, self.syntax, needs_reasoning_apart)
+        self.parser = ReplyParser(tokenizer, tools, self.syntax, needs_reasoning_apart, "tool_calls" in self.drops)
 
     def render(self, messages: list[Message], where: str, tools: Sequence[Schema] = ()) -> str:
         """The context of the assistant's next turn. A last message from the assistant is continued.
@@ -128,21 +129,42 @@ class ChatTemplate:
             # An answer makes this template drop the reasoning of the calls before it, which the model saw as it wrote.
             return context, self.render_turn([*questions, turn], where, tools)[1]
 
+        text = self._written_after(context, messages, where, tools)
+        if self.syntax and not self.after_last_turn:  # as in GLM, a turn ends with the next role's token
+            following = self.after_call if turn.get("tool_calls") else self.after_earlier_turn
+            text += str(self.tokenizer.decode(self._opening_token(following)))
+        return context, text
+
+    def _written_after(self, context: str, messages: list[Message], where: str, tools: Sequence[Schema]) -> str:
+        """The text of the last message, for a model whose prompt is `context`."""
+        *history, turn = messages
         preserved = self._preserved_turns(history)
         reasoning, _, answer = _whole_content(turn).rpartition("</think>")
-        stripped = None  # what we would get if the template dropped the turn's reasoning, white space aside
-        if reasoning.replace("<think>", "").strip():
-            stripped = "".join(self._render([*history, _with_content(turn, answer)], preserved, where, tools).split())
-        for kept in (preserved, [*preserved, len(history)]):  # the template's own way first
+        reasoning = reasoning.replace("<think>", "").strip()
+        unreasoned = self._render(
+            [*history, _with_content(turn, answer) if reasoning else turn], preserved, where, tools
+        )
+        ways = [preserved]  # the template's own way first
+        if "</think>" in self.source or not any(key in self.source for key in REASONING_KEYS):
+            ways.append([*preserved, len(history)])
+        for kept in ways:
             text = self._render(messages, kept, where, tools)
-            if text.startswith(context) and "".join(text.split()) != stripped:
-                if self.syntax and not self.after_last_turn:  # as in GLM, a turn ends with the next role's token
-                    following = self.after_call if turn.get("tool_calls") else self.after_earlier_turn
-                    text += str(self.tokenizer.decode(self._opening_token(following)))
-                return context, text.removeprefix(context)
+            drops_reasoning = reasoning and "".join(text.split()) == "".join(unreasoned.split())
+            if text.startswith(context) and not drops_reasoning:
+                return text.removeprefix(context)
+
+        # The generation prompt has text that a finished turn lacks, such as an empty thought or the system prompt.
+        # So we take what the template writes from the turn's content on, and put that after the generation prompt.
+        head, mark, _ = self._render([*history, assistant(MARK)], preserved, where, tools).partition(MARK)
+        text, is_open = unreasoned.removeprefix(_common_prefix(head, unreasoned)), open_mark(context)
+        if mark and is_open == "<think>":
+            return f"{reasoning}\n</think>\n\n{text.lstrip()}".lstrip()
+        if mark and not (is_open or reasoning):
+            return text
+        advice = "Remove it from the data, or turn thinking on" if reasoning else "Turn thinking off"
         raise UserError(
-            f"{where}: the chat template cannot write message {len(messages)}, with any reasoning in it, after its "
-            "generation prompt. Remove the reasoning, or check chat.template and data.chat_template_kwargs."
+            f"{where}: the chat template cannot write the reasoning of message {len(messages)} after its generation "
+            f"prompt. {advice} in data.chat_template_kwargs, or set chat.template to another."
         )
 
     def stop_token_ids(self, known: set[int]) -> set[int]:
@@ -170,11 +192,17 @@ class ChatTemplate:
         call = {"name": name, "arguments": {"x": PROBE}}
         # With reasoning in the turn, flags that cannot preserve a channel are refused now and not at the first call.
         turn = assistant("", [call], thinking="why" if self.syntax is replies.CHANNELS else "")
-        text = self.render([question, turn, {"role": "tool", "name": name, "content": "probe-result"}], "chat.tools")
+        result = {"role": "tool", "name": name, "content": "probe-result"}
+        text = self.render(add_call_ids([question, turn, result]), "chat.tools")
         if "probe-result" not in text:
             raise UserError('The chat template leaves out messages of the role "tool". Set chat.template to another.')
-        readable = re.search(self.syntax.probe, text) if self.syntax else call in self.parser.tagged_calls(text)[1]
-        if PROBE in text and not (readable or self.parser.tokenizer_parses):
+        if PROBE not in text:  # it writes no calls, but it or the system prompt may tell the model how to
+            is_readable = "<tool_call>" in text
+        elif self.syntax:
+            is_readable = bool(re.search(self.syntax.probe, text))
+        else:
+            is_readable = call in self.parser.find_calls(text).values()
+        if not (is_readable or self.parser.tokenizer_parses):
             raise UserError(
                 "The chat template does not write calls as JSON in <tool_call> tags, or as those of Qwen3.5, "
                 "Llama 3.1, gpt-oss or GLM-4.5 do, so the model's would go unnoticed. "
@@ -278,11 +306,9 @@ class ChatTemplate:
             return ""
 
     def _probe_call(self, arguments: Any, result: str = "r") -> str:
-        call_id = "a" * 9  # Mistral's templates demand nine characters
         turn = assistant("", [{"name": "f", "arguments": arguments}])
-        turn["tool_calls"][0]["id"] = call_id
-        answer = {"role": "tool", "content": result, "name": "f", "tool_call_id": call_id}
-        return self._probe(QUESTION, turn, answer, tools=PROBE_TOOLS)
+        answer = {"role": "tool", "content": result, "name": "f"}
+        return self._probe(*add_call_ids([QUESTION, turn, answer]), tools=PROBE_TOOLS)
 
     def _opening_token(self, text: str) -> list[int]:
         """The special token with which a text starts, if it does."""
@@ -317,9 +343,7 @@ def tokenisable(text: str) -> str:
 
 def _common_prefix(first: Any, second: Any) -> Any:
     """Of two texts, or of two lists of tokens."""
-    while first != second[: len(first)]:
-        first = first[:-1]
-    return first
+    return os.path.commonprefix([first, second])  # noqa: RUF071 (these are no paths)
 
 
 def _as_parts(message: Message) -> Message:

@@ -206,7 +206,11 @@ class Environment:
         if self.episode.done:
             return []
         async with self.pool.slots:
-            return [await self._run_tool(call) for call in reply.calls] or await self._users_turn()
+            results = [await self._run_tool(call) for call in reply.calls]
+            for result, call, call_id in zip(results, reply.calls, reply.call_ids, strict=True):
+                if call:
+                    result["tool_call_id"] = call_id
+            return results or await self._users_turn()
 
     async def get_reward(self) -> Any:
         """When the scoring of a batch is retried, an instance that has answered is not asked again."""
@@ -260,11 +264,11 @@ class Environment:
         if call is None:
             self.metrics["tool_errors"] += 1
             return self.episode.encoder.template.parser.malformed_notice()
-        name, arguments = call["name"], deepcopy(call["arguments"])
+        name = call["name"]
         try:
             if name not in pool.tools:
                 raise LookupError(f"there is no such tool. The tools: {', '.join(pool.tools)}.")
-            pool.tools[name].check_arguments(arguments)
+            arguments = pool.tools[name].checked_arguments(call["arguments"])
             function = getattr(self.instance, name) if name in pool.methods else pool.tools[name].function
             result = await self._call(partial(function, **arguments))
         except workers.Overdue as error:

@@ -4,6 +4,7 @@ import inspect
 import json
 from collections.abc import Callable
 from contextlib import suppress
+from copy import deepcopy
 from typing import Any, get_type_hints
 
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
@@ -31,19 +32,29 @@ class Tool:
             with suppress(PydanticUserError):  # a class of the user's, which JSON cannot spell
                 self.validators[name] = TypeAdapter(hint | None if parameter.default is None else hint)
 
-    def check_arguments(self, arguments: dict[str, Any]) -> None:
-        """Raise TypeError for an argument that does not fit its hint. Arguments are never cast: "3" is no int.
+    def checked_arguments(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        """A copy, with the Enum members and other classes that the hints name. Nothing else is cast: "3" is no int.
 
-        Calling the function tells which arguments are missing or unknown.
+        It raises TypeError for one that does not fit its hint. Calling the function tells which are missing or unknown.
         """
+        checked = deepcopy(arguments)
         for name, value in arguments.items():
             written = json.dumps(value)
             try:
                 if name in self.validators:
-                    self.validators[name].validate_json(written, strict=True)
+                    made = self.validators[name].validate_json(written, strict=True)
+                    if not _is_json(made):  # or 3 would become 3.0 for a float
+                        checked[name] = made
             except ValidationError as error:
                 reasons = ", or ".join(dict.fromkeys(problem["msg"] for problem in error.errors()))
                 raise TypeError(f'the argument "{name}" is {written:.80}. {reasons}.') from None
+        return checked
+
+
+def _is_json(value: Any) -> bool:
+    if type(value) in (list, dict):
+        return all(map(_is_json, [*value, *value.values()] if isinstance(value, dict) else value))
+    return value is None or type(value) in (str, int, float, bool)
 
 
 def join_parts(result: Any, who: str) -> Any:

@@ -68,7 +68,8 @@ class ModelSource:
             way_out = f"Set base_model_name_or_path in {path} to the hub name or absolute path of the base."
             match read_json(path, "Save the adapters again."):
                 case {"base_model_name_or_path": str(name), **settings} if name:
-                    base = ModelSource(name, settings.get("revision"), way_out)
+                    revision: Any = settings.get("revision")
+                    base = ModelSource(name, revision, way_out)
                 case _:
                     raise UserError(f"{path} names no base. {way_out}")
             if base in chain:
@@ -149,7 +150,8 @@ class WeightFiles:
             if not pattern:
                 return {name: self.read_key(key)}
             converter = converter or copy.deepcopy(self.converters[pattern])
-            converter.add_tensor(name, key, pattern, self.read_key(key).to(device, self.state[name].dtype))
+            tensor: Any = self.read_key(key).to(device, self.state[name].dtype)
+            converter.add_tensor(name, key, pattern, tensor)
         assert converter
         return converter.convert(name, model=self.model, config=self.model.config)
 

@@ -11,7 +11,7 @@ import re
 import uuid
 from typing import Any
 
-from flatgrpo.chat.replies import Message, Schema, tool_name
+from flatgrpo.chat.replies import Message, Schema, add_call_ids, tool_name
 from flatgrpo.chat.template import ChatTemplate
 from flatgrpo.errors import UserError
 
@@ -51,7 +51,8 @@ def parse(cell: Any, template: ChatTemplate, where: str) -> list[Message]:
             f"such a list, not {value!r:.80}. Check data.prompt_column or data.messages_column, and give each prompt "
             "its own row."
         )
-    return [_message(message, template, where) for message in value]
+    messages = [_message(message, template, where) for message in value]
+    return add_call_ids(messages) if "tool_call_id" in template.source else messages
 
 
 def schemas(cell: Any, where: str) -> list[Schema]:

@@ -2,51 +2,62 @@
 
 Each can also be called directly, from any thread, as in `math_match(["So it is 0.5."], ["1/2"])`. Importing this module
 is quick: sympy, reasoning-gym and torch are loaded only by the reward that needs them.
+
+The graders judge only a completion's answer, never its reasoning. In a run, `completion_answers` has those as the
+episode parsed them. A direct call finds them by the marks around the reasoning.
 """
 
 import math
-import pkgutil
 import re
-from functools import partial
 from typing import Any
 
+from flatgrpo.chat.reasoning import REASONING_KEYS, answer_of
 from flatgrpo.errors import UserError, log
-from flatgrpo.rewards import gym
+from flatgrpo.rewards import gym, math_answers
 from flatgrpo.workers import ProcessPool, WorkerError
 
 MATH_WORKERS = 4
 THINK_THEN_ANSWER = r"<think>(?:(?!</?think>).)*</think>(?!.*</?think>)\s*\S.*"
 FULL_MARKS = 1 - 1e-9  # some scorers add up fractions
 OPEN_TAG = re.compile(r"<\w+>\s*\Z")
-_math_pool = ProcessPool(partial(pkgutil.resolve_name, "flatgrpo.rewards.math_answers:grade_within_limits"))
+Answers = list[str] | None
+_math_pool = ProcessPool(math_answers.load_in_worker)
 
 
-def exact_match(completions: list[Any], answer: list[Any], **_: Any) -> list[float | None]:
-    """1 if the completion is the answer, apart from white space around them. None for an empty answer."""
+def exact_match(
+    completions: list[Any], answer: list[Any], completion_answers: Answers = None, **_: Any
+) -> list[float | None]:
+    """1 if the completion's answer is the gold, apart from white space around them. None for an empty gold."""
     scores: list[float | None] = []
-    for text, value in zip(map(last_text, completions), answer, strict=True):
-        spellings = {str(value).strip()}
-        if type(value) in (float, bool):  # Python's spelling may not be the author's: 18.0, 1e-05, True
-            spellings |= {_gold(value), str(value).lower()}
-        scores.append(float(text.strip() in spellings) if _gold(value) else None)
+    for text, gold in zip(completion_answers or _answers(completions), map(_only_item, answer), strict=True):
+        spellings = {str(gold).strip()}
+        if type(gold) in (float, bool):  # Python's spelling may not be the author's: 18.0, 1e-05, True
+            spellings |= {gold_text(gold), str(gold).lower()}
+        scores.append(float(text.strip() in spellings) if gold_text(gold) else None)
     return scores
 
 
-def math_match(completions: list[Any], answer: list[Any], *, strict: bool = False, **_: Any) -> list[float | None]:
-    r"""1 if the completion's final answer is the answer, as mathematics, a choice or words. None for an empty answer.
+def math_match(
+    completions: list[Any], answer: list[Any], completion_answers: Answers = None, *, strict: bool = False, **_: Any
+) -> list[float | None]:
+    r"""1 if the completion's final answer is the gold, as mathematics, a choice or words. None for an empty gold.
 
     A final answer is marked by `\boxed{}` or `####`. Without a mark one is looked for in the text, unless
     `strict`, which also gives 0 to several marked answers that differ. One that takes too long to judge scores 0.
     """
-    cases = [(last_text(text), _gold(gold), strict) for text, gold in zip(completions, answer, strict=True)]
+    texts = completion_answers or _answers(completions)
+    cases = [(text, gold_text(gold), strict) for text, gold in zip(texts, answer, strict=True)]
     unique = list(dict.fromkeys(cases))
     scores = dict(zip(unique, _math_pool.map(unique, MATH_WORKERS), strict=True))
     for case, result in scores.items():
-        if isinstance(result, WorkerError) and result.trace:
-            raise RuntimeError(result.trace)
+        if isinstance(result, WorkerError):  # only the completion's own doing may score 0
+            result, control = _math_pool.map([case, ("0.5", "1/2", False)])
+            if isinstance(result, WorkerError) and (result.trace or control != 1):
+                raise RuntimeError(f"The grader {result.what}\n{result.trace}")
         if isinstance(result, Exception):
             log(f"math_match ran out of time or memory on a completion that ends {case[0][-80:]!r}. It scores 0.")
-            scores[case] = 0.0
+            result = 0.0
+        scores[case] = result
     return [scores[case] for case in cases]
 
 
@@ -78,22 +89,50 @@ def length(completion_ids: list[list[int]], *, target: int = 0, **_: Any) -> lis
 
 
 def reward_model(
-    prompts: list[Any], completions: list[Any], *, model: str, label: str = "", truncate: bool = False, **_: Any
+    prompts: list[Any],
+    completions: list[Any],
+    completion_answers: Answers = None,
+    *,
+    model: str,
+    label: str = "",
+    truncate: bool = False,
+    **_: Any,
 ) -> list[float]:
-    """What a sequence classifier makes of prompt and completion: its one logit, or the probability of `label`."""
+    """What a sequence classifier makes of prompt and answers: its one logit, or the probability of `label`."""
     from flatgrpo.rewards import classifier
 
-    return classifier.judge(model, [p + c for p, c in zip(prompts, completions, strict=True)], label, truncate)
+    samples = []
+    for prompt, completion, answer in zip(
+        prompts, completions, completion_answers or _answers(completions), strict=True
+    ):
+        if isinstance(completion, str):
+            samples.append(prompt + answer)
+            continue
+        messages = [
+            {key: value for key, value in message.items() if key not in REASONING_KEYS} for message in completion
+        ]
+        turns = [message for message in messages if message["role"] == "assistant"]
+        for turn in turns:
+            turn["content"] = answer if turn is turns[-1] else answer_of(turn.get("content") or "")
+        samples.append(prompt + messages)
+    return classifier.judge(model, samples, label, truncate)
 
 
 def reasoning_gym(
-    completions: list[Any], reasoning_gym: list[str | None] | None = None, *, partial: bool = False, **_: Any
+    completions: list[Any],
+    reasoning_gym: list[str | None] | None = None,
+    completion_answers: Answers = None,
+    *,
+    partial: bool = False,
+    **_: Any,
 ) -> list[float | None]:
     """1 if the task's own scorer gives the answer full marks, or with `partial` its score. None for other rows."""
     scores: list[float | None] = []
-    for text, problem in zip(map(last_text, completions), reasoning_gym or [None] * len(completions), strict=True):
-        answer = _final_answer(text)  # a closing full stop may be the answer's own, so both are tried
-        mark = gym.score(problem, list(dict.fromkeys([answer, answer.removesuffix(".").rstrip()]))) if problem else None
+    problems = reasoning_gym or [None] * len(completions)
+    for text, problem in zip(completion_answers or _answers(completions), problems, strict=True):
+        answer = text.rsplit("</answer>", 1)[0].rpartition("<answer>")[2].strip()  # the prompt may have opened the tag
+        spellings = dict.fromkeys([answer, answer.removesuffix(".").rstrip()])  # a full stop may be the answer's own
+        mark = gym.score(problem, list(spellings)) if problem else None
         scores.append(mark if partial or mark is None else float(mark >= FULL_MARKS))
     return scores
 
@@ -112,13 +151,17 @@ def last_text(completion: Any) -> str:
     return (said[-1].get("content") or "") if said else ""
 
 
-def _final_answer(text: str) -> str:
-    """What follows the reasoning, or its last <answer> tag. The prompt may have opened either tag."""
-    text = text.rpartition("</think>")[2].partition("<think>")[0]
-    return text.rsplit("</answer>", 1)[0].rpartition("<answer>")[2].strip()
+def _answers(completions: list[Any]) -> list[str]:
+    return [answer_of(last_text(completion)) for completion in completions]
 
 
-def _gold(answer: Any) -> str:
+def _only_item(answer: Any) -> Any:
+    return answer[0] if isinstance(answer, list) and len(answer) == 1 else answer
+
+
+def gold_text(answer: Any) -> str:
+    """A dataset's answer as the graders read it. It is empty if there is none."""
+    answer = _only_item(answer)
     if isinstance(answer, list | dict):
         raise UserError(f"The answer {answer!r:.80} is neither text nor a number. Check data.answer_column.")
     if isinstance(answer, float):

@@ -77,7 +77,7 @@ class Reward:
 
     def check_columns(self, columns: list[str], source: str, has_environment: bool) -> None:
         """Refuse a dataset that lacks a column which the function requires."""
-        given = [*columns, "rendered_prompt", "completion_ids", *self.kwargs]
+        given = [*columns, "rendered_prompt", "completion_ids", "completion_answers", *self.kwargs]
         given += VERL_ARGUMENTS if self.per_sample else TRL_ARGUMENTS
         if self.per_sample and "answer" in columns:
             given.append("ground_truth")

@@ -61,7 +61,7 @@ class Batch:
 
     def _per_token(self, values: Iterable[Any], dtype: type = np.float32) -> Tensor:
         """For each sample one value, or one for each of its `input_ids` -> [N]. None becomes NaN."""
-        parts = [
+        parts: list[np.ndarray] = [
             np.broadcast_to(np.asarray(value, dtype), len(sample.input_ids))[scored]
             for value, sample, scored in zip(values, self.samples, self.scored, strict=True)
         ]

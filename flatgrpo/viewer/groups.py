@@ -21,11 +21,11 @@ from huggingface_hub import try_to_load_from_cache
 from tokenizers import Tokenizer
 
 from flatgrpo import compaction, images, rollouts
+from flatgrpo.chat.reasoning import REASONING_KEYS
 from flatgrpo.config import Config
 from flatgrpo.repeats import analyze_repetition
 from flatgrpo.rollouts import Sample
 
-REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 FEWEST_CHARACTERS = 80  # of a text, however little room there is
 THUMBNAIL_SIDES = (320, 160, 64)  # in pixels; the largest that there is room for
 

@@ -28,6 +28,10 @@ def glm(name, **arguments):
     return f"<tool_call>{name}\n{written}</tool_call>"
 
 
+def hermes(arguments):
+    return f'<tool_call>{{"name": "repeat", "arguments": {arguments}}}</tool_call>'
+
+
 ARGUMENTS = '{"text": "12", "times": 2}'  # the tool works only if one stays text and the other becomes a number
 CALL = {"type": "function", "function": {"name": "repeat", "arguments": json.loads(ARGUMENTS)}}
 QWEN_CALL, GLM_CALL = qwen("repeat", text=12, times=2), glm("repeat", text=12, times=2)
@@ -58,11 +62,11 @@ FAMILIES = {
 
 def conversation(family):
     why = {} if family == "llama" else {"reasoning_content": "why"}
-    step = [
-        {"role": "assistant", "content": "", "tool_calls": [CALL]} | why,
-        {"role": "tool", "name": "repeat", "content": "1212"},
-    ]
-    return [{"role": "user", "content": "q"}, *step, *step, {"role": "assistant", "content": "done"} | why]
+    steps = []
+    for call_id in ("call00000", "call00001"):
+        steps.append({"role": "assistant", "content": "", "tool_calls": [CALL | {"id": call_id}]} | why)
+        steps.append({"role": "tool", "name": "repeat", "content": "1212", "tool_call_id": call_id})
+    return [{"role": "user", "content": "q"}, *steps, {"role": "assistant", "content": "done"} | why]
 
 
 @pytest.fixture(scope="module")
@@ -112,7 +116,7 @@ def test_preserved_reasoning_keeps_an_episode_in_one_row_past_the_users_turn(tmp
 @pytest.mark.parametrize(
     ("family", "written", "shown"),
     [
-        ("llama", f"<|python_tag|>{LLAMA_CALL}<|eom_id|>", f"<|python_tag|>{LLAMA_CALL}<|eot_id|>"),
+        ("llama", f"<|python_tag|>{LLAMA_CALL}<|eom_id|>", f"{LLAMA_CALL}<|eot_id|>"),
         ("glm", f"\n<think></think>\n{GLM_CALL}<|user|>", f"\n<think></think>\n{GLM_CALL}<|observation|>"),
         (
             "harmony",
@@ -175,6 +179,17 @@ READINGS = [
     (QWEN, qwen("show", items="[" * 5000), "", [BAD]),
     (QWEN, qwen("print"), "", ["Error: LookupError"]),
     (QWEN, f"{QWEN_CALL}</think>no", "", []),
+    (QWEN, qwen("repeat", text="a </think> b </tool_call>", times=1), "", ["a </think> b </tool_call>"]),
+    (QWEN, f"<think>a <tool_call> helps</think>{qwen('repeat', text='<think>', times=1)}", "", ["<think>"]),
+    (QWEN, QWEN_CALL.replace("</parameter>", "", 1), "", [BAD]),
+    (QWEN, QWEN_CALL.removeprefix("<tool_call>").removesuffix("</tool_call>"), "", [BAD]),
+    (GLM, glm("repeat", text="</tool_call></think>", times=1), "", ["</tool_call></think>"]),
+    (GLM, GLM_CALL.replace("</arg_value>", "", 1), "", [BAD]),
+    (GLM, GLM_CALL.removeprefix("<tool_call>"), "", [BAD]),
+    (LLAMA, LLAMA_CALL.replace("12", "</think><|python_tag|>"), "", ["</think><|python_tag|>" * 2]),
+    (chatty.TEMPLATE, hermes(ARGUMENTS.replace("12", "</think></tool_call>")), "", ["</think></tool_call>" * 2]),
+    (chatty.TEMPLATE, hermes(ARGUMENTS).replace("arguments", "parameters"), "", [BAD]),
+    (chatty.TEMPLATE, hermes(ARGUMENTS).removeprefix("<tool_call>").removesuffix("</tool_call>"), "", [BAD]),
     (GLM, glm("show", **VALUES), "", [SHOWN]),
     (GLM, GLM_CALL.replace("\n", "") + "<tool_call>repeat</tool_call>", "", ["1212", "Error: TypeError"]),
     (GLM, f"<tool_call>{LLAMA_CALL}</tool_call>", "", [BAD]),
@@ -196,7 +211,9 @@ READINGS = [
 
 @pytest.mark.parametrize(("template", "text", "end", "answers"), READINGS, ids=range(len(READINGS)))
 def test_each_call_gets_its_answer(task_with, template, text, end, answers):
-    found = [message["content"] for message in chatty.answers(task_with(template), text, end)[1]]
+    reply, results = chatty.answers(task_with(template), text, end)
+    found = [message["content"] for message in results]
+    assert BAD not in answers or reply.answer == ""
     assert len(found) == len(answers) and all(map(str.startswith, found, answers))
 
 

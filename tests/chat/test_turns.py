@@ -49,7 +49,9 @@ def test_every_turn_is_trained_in_the_context_that_the_flags_ask_for(config, tmp
                 context, text = next(turns)
                 options = dict(tools=task.template.tools, keep=keep, add_generation_prompt=True, tokenize=False)
                 assert context == tokenizer.apply_chat_template(history, **options)
-                message = {"role": "assistant", "content": text.removesuffix("</s>")}
+                is_rewritten = keep == "none" and chatty.THOUGHT in text  # then the template gets its calls apart
+                if not (is_rewritten and "tool_calls" in message and MALFORMED not in text):
+                    message = {"role": "assistant", "content": text.removesuffix("</s>")}
             history.append(message)
         assert next(turns, None) is None and messages[-1]["role"] == "assistant"
         for row in rows:

@@ -154,6 +154,7 @@ def test_any_evictions_give_the_masked_forwards_gradient(model_folder, architect
     folder, rng = model_folder(architecture), random.Random(seed)
     records = textbook.make_records(twins(folder)[0], groups, seed, holes=seed % 2)
     assume(any(any(record["loss_mask"]) for record in records))
+    assume(any(len(rows) > 1 for _, rows in groups))  # the KL's gradient alone can be as small as float32's rounding
     for record in records:
         record["evictions"] = []
         for _ in range(rng.randrange(4) if len(record["input_ids"]) > 2 else 0):

@@ -465,7 +465,7 @@ def test_six_turns_prefill_each_token_once_and_no_episode_waits_for_a_turn_to_en
 def test_with_threads_a_slow_answer_holds_up_only_its_own_episode(tmp_path, kind):
     config, pause = chatty.write_config(tmp_path), "await asyncio.sleep" if kind else "time.sleep"
     (tmp_path / "slow.py").write_text(
-        "import asyncio, itertools, time\nfrom functions import user\ncalls, ended = itertools.count(), []\n"
+        f"import asyncio, itertools, time\n{chatty.FUNCTIONS}\ncalls, ended = itertools.count(), []\n"
         f"{kind}def slow(messages, answer):\n"
         "    if next(calls) == 0:\n"
         "        for _ in range(2000):\n"

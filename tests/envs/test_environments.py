@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -446,7 +447,7 @@ def test_a_failed_reply_or_an_overlong_prompt_follows_the_same_rule(play, name, 
         play(name)
     assert play.module.EVENTS == ["closed"] * 24
     ended = [row for row in play(name, "--infer.on_reward_error", "invalid") if row["finish_reason"] != "length"]
-    assert ended and all(row["reward"] is None and cause in row["scoring_error"] for row in ended)
+    assert ended and all(row["reward"] is None and re.search(cause, row["scoring_error"]) for row in ended)
 
 
 @pytest.mark.parametrize(

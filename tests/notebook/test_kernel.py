@@ -89,7 +89,8 @@ def test_the_example_resumes_stops_at_an_interrupt_and_ends_in_a_new_kernel(cell
             options = dict(cwd=tmp_path, FLATGRPO_NOTEBOOK=folder)
             forks.finish([forks.start(script, *words, **options) for script in ("train.py", "infer.py")])
 
-        exec(f"{definitions}\n{last.splitlines()[0]}", {"__name__": "__main__", "run": run})
+        (cell := tmp_path / "cell.txt").write_text(f"{definitions}\n{last.splitlines()[0]}")
+        exec(compile(cell.read_text(), cell, "exec"), {"__name__": "__main__", "run": run})
 
     without_launcher(2)
     with monkeypatch.context() as patch:

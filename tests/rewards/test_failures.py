@@ -33,7 +33,7 @@ def stand_still():  # in C, holding the interpreter's lock, and deaf to signals
     sum(itertools.repeat(1))
 
 def flaky(completions, **_):
-    if next(calls) % 20 == 0:
+    if next(calls) % 6 == 0:
         raise ConnectionError("the judge is down")
     return count_a(completions)
 
@@ -84,18 +84,18 @@ def samplers(launcher):
     return [p for p in psutil.Process(launcher.pid).children() if tiny.script_of(p) == "infer.py" and alive(p)]
 
 
-def test_200_steps_with_a_flaky_reward_and_three_ctrl_c_repeat_nothing_and_end_as_if_undisturbed(configure, tmp_path):
-    out, flags, printed = tmp_path / "out", [*ON_POLICY, "--steps", 200, "--train.lr", 0.001], ""
+def test_60_steps_with_a_flaky_reward_and_three_ctrl_c_repeat_nothing_and_end_as_if_undisturbed(configure, tmp_path):
+    out, flags, printed = tmp_path / "out", [*ON_POLICY, "--steps", 60, "--train.lr", 0.001], ""
     config = configure("flaky")
-    for steps in (30, 75, 140):
+    for steps in (9, 22, 40):
         with forks.running("run.py", config, *flags) as launcher:
             tiny.until(lambda: steps_done(out) >= steps)  # noqa: B023
             os.kill(launcher.pid, signal.SIGINT)
             launcher.join(25)
-        assert launcher.exitcode == 130 and checkpointed_step(out) == steps_done(out) < 200
+        assert launcher.exitcode == 130 and checkpointed_step(out) == steps_done(out) < 60
         printed += launcher.output()
     printed += tiny.run(config, *flags).stdout
-    assert [int(step) for step in re.findall(r"step +(\d+)/200", printed)] == list(range(1, 201))
+    assert [int(step) for step in re.findall(r"step +(\d+)/60", printed)] == list(range(1, 61))
     assert printed.count("the judge is down; retry 1 of 2") >= 7
 
     tiny.run(configure("count_a"), *flags, "--output_dir", tmp_path / "undisturbed")

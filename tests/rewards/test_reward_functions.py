@@ -41,7 +41,7 @@ def test_exact_match_takes_text_and_messages():
         ("#### $18.", "18", 1, 1),
         ("#### Step 1\nThe answer is 18.", "18", 1, 0),
         ("She has 72 clips.", "#### 72", 1, 0),
-        (r"\boxed{3} or \boxed{4}", "4", 1, 0),
+        (r"\boxed{3} or \boxed{4}", "4", 0, 0),
         (r"\boxed{4}", "-4", 0, 0),
         (r"\boxed{2^{-61}}", "2^{-60}", 0, 0),
         (r"\boxed{0.0000001}", "0", 0, 0),
