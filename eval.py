@@ -49,6 +49,8 @@ def main() -> None:
         weights.check_outside_run(config.output_dir, flags.records, "--records")
         if flags.records.suffix != ".parquet":
             raise UserError(f"--records is {flags.records}. Name a file that ends in .parquet.")
+        if os.path.lexists(flags.records):
+            raise UserError(f"--records is {flags.records}, which is already there. Name a new file.")
     rank, ranks = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
     if torch.cuda.is_available():
         torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())

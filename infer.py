@@ -98,7 +98,7 @@ def main() -> None:
         task = Task(config, check_prompts=not launch.launched())  # run.py has checked them
         task.scorer.notes = run.stuck_notes(worker)
         curriculum, evaluator = Curriculum(config, task.train), Evaluator(task, config)
-        register_sampler(run, curriculum.digest)
+        register_sampler(run, task.digests(), task.train + task.held_out)
         engine = load_engine(config, task.tokenizer, in_run=True, worker=worker)
         loaded: Version | None = Version()
 

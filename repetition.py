@@ -2,7 +2,7 @@
 
     python repetition.py INPUT --output REPORT.json [--window 10000] [--stride 5000] [--threshold 10]
 
-INPUT is a JSONL file, a rollout parquet file or a folder of them, or a torch dump (.pt, .pth) of a list of records.
+INPUT is a JSONL file, a run, a rollout file or a folder of them, or a torch dump (.pt, .pth) of a list of records.
 The detector and JSONL need only the standard library.
 """
 
@@ -27,6 +27,7 @@ from flatgrpo.repeats import (
 )
 
 TEXT_KEYS = ("completion", "response")
+REPORT_START = '{"settings": {"window"'
 IDENTIFIERS = {  # the name in the report: the keys that it is taken from
     "step": ("step", "rollout_id"),
     "group_id": ("group_id", "group", "group_index"),
@@ -83,6 +84,8 @@ def _torch_dump(path: Path) -> Records:
 
 
 def _records(source: Path) -> Records:
+    if (source / "rollouts").is_dir():  # a run has other parquet files too
+        source /= "rollouts"
     files = sorted(source.rglob("*.parquet")) if source.is_dir() else [source]
     if not files:
         raise UserError(f"{source} holds no parquet files. Name a run's folder, or one file.")
@@ -136,6 +139,10 @@ def main() -> None:
         check_settings(**settings)
         if output == flags.input.resolve() or (output.exists() and not output.is_file()):
             raise UserError(f"--output is {flags.output}. Name a regular file other than the input.")
+        if output.exists():
+            with output.open(errors="replace") as old:
+                if not REPORT_START.startswith(old.read(len(REPORT_START))):
+                    raise UserError(f"--output is {flags.output}, which is there and is no report. Name another file.")
         with atomic(output) as temporary, open(temporary, "x") as out:
             if output.exists():
                 temporary.chmod(output.stat().st_mode)

@@ -20,10 +20,11 @@ from typing import Any
 from flatgrpo import PACKAGE, launch, rollouts
 from flatgrpo.errors import UserError, log
 from flatgrpo.files import atomic, step_name
+from flatgrpo.redact import redact
 from flatgrpo.runs.evaluation import find_records
 from flatgrpo.viewer.compare import as_text, compare
 from flatgrpo.viewer.groups import GroupView, embed
-from flatgrpo.viewer.runs import Run, side_by_side
+from flatgrpo.viewer.runs import Run, headline_of, side_by_side
 
 TEMPLATES = PACKAGE / "viewer"
 DEFAULT_STEPS = 100
@@ -36,13 +37,15 @@ def main() -> None:
     parser.add_argument("--steps", help=f'whose groups to show, or "all"; default: {DEFAULT_STEPS}, evenly spaced')
     parser.add_argument("--megabytes", type=float, default=20.0, help="room for groups, shared by those steps")
     parser.add_argument("--compare", action="store_true", help="print how evaluation B did against A")
-    parser.add_argument("--score", help="what to compare: accuracy, reward or reward_<name>; default: the first")
+    parser.add_argument("--score", help="accuracy, reward or reward_<name>; default: the run's headline figure")
     flags = parser.parse_intermixed_args()
     paths, room = [path.expanduser() for path in flags.runs], flags.megabytes * 1e6
     output = flags.output or (paths[0] / "report.html" if len(paths) == 1 else Path("comparison.html"))
     output = output.expanduser().resolve()
     if output.suffix not in (".html", ".htm") or output.parent == TEMPLATES:
         raise UserError(f"Will not write the page to {output}. Set --output to another name that ends in .html.")
+    if output.exists() and not (flags.compare and not flags.output) and not is_report(output):
+        raise UserError(f"{output} is already there, and is no report. Set --output to another name.")
     if not 0 < room < math.inf:
         raise UserError(f"--megabytes is {flags.megabytes}. Set it to a number above 0.")
     if flags.compare and len(paths) != 2:
@@ -57,7 +60,7 @@ def main() -> None:
         log(as_text(compare(first, second, flags.score)))
         if flags.output:
             pair = {"title": f"{paths[1]} against {paths[0]}"} | compare(first, second, flags.score, room)
-            write(output, "runs.html", {"lines": [], "settings": [], "pairs": [pair], "notes": []})
+            write(output, "runs.html", {"lines": [], "results": [], "settings": [], "pairs": [pair], "notes": []})
         return
     for path in paths:
         if not any((path / name).exists() for name in ("config.json", "metrics.jsonl", "rollouts")):
@@ -74,7 +77,8 @@ def main() -> None:
         "name": run.name,
         "folder": str(run.folder),
         "finished": (run.folder / "final").is_dir(),
-        "config": run.record and run.config.model_dump(mode="json"),
+        "config": run.record and redact(run.config.model_dump(mode="json"), public=True),
+        **headline_of([run]),
         "curves": run.curves({*steps, *spaced}),
         "on_disk": run.steps,
         "megabytes": flags.megabytes,
@@ -84,6 +88,14 @@ def main() -> None:
     # An element for each step, so that the browser parses only the step on view.
     groups = ((f"step-{step}", step_groups(run, view, step, int(room / len(steps)))) for step in steps)
     write(output, "run.html", page, groups, f", with groups of {len(steps)} of {len(run.steps)} steps")
+
+
+def is_report(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        start = file.read(2000)
+    return not start or b"<title>flatgrpo report</title>" in start
 
 
 def evenly_spaced(steps: list[int]) -> list[int]:

@@ -14,7 +14,7 @@ import sys
 from flatgrpo import SCRIPTS, launch
 from flatgrpo.config import Config, check_sampling, check_training, file_and_flags, load_config
 from flatgrpo.errors import UserError
-from flatgrpo.files import atomic
+from flatgrpo.files import write_text
 from flatgrpo.flags import config_text
 from flatgrpo.launch import Child
 from flatgrpo.notebook import run as run  # for notebooks
@@ -39,7 +39,7 @@ def main() -> int:
         # Start afresh after the checks, or the libraries and the data would stay in memory for the whole run.
         os.environ[CHECKED] = json.dumps(preflight(config))
         os.execv(sys.executable, [sys.executable, __file__, *arguments])
-    data_digest, cores, gpus = json.loads(os.environ.pop(CHECKED))
+    digests, cores, gpus = json.loads(os.environ.pop(CHECKED))
     trainer_environment, sampler_environments = divide_hardware(config, cores, gpus)
 
     trainer = Child("trainer", [str(SCRIPTS / "train.py"), *arguments], trainer_environment)
@@ -60,17 +60,16 @@ def main() -> int:
     with run_dir.claim("launcher"):
         # The trainer does this too, but by then the samplers could have taken up weights that it abandons.
         with run_dir.claim("trainer"):
-            progress = Resume(run_dir).begin(data_digest)
+            progress = Resume(run_dir).begin(digests)
         with Trackers(run_dir, progress):  # even a finished run may have something left to send
             if progress is None:
                 return 0
-            with atomic(copy) as temporary:
-                temporary.write_text(config_text(file), encoding="utf-8")
+            write_text(copy, config_text(file), config._file_mode)
             return launch.supervise(trainer, samplers, CLOSE_SECONDS if config.environment.name else 0)
 
 
-def preflight(config: Config) -> tuple[str | None, int, list[str]]:
-    """Find what is wrong with the settings or the data, and plan the memory. Returns the data's digest, cores, GPUs."""
+def preflight(config: Config) -> tuple[dict[str, str], int, list[str]]:
+    """Find what is wrong with the settings or the data, and plan the memory. Returns digests, cores and GPUs."""
     check_training(config)
     check_trackers(config.log)
     if not config.data.fake:
@@ -84,11 +83,12 @@ def preflight(config: Config) -> tuple[str | None, int, list[str]]:
     weights.snapshot_bases(config)
     config = weights.with_snapshots(config)
     loss_terms.check_sources(config)
-    data_digest, prompt_lengths = (None, []) if config.data.fake else preview.check_task(config)
+    memory.check_compaction(config)
+    digests, prompt_lengths = ({}, []) if config.data.fake else preview.check_task(config)
     os.environ |= memory.plan_run(config, prompt_lengths)
     count, visible = torch.cuda.device_count(), os.environ.get("CUDA_VISIBLE_DEVICES")
     gpus = visible.split(",")[:count] if visible else [str(index) for index in range(count)]
-    return data_digest, torch.get_num_threads(), gpus
+    return digests, torch.get_num_threads(), gpus
 
 
 def divide_hardware(config: Config, cores: int, gpus: list[str]) -> tuple[dict[str, str], list[dict[str, str]]]:

@@ -21,11 +21,13 @@ from pydantic import (
 
 from flatgrpo import flags as commandline, repeats
 from flatgrpo.errors import UserError
+from flatgrpo.files import mode_for_copy
 
 QUICKSTART = Path("configs/quickstart.toml")
 Text = Annotated[str, Field(min_length=1)]
 Name = Annotated[str, Field(pattern=r"^[\w.-]+$")]  # it becomes part of a metric's name
 Share = Annotated[float, Field(gt=0, le=1)]
+MAX_STEP_SAMPLES, MAX_STEP_TOKENS = 2**20, 2**32  # a sampler holds an object for each, and a random number for each
 TERM_CHOICES = {
     "function": ("rl", "sft", "opd"),
     "mask": ("completion", "prompt", "all"),
@@ -60,7 +62,8 @@ class Source(Section):
     subset: str = ""
     """The subset of a hub dataset."""
     split: str = ""
-    """The split, where the source has splits. Empty means `train` for training and `test` for evaluation."""
+    """The split, or a slice of one such as `"train[:90%]"`. Empty means `train` for training and `test` for evaluation,
+    where the source has splits."""
     kwargs: dict[str, Any] = {}
     """Keyword arguments of the function or the reasoning-gym task that `path` names."""
 
@@ -74,7 +77,7 @@ class NamedSource(Source):
     """As `data.path`."""
     prompt_column: Text | None = None
     """If it is left out, `data.prompt_column` holds."""
-    answer_column: Text | None = None
+    answer_column: str | None = None
     """If it is left out, `data.answer_column` holds."""
     prompt_template: str | None = None
     """If it is left out, `data.prompt_template` holds."""
@@ -98,8 +101,8 @@ class DataConfig(Source):
     """Empty draws prompts evenly. `"learnable"` or `"file.py:function"` weights them by how they have gone."""
     prompt_column: Text = "prompt"
     """The column with the prompt, as text or a list of messages."""
-    answer_column: Text = "answer"
-    """The column that reward functions get as `answer`."""
+    answer_column: str = "answer"
+    """The column that reward functions get as `answer`. `""` says that rows may go without what a reward needs."""
     chat: bool = False
     """Send a text prompt as a user message through the chat template."""
     system_prompt: str = ""
@@ -107,8 +110,8 @@ class DataConfig(Source):
     prompt_template: str = ""
     """Text in which each `{column}` is replaced by the row's value. It becomes the prompt."""
     bad_prompts: Literal["refuse", "skip"] = "refuse"
-    """An empty, over-long or unreadable prompt stops the run. With `"skip"` it is reported and left out. No prompt is
-    ever cut."""
+    """An empty, over-long, unreadable or unanswered prompt stops the run. With `"skip"` it is reported and left out. No
+    prompt is ever cut."""
     messages_column: str = ""
     """The column with whole conversations. If it is set, they are trained on as given and nothing is sampled."""
     tools_column: str = "tools"
@@ -135,6 +138,8 @@ class RewardConfig(Section):
     """Its factor in the summed reward."""
     kwargs: dict[str, Any] = {}
     """More keyword arguments for the function, such as `{ strict = true }`."""
+    per_group: bool = False
+    """Call the function on one group at a time, as a judge that ranks a group needs. Evaluation leaves it out."""
 
 
 class ChatConfig(Section):
@@ -375,6 +380,8 @@ class EvalConfig(Source):
     """Each k to report pass@k for, at most `eval.samples`. Empty is 1 and `eval.samples`."""
     sets: list[NamedSource] = []
     """Several named sources, each with its own curve, in place of `eval.path`."""
+    rewards: list[RewardConfig] = []
+    """`[[eval.rewards]]` tables, which score held-out prompts in place of `[[rewards]]`."""
     keep_best: bool = False
     """Keep the weights with the best held-out result in `best/`."""
 
@@ -468,6 +475,12 @@ class Config(Section):
     checkpoint: CheckpointConfig = CheckpointConfig()
     rollouts: RolloutsConfig = RolloutsConfig()
     log: LogConfig = LogConfig()
+    _file_mode: int = 0o666  # for the files that hold these settings: no more readable than the config file
+
+    @property
+    def eval_rewards(self) -> list[RewardConfig]:
+        """A judge that compares a group's samples says nothing about how good they all are."""
+        return self.eval.rewards or [reward for reward in self.rewards if not reward.per_group]
 
 
 def all_keys(section: type[BaseModel] = Config, prefix: str = "") -> dict[str, Any]:
@@ -504,8 +517,32 @@ def load_config(argv: Sequence[str] | None = None, description: str | None = Non
         repeats.check_settings(**config.repetition.model_dump())
     except ValueError as error:
         raise UserError(f"{path}: repetition.{error}.") from None
-    config.output_dir = config.output_dir.expanduser()
+    _check_sizes(config, path)
+    if "output_dir" in config.model_fields_set:  # which an assignment would add it to
+        config.output_dir = config.output_dir.expanduser()
+    if path.exists():  # or else it is built in
+        config._file_mode = mode_for_copy(path)
     return config
+
+
+def _check_sizes(config: Config, path: Path) -> None:
+    infer = config.infer
+    samples = {
+        "infer.prompts_per_step x infer.group_size": infer.prompts_per_step * infer.group_size,
+        "infer.prompts_per_step x infer.resample_rounds": infer.prompts_per_step * infer.resample_rounds,
+        "eval.samples": config.eval.samples,
+        "infer.batch_size": infer.batch_size,
+        "infer.workers x train.ranks": infer.workers * config.train.ranks,
+    }
+    for keys, count in samples.items():
+        if count > MAX_STEP_SAMPLES:
+            raise UserError(f"{path}: {keys} is {count:,}. Lower it to at most {MAX_STEP_SAMPLES:,}.")
+    length = infer.max_new_tokens + (config.data.fake_prompt_len if config.data.fake else 0)
+    if (tokens := max(infer.prompts_per_step * infer.group_size, config.eval.samples) * length) > MAX_STEP_TOKENS:
+        raise UserError(
+            f"{path}: a step could have {tokens:,} tokens, and the limit is {MAX_STEP_TOKENS:,}. "
+            "Lower infer.max_new_tokens, infer.group_size or infer.prompts_per_step."
+        )
 
 
 def _check_sources(config: Config, path: Path) -> None:
@@ -553,6 +590,8 @@ def check_sampling(config: Config) -> None:
             "infer.resample_rounds compares the rewards of a sampled group, so it needs a reward, an infer.group_size "
             "above 1 and no data.messages_column. Set it to 0."
         )
+    if any(reward.per_group for reward in config.eval.rewards):
+        raise UserError("eval.rewards must score each sample by itself, for results to compare. Remove per_group.")
     if 0 < config.chat.max_tokens <= config.infer.max_new_tokens and not given:
         raise UserError(
             f"chat.max_tokens is {config.chat.max_tokens}, too few for a prompt and a first turn of "

@@ -227,7 +227,7 @@ class Episode:
 
     def samples(self, **columns: Any) -> Iterator[Sample]:
         """One sample for each row. They share the episode's scores, and those further columns that are not None."""
-        columns |= {"prompt_id": self.prompt.id, "answer": self.prompt.answer, "source": self.prompt.source or None}
+        columns |= {"prompt_id": self.prompt.row, "answer": self.prompt.answer, "source": self.prompt.source or None}
         columns = {name: value for name, value in columns.items() if value is not None} | self.scores
         # These have a value for each token that the model wrote. An iterator goes on from row to row.
         by_token = {

@@ -16,6 +16,7 @@ from flatgrpo.errors import UserError
 from flatgrpo.files import atomic
 from flatgrpo.model.loading import revision
 from flatgrpo.prompts.tables import as_text
+from flatgrpo.redact import redact
 from flatgrpo.runs import history
 from flatgrpo.runs.evaluation import Record, Result, write_records
 from flatgrpo.runs.run_dir import Job, Version
@@ -30,14 +31,19 @@ class Evaluator:
     """Make it right after the task, since it notes the user's files as they are then."""
 
     def __init__(self, task: Task, config: Config) -> None:
+        config = config.model_copy(update={"rewards": config.eval_rewards})
         self.task, self.config = task, config
-        scoring = Config(model=config.model, rewards=config.rewards, chat=config.chat, environment=config.environment)
+        self.headline, self.accuracy_of = task.headline() if config.eval.on else ("", "")
+        scoring = Config(model=config.model, output_dir=config.output_dir, rewards=config.rewards)
+        scoring.chat, scoring.environment = config.chat, config.environment
         self.code = {name: x for name, x in history.digests(scoring).items() if name.startswith("user/")}
         # The hash covers all but the weights that a result depends on, in whatever order the sets come and wherever
         # they lie. Results with equal hashes can be compared. Stored runs hold such hashes, so keep the formula.
         asked = {x.name: [x.digest, x.settings.model_dump(include=SET_SETTINGS)] for x in task.held_out}
-        settings = history.flattened(config.model_dump(mode="json", exclude_defaults=True))
+        settings = history.flattened(redact(config.model_dump(mode="json", exclude_defaults=True)))
         settings = {key: value for key, value in settings.items() if history.changes_scoring(key)}
+        if self.headline == "accuracy" and self.accuracy_of != f"reward_{task.eval_rewards[0].name}":
+            settings["accuracy"] = self.accuracy_of
         self.hash = hashlib.sha256(json.dumps([asked, settings, self.code], sort_keys=True).encode()).hexdigest()[:16]
 
     def write_part(self, job: Job, engine: Engine, run_episode: RunEpisode) -> None:
@@ -82,7 +88,7 @@ class Evaluator:
         logged = {name: value for name, value in scores.items() if rollouts.is_metric(name) or name.startswith("text/")}
         return scores | {
             "set": prompt.source,
-            "prompt_id": prompt.id,
+            "prompt_id": prompt.row,
             "prompt_key": hashlib.sha256(as_text([said, prompt.tools, images, judged_by]).encode()).hexdigest()[:24],
             "sample": sample,
             "prompt": as_text(prompt.text),
@@ -96,10 +102,10 @@ class Evaluator:
 
     def _about(self, version: Version | None) -> Result:
         """The metadata of a part. Its `result` has no scores yet."""
-        config, rewards = self.config, self.task.rewards
-        functions = {f"reward_{reward.name}": as_text(reward.kwargs) for reward in rewards}
-        summed = sorted([x.name, x.weight, as_text(x.kwargs)] for x in rewards if x.weight)
-        settings = history.flattened(config.model_dump(mode="json", exclude={"rewards"}))
+        config, rewards = self.config, self.task.eval_rewards
+        functions = {f"reward_{reward.name}": as_text(redact(reward.kwargs, "kwargs")) for reward in rewards}
+        summed = sorted([x.name, x.weight, functions[f"reward_{x.name}"]] for x in rewards if x.weight)
+        settings = history.flattened(redact(config.model_dump(mode="json", exclude={"rewards"})))
         result = name_weights(config.model.name, version) | {"eval_hash": self.hash}
         return {
             "weights_id": result["weights_id"],
@@ -116,6 +122,9 @@ class Evaluator:
                 "samples": config.eval.samples,
                 "pass_at": config.eval.pass_at,
                 "counts_errors": config.infer.on_reward_error == "invalid",
+                "headline": self.headline,
+                "accuracy_of": self.accuracy_of,
+                "sets_in_training": self.task.sets_in_training,
             },
         }
 

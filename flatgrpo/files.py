@@ -10,8 +10,9 @@ import json
 import os
 import re
 import shutil
+import stat
 import time
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
@@ -141,9 +142,24 @@ def atomic(path: Path, durable: bool = True) -> Iterator[Path]:
         remove(old)
 
 
-def write_json(path: Path, value: Any) -> None:
+def write_text(path: Path, text: str, mode: int = 0o666) -> None:
+    """`mode` is the most that anybody may do with the file, from its first byte on."""
     with atomic(path) as temporary:
-        temporary.write_text(json.dumps(value, indent=2) + "\n")
+        temporary.touch(mode)
+        temporary.write_text(text, encoding="utf-8")
+
+
+def write_json(path: Path, value: Any, mode: int = 0o666) -> None:
+    write_text(path, json.dumps(value, indent=2) + "\n", mode)
+
+
+def mode_for_copy(source: Path) -> int:
+    """The permissions under which a copy is no more readable than `source`, which a folder above it may protect."""
+    mode, source = 0o600, source.resolve()
+    for read, enter in ((stat.S_IRGRP, stat.S_IXGRP), (stat.S_IROTH, stat.S_IXOTH)):
+        if source.stat().st_mode & read and all(folder.stat().st_mode & enter for folder in source.parents):
+            mode |= read
+    return mode
 
 
 @retried
@@ -175,7 +191,7 @@ def link_or_copy(source: str, target: str) -> None:
     try:
         os.link(source, target)
     except OSError:
-        shutil.copyfile(source, target)
+        shutil.copy(source, target)
 
 
 @retried
@@ -195,18 +211,3 @@ def numbered(root: Path) -> dict[int, Path]:
     """What `root` holds under the names step_N and step_N.json, by N and in order."""
     matches = [re.fullmatch(r"step_(\d+)(\.json)?", name) for name in listing(root)]
     return dict(sorted((int(match[1]), root / match[0]) for match in matches if match))
-
-
-def prune(root: Path, before: int, keep_every: int = 0, spare: Container[int] = ()) -> None:
-    """Delete the steps below `before`, except multiples of `keep_every`. Also clears what an earlier call could not."""
-    old = {step: path for step, path in numbered(root).items() if step < before and step not in spare}
-    discard([*root.glob(".*.old"), *(path for step, path in old.items() if not keep_every or step % keep_every)])
-
-
-def discard(paths: list[Path]) -> None:
-    """Delete the paths, and only warn of a failure. Each is hidden first, so that nobody finds half a folder."""
-    for path in paths:
-        try:
-            remove(path if path.suffix == ".old" else path.rename(path.with_name(f".{path.name}.old")))
-        except OSError as error:
-            log(f"warning: could not delete {path}: {error}")

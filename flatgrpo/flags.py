@@ -14,11 +14,12 @@ from typing import Any, TypeVar, get_args, get_origin
 
 from pydantic import BaseModel, ValidationError
 
-from flatgrpo import ROOT
+from flatgrpo import ROOT, redact
 from flatgrpo.errors import UserError
 
 Keys = dict[str, Any]  # every dotted key, with its type
-LISTS = ("rewards.", "loss.overlays.", "data.mix.", "eval.sets.")  # of tables, which a flag names by their index
+# Lists of tables, which a flag names by their index
+LISTS = ("rewards.", "eval.rewards.", "loss.overlays.", "data.mix.", "eval.sets.")
 Model = TypeVar("Model", bound=BaseModel)
 
 
@@ -41,6 +42,7 @@ def read(model: type[Model], keys: Keys, path: Path, words: list[str], descripti
             raise UserError(f"{flag} needs a value." if _declared(flag[2:]) in keys else _unknown(flag[2:], keys))
         settings = assigned(settings, key_parts(flag[2:]), _parsed(flag[2:], value, keys), "--")
 
+    redact.remember(settings)
     try:
         return model.model_validate({"model": {}} | settings)  # so that the error asks for model.name
     except ValidationError as error:

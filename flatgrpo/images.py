@@ -55,14 +55,14 @@ def decoded(file: bytes) -> Image.Image:
 def upright(file: bytes) -> Image.Image:
     """In the file's own mode. Unless it may need turning, it is decoded only once its pixels are used."""
     image = _opened(file)
-    return ImageOps.exif_transpose(image) if "exif" in image.info else image
+    return _turned(image) if "exif" in image.info else image
 
 
 def encoded(image: Image.Image) -> bytes:
     """As a file in the image's own mode, which decodes to the same pixels as the file that the image came from."""
     file = io.BytesIO()
     with suppress(OSError):  # Pillow reads its file only now. If that is broken, ours is empty, which `pixels` reports.
-        image = ImageOps.exif_transpose(image) if image.mode in LOSSLESS else _plain(image)
+        image = _turned(image) if image.mode in LOSSLESS else _plain(image)
         image.save(file, LOSSLESS[image.mode], compress_level=1)
     return file.getvalue()
 
@@ -71,9 +71,19 @@ def _opened(file: bytes | Path) -> Image.Image:
     return Image.open(io.BytesIO(file) if isinstance(file, bytes) else file, formats=FORMATS)
 
 
+def _turned(image: Image.Image) -> Image.Image:
+    """As its EXIF block says. If that cannot be read, as it is stored."""
+    image.load()  # so that broken pixels still raise
+    try:
+        return ImageOps.exif_transpose(image)
+    except Exception:  # Pillow has no one type for these
+        image.info.pop("exif", None)
+        return image
+
+
 def _plain(image: Image.Image) -> Image.Image:
     """Upright and in RGB, with white behind what is transparent. Of an animation, the first frame."""
-    image = ImageOps.exif_transpose(image)
+    image = _turned(image)
     if image.mode.startswith("I"):  # `convert` would turn all above 255 white
         image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
     if image.has_transparency_data:

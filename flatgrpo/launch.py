@@ -6,7 +6,6 @@ reaper, which also reaches torchrun's ranks and whatever a reward has started.
 """
 
 import contextlib
-import errno
 import gc
 import json
 import os
@@ -22,16 +21,12 @@ from pathlib import Path
 from typing import Any
 
 from flatgrpo import reaper
-from flatgrpo.errors import UserError, log, printable
+from flatgrpo.errors import OUT_OF_MEMORY, UserError, lacking_memory, log, printable
 
 VARIABLE = "FLATGRPO_LAUNCHER"
 TERMINATED = 128 + signal.SIGTERM  # the exit status after SIGTERM, as shells report it
 BY_SIGTERM = (TERMINATED, -signal.SIGTERM)
 RESTARTS = 3  # of each sampler, after kills from outside
-OUT_OF_MEMORY = {  # what an error's type or text has in it, by the kind of memory
-    "GPU memory": ("OutOfMemoryError", "CUDA out of memory", "CUDA error: out of memory", "_STATUS_ALLOC_FAILED"),
-    "memory": ("MemoryError", "DefaultCPUAllocator", "std::bad_alloc", os.strerror(errno.ENOMEM)),
-}
 GENERAL_ADVICE = ". run.py CONFIG --check shows what each side needs."
 
 Process = subprocess.Popen[bytes]
@@ -190,15 +185,10 @@ def if_out_of_memory(when: str, way_out: str, only_gpu: bool = False) -> None:
         Reports().add(advice=_advice["memory"])
 
 
-def _out_of_memory(error: BaseException | None, name: str) -> str:
+def _out_of_memory(error: BaseException, name: str) -> str:
     """The message for an error that came of too little memory, and otherwise nothing."""
-    while error is not None:
-        text = type(error).__name__ + (str(error) if isinstance(error, RuntimeError | OSError) else "")
-        for kind, signs in OUT_OF_MEMORY.items():
-            if any(sign in text for sign in signs):
-                return f"The {name} ran out of {kind}{_advice[kind]}"
-        error = error.__cause__
-    return ""
+    kind = lacking_memory(error)
+    return kind and f"The {name} ran out of {kind}{_advice[kind]}"
 
 
 def defer_sigterm() -> None:
@@ -251,7 +241,7 @@ def run_script(main: Callable[[], int | None], name: str) -> None:
             _print_error(traceback.format_exc().rstrip())
             cause = f"The {name} failed: {type(error).__name__}: {error}"
     if launched():
-        Reports().add(cause=cause)
+        Reports().add(cause=printable(cause))
     else:
         _print_error(cause)
     sys.stdout.flush()

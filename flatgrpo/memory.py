@@ -193,6 +193,16 @@ def _on_meta_device(hf_config: Any, dtype: torch.dtype) -> Any:
         return loading.auto_class(hf_config).from_config(hf_config, dtype=dtype, trust_remote_code=False)
 
 
+def check_compaction(config: Config) -> None:
+    """Refuse a policy or a teacher whose architecture cannot evict tokens, before any weights are loaded."""
+    for key, name in (("model.name", config.model.name), ("loss.teacher", config.loss.teacher)):
+        if name and config.compaction.window_size:
+            model = _on_meta_device(loading.load_model_config(name), torch.float32)
+            probe.take_over(model)
+            attention.switch(model, ours=not probe.obstacle_in_config(model))
+            attention.require_fast_path(model, f"compaction.window_size is set for {key}")
+
+
 class Estimate:
     """The bytes that each process needs. It holds some all the time, and some only while it trains or samples."""
 

@@ -18,11 +18,11 @@ from typing import Any
 
 from flatgrpo import SCRIPTS, flags, launch, pickling, reaper
 from flatgrpo.config import QUICKSTART, Config, all_keys, load_config
-from flatgrpo.errors import UserError, log
+from flatgrpo.errors import UserError, log, printable
 
 ROW_KEYS = {"data.path": "dataset", "eval.path": "eval_dataset", "data.mix.path": "mix", "eval.sets.path": "set"}
 FUNCTION_KEYS = re.compile(
-    r"rewards\.name|chat\.(tools|environment)|environment\.name|data\.curriculum"
+    r"(eval\.)?rewards\.name|chat\.(tools|environment)|environment\.name|data\.curriculum"
     r"|loss\.(primary|overlays)\.(function|mask|weight)|(data|data\.mix|eval|eval\.sets)\.path"
 )
 
@@ -60,7 +60,7 @@ def run(
         try:
             out = load_config(arguments).output_dir.absolute()
         except UserError as error:  # the temporary file's name means nothing to the user
-            raise UserError(str(error).removeprefix(f"{arguments[0]}: ")) from None
+            raise UserError(printable(str(error)).removeprefix(f"{arguments[0]}: ")) from None
         watch_launcher([str(SCRIPTS / "run.py"), *arguments], folder)
     metrics = [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
     evals = [json.loads(path.read_text()) for path in sorted(out.glob("evals/step_*.json"))]

@@ -21,10 +21,11 @@ from flatgrpo.task import Task
 MEASURED_PROMPTS = 32  # of each source
 
 
-def check_task(config: Config) -> tuple[str, list[int]]:
-    """Refuse whatever is wrong with the data or the user's files. Returns the data's digest and `prompt_lengths`."""
+def check_task(config: Config) -> tuple[dict[str, str], list[int]]:
+    """Refuse whatever is wrong with the data or the user's files. Returns the data's digests and `prompt_lengths`."""
     task = Task(config)
-    return Curriculum(config, task.train).digest, prompt_lengths(task)
+    Curriculum(config, task.train)
+    return task.digests(), prompt_lengths(task)
 
 
 def prompt_lengths(task: Task) -> list[int]:
@@ -45,6 +46,7 @@ def check(config: Config, sample_step: Callable[..., Any]) -> None:
     """Estimate the memory, and show one group of each source, made by infer.py's `sample_step`. Nothing is written."""
     check_sampling(config)
     config = weights.with_snapshots(config)
+    memory.check_compaction(config)
     task = Task(config)
     log(memory.report(config, prompt_lengths(task)) + "\n")
     config.infer = config.infer.model_copy(update={"prompts_per_step": 1, "workers": 1, "resample_rounds": 0})
@@ -62,7 +64,7 @@ def show(samples: list[Sample], source: Source, task: Task) -> None:
     first = samples[0]
     if source.name:
         log(f'\nSource "{source.name}"')
-    log(f"Prompt, as the model gets it ({source.where(first.extra['prompt_id'])}, {first.prompt_len} tokens):")
+    log(f"Prompt, as the model gets it ({source.where_in_file(first.extra['prompt_id'])}, {first.prompt_len} tokens):")
     ids = first.input_ids[: first.prompt_len].tolist()
     text = str(task.tokenizer.decode(ids))
     if first.image_files:  # a run of an image's placeholders is shown as one, with their number

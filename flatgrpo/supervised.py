@@ -34,7 +34,8 @@ def check(source: Source, stop: list[str]) -> None:
     if len(skipped) == len(source):
         raise UserError(f'{source.path} has no usable conversation. Set data.bad_prompts to "refuse" to see why.')
     if skipped:
-        log(f"{source.path}: skipping {len(skipped)} conversations that are bad, the first in row {skipped[0] + 1}.")
+        first = source.row_numbers[skipped[0]] + 1
+        log(f"{source.path}: skipping {len(skipped)} conversations that are bad, the first in row {first}.")
 
 
 def _replay(source: Source, index: int, stop: list[str]) -> Episode:

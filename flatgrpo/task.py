@@ -1,21 +1,24 @@
 """What the policy is asked and how it is judged: prompts, chat template, environment and rewards."""
 
 import asyncio
+import hashlib
 import json
 from collections.abc import Awaitable, Callable, Iterator, Sequence
+from dataclasses import replace
 from itertools import chain
 
 from flatgrpo import supervised, workers
 from flatgrpo.chat.template import ChatTemplate
-from flatgrpo.config import Config
+from flatgrpo.config import Config, RewardConfig
 from flatgrpo.engine import Engine, SamplingParams, draw_uniforms
 from flatgrpo.envs import Environment, EnvironmentFailed, EnvironmentPool
 from flatgrpo.episode import AsyncEngine, Episode
 from flatgrpo.errors import UserError, log, printable
 from flatgrpo.model import loading
+from flatgrpo.prompts import overlap
 from flatgrpo.prompts.source import Encoder, Prompt, load_sources
 from flatgrpo.rewards import gym
-from flatgrpo.rewards.reward import Reward, load_rewards
+from flatgrpo.rewards.reward import CHOICES, Reward, choose_headline, load_rewards
 from flatgrpo.rewards.scoring import Scorer
 from flatgrpo.rollouts import Sample
 
@@ -35,9 +38,11 @@ class Task:
         self.config = config
         self.environment = environment = EnvironmentPool(config)
         self.multi_turn = bool(environment.tools or environment.user or environment.class_name)
-        self.rewards = self._load_rewards()
+        self.rewards = self._load_rewards(config.rewards)
+        self.eval_rewards = self._load_rewards(config.eval_rewards)
+        self._check_rewards()
         self.scorer = Scorer(self.rewards, config.infer)
-        if check_prompts and any(reward.name == "reasoning_gym" for reward in config.rewards):
+        if check_prompts and any(reward.name == "reasoning_gym" for reward in config.rewards + config.eval.rewards):
             gym.check_sources([config.data, *config.data.mix, config.eval, *config.eval.sets])
 
         model_config = loading.load_model_config(config.model.name)
@@ -51,15 +56,20 @@ class Task:
 
         self.train = load_sources(config, "data", self.encoder)
         self.held_out = load_sources(config, "eval", self.encoder)
+        # The names of the held-out sets that are trained on all the same, since the user has named the same rows.
+        self.sets_in_training = overlap.separate(self.train, self.held_out, quiet=not check_prompts)
+        for source in self.held_out:
+            source.keep(range(len(source))[: config.eval.max_prompts or None])
         # A reward may name a column that only some sources of a mix have. The rows of the others give it None.
-        self.mix_columns = [name for source in self.train if source.name for name in source.reward_columns]
+        self.mix_columns = [x for source in self.train + self.held_out if source.name for x in source.reward_columns]
         for source in self.train + self.held_out:
             if source.has_conversations:
                 if check_prompts:
                     supervised.check(source, config.infer.stop)
                 continue
+            source.rewards = self.rewards if source in self.train else self.eval_rewards
             columns = list(dict.fromkeys([*source.reward_columns, *self.mix_columns]))
-            for reward in self.rewards:
+            for reward in source.rewards:
                 reward.check_columns(columns, source.path, bool(environment.class_name))
             environment.check_columns(source)
             if check_prompts:
@@ -70,20 +80,41 @@ class Task:
         self.eval_scoring_size = max(1, config.infer.batch_size // config.eval.samples)
         self.eval_batch_size = self.eval_scoring_size * (1 if environment.class_name else EVAL_BATCHES_AT_ONCE)
 
-    def _load_rewards(self) -> list[Reward]:
-        config, environment = self.config, self.environment
-        imitates = config.data.messages_column or config.loss.primary.function in ("sft", "opd")
-        scores_itself = "get_reward" in environment.methods
-        needs_rewards = (config.eval.on or not imitates) and not scores_itself
-        name = environment.class_name
-        if name and needs_rewards and not config.rewards:
-            raise UserError(f"The run has no reward. Give {name} a method get_reward, or add a [[rewards]] table.")
-        rewards = load_rewards(config.rewards) if config.rewards or needs_rewards else []
-        if scores_itself:
+    def _load_rewards(self, tables: list[RewardConfig]) -> list[Reward]:
+        rewards, name = load_rewards(tables), self.environment.class_name
+        if "get_reward" in self.environment.methods:
             if any(reward.name == name for reward in rewards):
                 name += "_own"
-            rewards.append(Reward(name, environment.get_rewards))
+            rewards.append(Reward(name, self.environment.get_rewards, is_environments=True))
         return rewards
+
+    def _check_rewards(self) -> None:
+        config, name = self.config, self.environment.class_name
+        imitates = config.data.messages_column or config.loss.primary.function in ("sft", "opd")
+        if not (self.rewards or imitates) or (config.eval.on and not self.rewards + self.eval_rewards):
+            if name:
+                raise UserError(f"The run has no reward. Give {name} a method get_reward, or add a [[rewards]] table.")
+            raise UserError(f"The config has no reward. Add a [[rewards]] table whose name is {CHOICES}.")
+        if config.eval.on and not any(reward.weight for reward in self.eval_rewards):
+            if not config.eval.rewards and any(reward.per_group for reward in self.rewards):
+                raise UserError(
+                    "A reward with per_group only compares a group's samples, so it cannot say how good a model is. "
+                    "Add an [[eval.rewards]] table with one that scores a sample by itself."
+                )
+            if config.eval.keep_best:
+                raise UserError("eval.keep_best needs a reward whose weight is not 0. Add an [[eval.rewards]] table.")
+
+    def digests(self) -> dict[str, str]:
+        """Of the training rows and the held-out ones, for a resume to compare."""
+        found = {}
+        for key, sources in (("data_digest", self.train), ("eval_digest", self.held_out)):
+            by_name = {source.name: source.digest for source in sources}
+            found[key] = by_name.get("") or hashlib.sha256(json.dumps(by_name, sort_keys=True).encode()).hexdigest()
+        return found
+
+    def headline(self) -> tuple[str, str]:
+        """See `choose_headline`."""
+        return choose_headline(self.eval_rewards, [row for source in self.held_out for row in source.reward_rows()])
 
     def play(
         self,
@@ -124,7 +155,7 @@ class Task:
             except EnvironmentFailed as error:
                 if config.infer.on_reward_error == "stop":
                     raise
-                episode.fail(printable(f"{error!s:.1000}"))
+                episode.fail(printable(str(error))[:1000])
             async_engine.end_episode(episode)
 
         async def play_all() -> None:
@@ -145,15 +176,17 @@ class Task:
             log(f"warning: the environment failed in {len(failures)} of {len(episodes)} episodes. {failures[0]}")
         return groups
 
-    def score(self, groups: list[Group], step: int) -> None:
+    def score(self, groups: list[Group], step: int, is_eval: bool = False) -> None:
         """Fill in the episodes' `scores`: their rewards, and their metrics."""
         environments, episodes = self.environment.environments, []
+        scorer = replace(self.scorer, rewards=self.eval_rewards) if is_eval else self.scorer
+        group_ids = {episode: number for number, group in enumerate(groups) for episode in group}
         for episode in chain(*groups):
             if self.multi_turn:
                 episode.scores |= {"turns": len(episode.turn_lengths)} | environments[episode].metrics
             if episode.error:
                 episode.scores |= {"reward": None, "scoring_error": episode.error}
-            elif self.rewards:
+            elif scorer.rewards:
                 episodes.append(episode)
             else:  # the loss needs no reward
                 episode.scores["advantages"] = 0.0
@@ -165,12 +198,13 @@ class Task:
             "prompts": [prompt.content for prompt in prompts],
             "rendered_prompt": [prompt.text for prompt in prompts],
             "completions": [e.completion if isinstance(e.prompt.content, str) else e.messages for e in episodes],
+            "group_ids": [group_ids[episode] for episode in episodes],
             "completion_answers": [episode.reply.answer for episode in episodes],
             "completion_ids": [episode.completion_ids for episode in episodes],
         }
         turns = [episode.turn_lengths for episode in episodes]
         instances = [environments[episode].instance for episode in episodes] if self.environment.class_name else None
-        scores = self.scorer.score(columns, turns, instances, global_step=step, max_steps=self.config.steps)
+        scores = scorer.score(columns, turns, instances, global_step=step, max_steps=self.config.steps)
         for episode, own in zip(episodes, scores, strict=True):
             episode.scores |= own
 
@@ -180,7 +214,7 @@ class Task:
         with self.environment.closing():
             groups = self.play(engine, prompts, seeds, run_episode, is_eval=True)
             for first in range(0, len(groups), self.eval_scoring_size):
-                self.score(groups[first : first + self.eval_scoring_size], self.config.steps)
+                self.score(groups[first : first + self.eval_scoring_size], self.config.steps, is_eval=True)
         return groups
 
     def samples(self, group: Group, group_id: int, **columns: float | None) -> Iterator[Sample]:

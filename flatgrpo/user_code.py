@@ -22,10 +22,10 @@ def load_function(spec: str, key: str) -> Callable[..., Any]:
         return pickling.load(spec, key, _add_to_path)
     file, _, name = spec.rpartition(":")
     path = Path(file).expanduser().resolve()
-    if not file.endswith(".py") or not path.is_file():
-        raise UserError(f'{key} is "{spec}", but there is no Python file {path}. Write it as "file.py:function".')
     module_name = f"user_{path.stem}_{zlib.crc32(bytes(path)):08x}"
     if module_name not in sys.modules:
+        if not file.endswith(".py") or not path.is_file():
+            raise UserError(f'{key} is "{spec}", but there is no Python file {path}. Write it as "file.py:function".')
         _add_to_path(path.parent)
         _check_neighbours(path)
         module_spec = importlib.util.spec_from_file_location(module_name, path)

@@ -113,7 +113,7 @@ def run(coroutine: Coroutine[Any, Any, T], background: bool = False) -> T:
     Ctrl-C cancels the coroutine, and is raised once that has cleaned up. A second one is raised at once.
     """
     signal.signal(signal.SIGUSR2, _interrupt)
-    loop = event_loop()
+    loop, had_alarm = event_loop(), signal.getitimer(signal.ITIMER_REAL)[0]
     task = loop.create_task(coroutine)
     task.add_done_callback(lambda _: loop.stop())
 
@@ -140,6 +140,8 @@ def run(coroutine: Coroutine[Any, Any, T], background: bool = False) -> T:
                 loop.call_soon_threadsafe(task.cancel)
             elif error is not interrupt:  # asyncio raises the same one again for each task that it passes through
                 raise
+    if not had_alarm:
+        signal.alarm(0)  # one that a grader has left behind would go off in our code
     if background:
         loop_thread.join()
     if interrupt:
@@ -242,7 +244,7 @@ async def retry(attempt: Callable[[int], Awaitable[T]], retries: int, pause: flo
         except UserError:
             raise
         except Exception as error:
-            log(f"{error!s:.400}; retry {number} of {retries} in {pause:g} s.")
+            log(f"{printable(str(error)):.400}; retry {number} of {retries} in {pause:g} s.")
         await asyncio.sleep(pause)
         pause = min(2 * pause, longest)
     return await attempt(retries + 1)
@@ -290,13 +292,17 @@ class ProcessPool:
                 self.close()
             try:
                 while waiting or busy:
+                    for worker in self.workers.keys() - busy:
+                        if worker.poll():  # it has died, since an idle one has nothing to say
+                            self._ask_server(self.workers.pop(worker))
                     idle = self.workers.keys() - busy
                     can_start = idle or not busy or (stalled and self._spare_core())
                     if waiting and len(busy) < concurrency and can_start:
                         worker = idle.pop() if idle else self._start_worker()
                         index, item = waiting.pop()
                         busy[worker], stalled = (index, time.monotonic() + timeout), False
-                        worker.send(item)
+                        with suppress(OSError):  # it has died this moment, which its reply will show
+                            worker.send(item)
                         continue
                     ready = wait(busy, PATIENCE)
                     stalled = not ready

@@ -1,6 +1,7 @@
 """Load sources without a task around them."""
 
 from flatgrpo.chat.template import ChatTemplate
+from flatgrpo.prompts import splits, tables
 from flatgrpo.prompts.curriculum import Curriculum
 from flatgrpo.prompts.source import Encoder, load_sources
 
@@ -18,3 +19,9 @@ def drawn(config, sources, step):
     """The source and the row of each prompt of a step."""
     curriculum = Curriculum(config, sources)
     return [(prompt.source, prompt.id) for prompt in curriculum.prompts(curriculum.pick(step))]
+
+
+def rows(settings, section, expected=()):
+    """The dataset that the settings name, with only the rows of their split."""
+    dataset, chosen = splits.choose(tables.load(settings, section, expected), settings, section)
+    return dataset.select(chosen, keep_in_memory=True)

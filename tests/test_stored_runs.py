@@ -62,6 +62,7 @@ class StoredRun:
 
     def evaluate(self, *flags):
         records = self.cwd / "records.parquet"
+        records.unlink(missing_ok=True)
         printed = self.command("eval.py", self.config, *flags, "--records", records)
         result = json.loads(re.search(r"^\{$.*^\}$", printed, re.MULTILINE | re.DOTALL)[0])
         rows = pq.read_table(records).to_pylist()

@@ -18,7 +18,7 @@ from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerB
 
 from flatgrpo.engine.engine import Engine, Request, eos_token_ids
 from flatgrpo.engine.sampling import sample_tokens
-from flatgrpo.errors import UserError, brief, log
+from flatgrpo.errors import UserError, brief, lacking_memory, log
 from flatgrpo.model import attention, loading, vision
 
 CHECKED_TOKENS = 64  # at the end of a sequence
@@ -51,9 +51,9 @@ class HFEngine(Engine):
             try:
                 self._check(batch[0], *self._generate(batch))
                 return batch
-            except (UserError, torch.OutOfMemoryError):
-                raise
             except Exception as error:  # whatever its cache trips over
+                if isinstance(error, UserError) or lacking_memory(error):
+                    raise
                 log(f"sampler: {self.model_name} cannot use its cache ({brief(error)}). A token takes a whole forward.")
                 self.use_cache = False
         for request in batch:

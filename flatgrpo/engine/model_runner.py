@@ -21,7 +21,7 @@ from transformers import PreTrainedModel
 from flatgrpo.engine.attention import Backend, DecodeBatch, flex, gathered, shared_prompts
 from flatgrpo.engine.kv_cache import EMPTY_PAGE, SCRATCH_PAGE, KVCache, Output, Sequence
 from flatgrpo.engine.sampling import sample_tokens, to_device
-from flatgrpo.errors import brief, log
+from flatgrpo.errors import brief, lacking_memory, log
 from flatgrpo.memory import PREFILL_TOKENS
 from flatgrpo.model import attention, lm_head, vision
 from flatgrpo.model.attention import Layer
@@ -224,6 +224,8 @@ class ModelRunner:
                 self.fast_passes[shape] = run
                 return logits
             except Exception as error:  # no C++ compiler, a model that reads a tensor on the host, a kernel's limits
+                if lacking_memory(error):
+                    raise
                 self.fast_passes.clear()  # the next capture then starts with a new memory pool
                 failed = self.fast_backends.pop(0).__name__
                 instead = "gathered attention is tried" if self.fast_backends else "decoding is eager"

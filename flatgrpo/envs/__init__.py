@@ -26,10 +26,12 @@ from flatgrpo import workers
 from flatgrpo.chat.replies import Message, Reply, ToolCall, tool_name
 from flatgrpo.chat.template import tokenisable
 from flatgrpo.config import Config
+from flatgrpo.envs.seeding import Resets
 from flatgrpo.envs.tools import Tool, as_text, join_parts
 from flatgrpo.episode import Episode
 from flatgrpo.errors import UserError, log
 from flatgrpo.prompts.source import BadPrompt, Prompt, Source
+from flatgrpo.redact import hide_known, hide_likely
 from flatgrpo.user_code import load_function, required, wanted
 
 RESET_GRACE_SECONDS = 20  # for a reset that is under way when the run stops. run.py waits a little longer.
@@ -76,6 +78,7 @@ class EnvironmentPool:
                 f"chat.environment and {self.class_name}.reply would both write the user's turns. Remove one."
             )
 
+        self.resets = Resets()
         self.environments: dict[Episode, Environment] = {}  # those that `closing` is to close
         self.observed: dict[tuple[int, str], Prompt] = {}  # so that a group renders an equal text of `reset` once
 
@@ -188,8 +191,12 @@ class Environment:
             self.resetting = asyncio.create_task(self._reset_instance())
             return await asyncio.shield(self.resetting)  # if the run stops, it may yet open what must be closed
 
-        async with pool.slots:
-            text = await workers.retry(attempt, pool.infer.reward_retries, pool.infer.reward_pause) or ""
+        async def reset_anew() -> str:
+            async with pool.slots:
+                await self._close_instances()
+                return await workers.retry(attempt, pool.infer.reward_retries, pool.infer.reward_pause) or ""
+
+        text = await (pool.resets.run(reset_anew) if pool.concurrent else reset_anew())
         key = id(prompt), text
         if key not in pool.observed:
             try:
@@ -276,8 +283,10 @@ class Environment:
             result = f"Error: TimeoutError: {error}"
         except Exception as error:
             result = f"Error: {type(error).__name__}: {error}"
-        text = as_text(join_parts(result, f"The tool {name}"))
-        self.metrics["tool_errors"] += text.startswith("Error:")
+        text = hide_known(as_text(join_parts(result, f"The tool {name}")))
+        if text.startswith("Error:"):
+            self.metrics["tool_errors"] += 1
+            text = hide_likely(text)  # not in other results, where such text may be part of the task
         if limit and len(text) > limit:
             text = f"{text[:limit]}\n[Cut: {len(text) - limit} more characters.]"
         return {"role": "tool", "name": tokenisable(name), "content": tokenisable(text)}
@@ -299,7 +308,7 @@ class Environment:
         text = join_parts(await self._ask(name, function), name)
         if not isinstance(text, str | None):
             raise UserError(f"{name} returned {text!r:.80}. Return text for the model to read, or None.")
-        return text and tokenisable(text)
+        return text and tokenisable(hide_known(text))
 
     async def _ask(self, name: str, function: Callable[[], Any]) -> Any:
         """A call that the model has not made, so that its failure is not for the model to read."""

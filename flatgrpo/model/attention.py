@@ -11,12 +11,14 @@ Axes: B sequences, H query heads, Hkv key/value heads, Q queries, K keys, D head
 
 import sys
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 from transformers.masking_utils import eager_mask
 
@@ -26,7 +28,7 @@ from flatgrpo.model.recurrent import Recur, RecurrentLayer, from_the_start
 NAME = "flatgrpo"  # of our attention, among transformers' implementations
 EAGER_FLOAT32 = "eager_float32"
 # On recent GPUs torch prefers cuDNN's attention, which builds a plan for each new shape. Ours change on every call.
-torch.backends.cuda.enable_cudnn_sdp(False)
+KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 Reach = tuple[int | None, int | None]  # a layer's window and chunk
 
@@ -233,9 +235,11 @@ def attention(layer: Layer, query: Tensor, key: Tensor, value: Tensor, bias: Ten
         assert bias is not None
         scores = cap(product(query, key.mT) * layer.scale, layer.softcap) + bias
         return scores.softmax(-1).to(value.dtype) @ value
-    return F.scaled_dot_product_attention(
-        query, key, value, bias, is_causal=bias is None, scale=layer.scale, enable_gqa=key.shape[1] != query.shape[1]
-    )
+    is_grouped = key.shape[1] != query.shape[1]
+    with sdpa_kernel(KERNELS) if query.is_cuda else nullcontext():
+        return F.scaled_dot_product_attention(
+            query, key, value, bias, is_causal=bias is None, scale=layer.scale, enable_gqa=is_grouped
+        )
 
 
 def _with_sinks(layer: Layer, query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None) -> Tensor:

@@ -12,7 +12,7 @@ from PIL import Image
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from flatgrpo.errors import UserError, brief, log
+from flatgrpo.errors import UserError, brief, lacking_memory, log
 from flatgrpo.model import attention, layers, lm_head, recurrent, vision
 from flatgrpo.model.attention import Layer, traits
 from flatgrpo.model.recurrent import RecurrentLayer, State
@@ -126,9 +126,9 @@ class Probe:
                 check()
         except _Failed as failure:
             return str(failure)
-        except torch.OutOfMemoryError:
-            raise
         except Exception as error:  # whatever the architecture trips over, its own forward still works
+            if lacking_memory(error):
+                raise
             return f"it fails on our attention ({brief(error)})"
         return None
 

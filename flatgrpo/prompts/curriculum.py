@@ -9,8 +9,6 @@ draw from one source, so dynamic sampling leaves the shares of a mix as they are
 """
 
 import copy
-import hashlib
-import json
 import zlib
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -125,12 +123,6 @@ class Curriculum:
             for source in sources:
                 if source.weight:
                     self._row_weights(source, step=0)
-
-    @property
-    def digest(self) -> str:
-        """Of the rows of all sources, for a resume to compare."""
-        digests = {source.name: source.digest for source in self.sources}
-        return digests.get("") or hashlib.sha256(json.dumps(digests, sort_keys=True).encode()).hexdigest()
 
     def pick(self, step: int) -> list[Pick]:
         """The step's rows, by slot. With `data.curriculum`, call `catch_up` first."""

@@ -1,6 +1,6 @@
 """A row's images: from what the dataset holds to files, to places in the messages, and to tokens.
 
-An image may be given as a path, bytes, a `data:` URI or a PIL image, in a column or as a part of a message. In every
+An image may be given as a path, bytes, base64, a `data:` URI or a PIL image, in a column or as a part of a message. In every
 case the message ends up with a part {"type": "image"}, and the prompt with the bytes of the image's file.
 """
 
@@ -28,9 +28,12 @@ if TYPE_CHECKING:
 
 TAG = "<image>"  # where verl's prompts have one
 IMAGE_KEYS = ("bytes", "image", "image_url", "url", "path")  # under which a part or a struct holds its image
+SIZE_KEYS = ("max_pixels", "min_pixels", "resized_height", "resized_width")  # with which verl resizes one
 MESSAGE_KEYS = {"image", "images", "videos"}  # beside a message's content, as in Ollama
 # A quoted text, and the gap between it and the next one
 QUOTED = re.compile(r"""('[^'\\]*(?:\\.[^'\\]*)*'?|"[^"\\]*(?:\\.[^"\\]*)*"?)(\s+(?=['"]))?""")
+# How a file of each of our formats begins in base64
+BASE64_IMAGE = re.compile(r"\s*(?:iVBORw0K|/9j/|UklGR|R0lGOD|Qk[0-3]|SUkq|TU0A|UD[EIMQUY]K|AAAA..Z0eX)[\w+/]{24}")
 File = bytes | Path
 
 
@@ -51,7 +54,7 @@ class SourceImages:
         self.column = self._choose_column()  # the one whose images the model gets, or ""
         self.used_columns = self.column, source.find(source.column)
         if self.model_sees:
-            source.dataset = _undecoded(source.dataset, self.used_columns)
+            source.dataset = undecoded(source.dataset, self.used_columns)
 
     def _choose_column(self) -> str:
         """Under "auto", a column without images is left to the rewards, as every column is for a text model."""
@@ -67,7 +70,7 @@ class SourceImages:
 
     def _holds_images(self, column: str) -> bool:
         """Judging by the first few values in it."""
-        dataset, found = _undecoded(self.source.dataset, [column]), []
+        dataset, found = undecoded(self.source.dataset, [column]), []
         for index, row in tables.rows(dataset, range(len(dataset))):
             found += _listed(row.get(column), self.source.where(index))
             if len(found) >= tables.FEW_ROWS:
@@ -79,7 +82,8 @@ class SourceImages:
         if not isinstance(given, str):
             return not isinstance(given, int | float | dict)
         has_extension = given.strip().lower().endswith(tuple(Image.registered_extensions()))
-        return has_extension or bool(re.match(r"\s*(data:|[\w+.-]+://)", given) or self._path(given))
+        is_encoded = re.match(r"\s*(data:|[\w+.-]+://)", given) or BASE64_IMAGE.match(given)
+        return has_extension or bool(is_encoded or self._path(given))
 
     def log_unused(self) -> None:
         """Log the columns of images that the model does not get. From now on, log signs of others in the rows too."""
@@ -151,9 +155,9 @@ class SourceImages:
                 return file
             case Image.Image():
                 return encoded(given)
-            case str() if given.startswith("data:"):
+            case str() if given.startswith("data:") or BASE64_IMAGE.match(given):
                 with suppress(ValueError):
-                    return base64.b64decode(given.partition(";base64,")[2])
+                    return base64.b64decode(given.rpartition(";base64,")[2])
             case str() if path := self._path(given):
                 return path
         raise BadPrompt(
@@ -169,7 +173,7 @@ class SourceImages:
         return next(filter(os.path.isfile, paths), None)
 
 
-def _undecoded(dataset: datasets.Dataset, columns: Sequence[str]) -> datasets.Dataset:
+def undecoded(dataset: datasets.Dataset, columns: Sequence[str]) -> datasets.Dataset:
     """With the images' files in those columns. `datasets` would decode each image whenever its row is read."""
     if dataset.format["type"] != "custom":  # a transform expects PIL images
         dataset = dataset.with_format(**dataset.format)  # a copy. `cast` would write all the rows again.
@@ -195,6 +199,13 @@ def _listed(cell: Any, where: str) -> list[Any]:
     if isinstance(cell, str) and re.match(r"""\s*\[\s*['"{\]]""", cell):  # a list in a CSV file
         with_commas = QUOTED.sub(lambda match: f"{match[1]}," if match[2] else match[1], cell)  # numpy writes none
         cell = data(with_commas, where, "images")
+    for item in as_list(cell):
+        sizes = [key for key in SIZE_KEYS if isinstance(item, dict) and item.get(key) is not None]
+        if sizes:
+            raise UserError(
+                f'{where} has an image with the key "{sizes[0]}". Remove it. '
+                "Sizes are set for all images at once, in model.processor_kwargs."
+            )
     return [image for image in map(_unwrap, as_list(cell)) if image is not None]
 
 

@@ -30,7 +30,7 @@ class BadPrompt(Exception):
 
     def __init__(self, message: str, kind: str = "unreadable") -> None:
         super().__init__(message)
-        self.kind = kind  # "empty", "too long" or "unreadable"
+        self.kind = kind  # "empty", "too long", "unanswered" or "unreadable"
 
 
 def is_spelled_out(text: str) -> bool:

@@ -20,9 +20,11 @@ from flatgrpo.chat.template import ChatTemplate
 from flatgrpo.config import Config, DataConfig, Source as SourceConfig
 from flatgrpo.errors import UserError, log
 from flatgrpo.model import loading, vision
-from flatgrpo.prompts import images, messages, tables
+from flatgrpo.prompts import images, messages, splits, tables
 from flatgrpo.prompts.messages import BadPrompt, Content, Schema, as_chat, is_blank, is_missing
 from flatgrpo.prompts.tables import Row, get_cell
+from flatgrpo.rewards.reward import Reward, why_unscored
+from flatgrpo.runs import migrate
 
 CHECK_ROWS, CHECK_BYTES = 10_000, 10_000_000  # the most that is tokenised before a run
 CHECK_IMAGE_ROWS = 16  # the most rows with images among those
@@ -37,7 +39,8 @@ BadRows = dict[int, tuple[str, str]]  # by row: the kind and the message of its 
 
 @dataclass
 class Prompt:
-    id: int  # its row in the source
+    id: int  # its index among the source's rows that are in use
+    row: int  # and among all of them, from 0
     source: str  # the name of its table in data.mix or eval.sets, or ""
     where: str  # its file and row, for messages
     content: Content  # text or messages, as reward functions get it
@@ -158,6 +161,9 @@ class Source:
         self.path = settings.path or config.environment.name
         self.encoder = encoder
         self.has_environment = bool(config.environment.name)
+        self.old_digests = migrate.old_digests(config.output_dir)
+        self.keeps_all_rows = self.old_digests is not None and section == "data"  # so that a stored run keeps its order
+        self.rewards: list[Reward] = []  # a row that they cannot score is bad
         self.has_conversations = section == "data" and bool(settings.messages_column)
 
         # The names of the columns that a prompt is made of.
@@ -169,18 +175,28 @@ class Source:
 
         try:
             if self.has_environment and not settings.path:
-                self.dataset = Dataset.from_dict({"seed": range(SEEDS)})
+                found = Dataset.from_dict({"seed": range(SEEDS)})
             else:
-                self.dataset = tables.load(settings, section, self.fields)
+                found = tables.load(settings, section, self.fields)
+            if self.old_digests is None:
+                self.dataset, rows = splits.choose(found, settings, section)
+            else:
+                self.dataset, rows = migrate.choose_rows(found, settings, section, splits.choose)
+            self.row_numbers: Sequence[int] = range(len(self.dataset))  # in the file, of the rows that are in use
+            self.keep(rows)
             self.images = images.SourceImages(self)
             self._find_columns()
         except UserError as error:
             hint = f' The source "{self.name}" can have such a key in its own table.' if self.name else ""
             raise UserError(f"{error}{hint}") from None
-        if section == "eval" and 0 < config.eval.max_prompts < len(self):
-            self.dataset = self.dataset.select(range(config.eval.max_prompts))
         needs_chat = config.chat.tools or config.chat.environment or self.has_environment or self.images.column
         self.is_chat = settings.chat or settings.system_prompt or needs_chat  # text becomes a user's message
+
+    def keep(self, indices: Sequence[int]) -> None:
+        """Go on with only these rows."""
+        if len(indices) < len(self):
+            self.dataset = self.dataset.select(indices, keep_in_memory=True)
+            self.row_numbers = [self.row_numbers[index] for index in indices]
 
     def _find_columns(self) -> None:
         """Each dict maps the name under which the template or a user's function gets a column to the dataset's name."""
@@ -234,12 +250,40 @@ class Source:
         return len(self.dataset)
 
     @cached_property
+    def rows_digest(self) -> str:
+        return tables.digest(images.undecoded(self.dataset, self.dataset.column_names))
+
+    @cached_property
     def digest(self) -> str:
-        """Tells whether the rows have changed."""
-        return tables.digest(self.dataset)
+        """Tells whether the rows have changed. A stored run goes on with the digest that it has for the same rows."""
+        if self.old_digests == {}:
+            return migrate.old_digest(self.dataset)
+        return (self.old_digests or {}).get(self.rows_digest, self.rows_digest)
 
     def where(self, index: int) -> str:
-        return f"{self.path}, row {index + 1}" if self.settings.path else f"{self.path}, seed {index}"
+        return self.where_in_file(self.row_numbers[index])
+
+    def where_in_file(self, row: int) -> str:
+        return f"{self.path}, row {row + 1}" if self.settings.path else f"{self.path}, seed {row}"
+
+    @staticmethod
+    def cells(row: Row, columns: dict[str, str]) -> Row:
+        return {name: get_cell(row, column) for name, column in columns.items()}
+
+    def reward_rows(self) -> Iterator[Row]:
+        """The columns that rewards get, of each row that they can score."""
+        for _, row in self.rows(range(len(self))):
+            if not self._why_unscored(row):
+                yield self.cells(row, self.reward_columns)
+
+    def _why_unscored(self, row: Row) -> str:
+        try:
+            why = why_unscored(self.rewards, self.cells(row, self.reward_columns))
+        except UserError as error:  # a built-in grader cannot read its answer
+            return f"cannot be graded. {str(error).rstrip('.')}"
+        if why and self.settings.answer_column:
+            return f'{why}. If the other rewards are enough for such rows, set answer_column to ""'
+        return ""
 
     def rows(self, indices: Sequence[int]) -> Iterator[tuple[int, Row]]:
         """Each index with its row."""
@@ -266,14 +310,12 @@ class Source:
         """Find bad prompts now, not hours into the run. All are read, which is cheap, and the longest are tokenised."""
         self.images.log_unused()
         bad: BadRows = {}
-        answer, unanswered, has_text, pixels_seen = self.reward_columns.get("answer"), [], False, 0
+        has_text, pixels_seen = False, 0
         sizes = np.zeros(len(self), np.int32)  # [rows] in bytes, which follow tokens closely; 0 for a bad row
         has_images = np.zeros(len(self), bool)
         for index, row in self.rows(range(len(self))):
-            if answer and is_blank(get_cell(row, answer)):
-                unanswered.append(index)
             try:
-                content, tools, files = self._read(index, row)
+                content, tools, files = self.read(index, row)
                 text = _all_text(content, tools)
                 self.encoder.check_text(text)
                 pixels = self.images.count_pixels(files, decode=pixels_seen < CHECK_PIXELS)
@@ -285,8 +327,6 @@ class Source:
             has_text |= isinstance(content, str)
         if self.tools_column and has_text and not self.is_chat:
             log(f"{self.path}: text prompts are not given their tools. To have the template write them, set data.chat.")
-        if unanswered:
-            log(f"{self.path} has rows with no answer: {len(unanswered):,}; first at row {unanswered[0] + 1}.")
         self._check_longest(sizes, has_images, bad)
         if len(bad) == len(self):
             raise UserError(f"{self._describe(bad)} No prompt is left. Fix them.")
@@ -314,9 +354,10 @@ class Source:
     def _describe(self, bad: BadRows) -> str:
         """How many there are of each kind, and the first of each that was found."""
         counts = Counter(kind for kind, _ in bad.values())
-        examples = {kind: f"The prompt of row {index + 1} {why}." for index, (kind, why) in reversed(bad.items())}
+        by_row = {self.row_numbers[index] + 1: fault for index, fault in bad.items()}
+        examples = {kind: f"The prompt of row {row} {why}." for row, (kind, why) in reversed(by_row.items())}
         counted = ", ".join(f"{count:,} {kind}" for kind, count in counts.items())
-        return f"{self.path} has bad prompts: {counted}; first at row {min(bad) + 1}. {' '.join(examples.values())}"
+        return f"{self.path} has bad prompts: {counted}; first at row {min(by_row)}. {' '.join(examples.values())}"
 
     def _tokenized(self, indices: Sequence[int], bad: BadRows) -> list[Prompt]:
         """The whole prompts of some rows. Those that raise `BadPrompt` go to `bad`."""
@@ -348,7 +389,7 @@ class Source:
 
     def _prompt(self, index: int, row: Row) -> Prompt:
         """A row's prompt with its images, system prompt and columns. It has no text or tokens yet."""
-        content, tools, found = self._read(index, row)
+        content, tools, found = self.read(index, row)
         self.images.count_pixels(found, decode=True)
         files = tuple(file if isinstance(file, bytes) else file.read_bytes() for file in found)
         if self.is_chat:
@@ -356,19 +397,22 @@ class Source:
             if self.settings.system_prompt and content[0]["role"] != "system":
                 system = [{"role": "system", "content": self.settings.system_prompt}]
                 content = messages.parse(system, self.encoder.template, "data.system_prompt") + content
-        columns = _cells(row, self.reward_columns)
+        columns = self.cells(row, self.reward_columns)
         if self.images.column and self.images.column in columns:
             columns[self.images.column] = self.images.for_rewards(files, row)
+        cell = self.cells(row, self.prompt_cell)
         return Prompt(
-            index, self.name, self.where(index), content, tools, files, columns, _cells(row, self.prompt_cell)
+            index, self.row_numbers[index], self.name, self.where(index), content, tools, files, columns, cell
         )
 
-    def _read(self, index: int, row: Row) -> tuple[Content, list[Schema], list[images.File]]:
+    def read(self, index: int, row: Row) -> tuple[Content, list[Schema], list[images.File]]:
         """A row's text or messages, its tools, and where its images are. This is the cheap part of making a prompt."""
         where = self.where(index)
         content = self._content(row, where)
         if not content:
             raise BadPrompt("is empty", "empty")
+        if why := self._why_unscored(row):
+            raise BadPrompt(why, "unanswered")
         content, files = self.images.locate(content, row, where)
         if self.tools_column and (self.is_chat or isinstance(content, list)):  # without a chat, it is just data
             return content, messages.schemas(get_cell(row, self.tools_column), where), files
@@ -376,7 +420,7 @@ class Source:
 
     def _content(self, row: Row, where: str) -> Content:
         """A row's text or messages, through data.prompt_template. "" if it is empty."""
-        values = _cells(row, self.field_columns)
+        values = self.cells(row, self.field_columns)
         cell: Any = values.get(self.column)
         if self.has_conversations:
             return "" if is_blank(cell) else messages.parse(cell, self.encoder.template, where)
@@ -394,6 +438,9 @@ class Source:
             return ""
         if not self.template:
             return cell
+        for name, value in values.items():
+            if is_missing(value):
+                raise BadPrompt(f'has no "{name}", which data.prompt_template needs. Write "" where it is to be empty')
         if not is_messages:
             return _fill(self.template, values)
         last = next((message for message in reversed(cell) if message["role"] == "user"), cell[0])
@@ -401,18 +448,9 @@ class Source:
         return cell
 
 
-def _cells(row: Row, columns: dict[str, str]) -> Row:
-    return {name: get_cell(row, column) for name, column in columns.items()}
-
-
 def _fill(template: str, values: Row) -> str:
     """The values go in in one pass, so their own braces stay text."""
-
-    def value_of(match: re.Match[str]) -> str:
-        value = match[1] or values[match[2]]
-        return "" if is_missing(value) else str(value)
-
-    return FIELD.sub(value_of, template)
+    return FIELD.sub(lambda match: str(match[1] or values[match[2]]), template)
 
 
 def _says_nothing(content: Any) -> bool:

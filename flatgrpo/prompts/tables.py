@@ -20,7 +20,6 @@ from pathlib import Path
 from typing import Any, TextIO
 
 import datasets
-import numpy as np
 import pyarrow as pa
 from datasets import Dataset, DatasetDict
 from PIL import Image
@@ -29,11 +28,10 @@ from flatgrpo import images, pickling
 from flatgrpo.config import Source
 from flatgrpo.errors import UserError, brief, log
 from flatgrpo.rewards import gym
-from flatgrpo.user_code import load_function
+from flatgrpo.user_code import load_function, required
 
 TEXT_TYPES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv")
 FEW_ROWS = 25  # to read at a time, where they may hold images
-DIGEST_ROWS = 1000
 TITLE_LINES = 20  # how far down a CSV file's header may be
 OPENING_QUOTE = r'(?:^|\t) *"'
 DOUBLED_QUOTE = r'(?:^|\t) *"[^"\t]*(?:""[^"\t]*)+"(?:\t|$)'  # "a ""b"" c", which only a CSV writer makes
@@ -60,10 +58,10 @@ def _parse_float(text: str) -> float:
 JSON = json.JSONDecoder(parse_float=_parse_float, strict=False)
 
 
-def load(settings: Source, section: str, expected: Sequence[str] = ()) -> Dataset:
-    """The rows that `settings` of the section "data" or "eval" name.
+def load(settings: Source, section: str, expected: Sequence[str] = ()) -> Dataset | DatasetDict:
+    """What `settings` of the section "data" or "eval" name: a DatasetDict if that has splits of its own.
 
-    The `expected` columns tell a CSV file's header from a title above it.
+    splits.py chooses the rows. The `expected` columns tell a CSV file's header from a title above it.
     """
     path = settings.path
     if not path:
@@ -73,8 +71,8 @@ def load(settings: Source, section: str, expected: Sequence[str] = ()) -> Datase
     if path.startswith(gym.PREFIX):
         if settings.subset:
             raise UserError(f"{path} has no subsets. Remove subset, and give the task's settings as kwargs.")
-        problems = gym.rows(path, settings.kwargs, _split(("train", "test"), settings, section))
-        found = _store(_function_rows(problems, path))
+        split = split_name(settings, section, ("train", "test"))
+        found = DatasetDict({split: _store(_function_rows(gym.rows(path, settings.kwargs, split), path))})
     elif path.startswith(pickling.PREFIX) or (".py:" in path and not os.path.exists(expanded(path))):
         found = _call(settings, section)
     elif settings.kwargs:
@@ -86,10 +84,6 @@ def load(settings: Source, section: str, expected: Sequence[str] = ()) -> Datase
             raise
         except Exception as error:  # the readers behind `datasets` share no error type
             raise UserError(f'Cannot load {section}.path "{path}" ({brief(error)}).') from None
-    if isinstance(found, DatasetDict):
-        found = found[_split(found, settings, section)]
-    if not found:
-        raise UserError(f"{path} has no rows. Check {section}.path.")
     return found
 
 
@@ -125,7 +119,7 @@ def as_text(value: Any) -> str:
 
 def _plain(value: Any) -> Any:
     if isinstance(value, images.Unopened):
-        return f"image {_hash_or_type(value)[:16]}"
+        return f"image {hashlib.sha256(value.file).hexdigest()[:16]}"
     if isinstance(value, set | frozenset):
         return sorted(map(as_text, value))
     if hasattr(value, "tolist"):  # numpy's and torch's
@@ -133,34 +127,21 @@ def _plain(value: Any) -> Any:
     return type(value).__name__ if " at 0x" in str(value) else str(value)  # an address differs between processes
 
 
-def _hash_or_type(value: Any) -> str:
-    return hashlib.sha256(value.file).hexdigest() if isinstance(value, images.Unopened) else type(value).__name__
-
-
 def digest(dataset: Dataset) -> str:
-    """The hash of the JSON text [number of rows, {column: cells}], with up to 1,000 rows at even distances.
-
-    Stored runs hold it, so these bytes must not change. Cells may be large, so each column's text goes to a file.
-    """
-    chosen = np.linspace(0, len(dataset) - 1, min(len(dataset), DIGEST_ROWS)).astype(int).tolist()
-    files = {name: tempfile.SpooledTemporaryFile(2**16) for name in sorted(dataset[0])}  # noqa: SIM115
-    for index, row in rows(dataset, chosen):
-        for name, file in files.items():
-            before = ", " if index else f"{json.dumps(name)}: ["
-            file.write((before + json.dumps(row[name], default=_hash_or_type, sort_keys=True)).encode())
-    hashed = hashlib.sha256(f"[{len(dataset)}, {{".encode())
-    for name, file in files.items():
-        with file:
-            file.seek(0)
-            hashlib.file_digest(file, lambda: hashed)
-        hashed.update(b"]}]" if name == max(files) else b"], ")
+    """Of every cell of every row."""
+    hashed = hashlib.sha256()
+    for _, row in rows(dataset, range(len(dataset)), 100):
+        hashed.update(as_text(row).encode())
     return hashed.hexdigest()
 
 
-def _split(names: Iterable[str], settings: Source, section: str) -> str:
-    split = settings.split or ("train" if section == "data" else "test")
-    if split not in names:
-        raise UserError(f'{settings.path} has no split "{split}". Its splits: {", ".join(names)}. Set {section}.split.')
+def split_name(settings: Source, section: str, names: Iterable[str] | None = None) -> str:
+    """The split that is asked for, without its slice. It must be one of `names`, if there are any."""
+    split = settings.split.partition("[")[0].strip() or ("train" if section == "data" else "test")
+    if names is not None and split not in names:
+        raise UserError(
+            f'{settings.path} has no split "{split}". Its splits: {", ".join(names):.200}. Set {section}.split.'
+        )
     return split
 
 
@@ -193,14 +174,20 @@ def _call(settings: Source, section: str) -> Dataset | DatasetDict:
     """The rows that a user's function returns."""
     function = load_function(settings.path, f"{section}.path")
     signature = inspect.signature(function, follow_wrapped=False)
+    split, kwargs = split_name(settings, section), dict(settings.kwargs)
+    takes_split = "split" in signature.parameters
+    if takes_split and (settings.split.partition("[")[0] or "split" in required(function)):
+        kwargs.setdefault("split", split)
+        if settings.split and kwargs["split"] != split:
+            raise UserError(f'{section}.split is "{split}", but its kwargs have another split. Remove one of them.')
     try:
-        signature.bind(**settings.kwargs)
+        signature.bind(**kwargs)
     except TypeError as error:
         raise UserError(f"{settings.path}{signature} cannot be called ({error}). Fix its kwargs.") from None
-    made = function(**settings.kwargs)
-    if isinstance(made, Dataset | DatasetDict):
-        return made
-    return _store(_function_rows(made, settings.path), json.JSONDecoder(object_hook=_from_json))
+    made = function(**kwargs)
+    if not isinstance(made, Dataset | DatasetDict):
+        made = _store(_function_rows(made, settings.path), json.JSONDecoder(object_hook=_from_json))
+    return DatasetDict({split: made}) if takes_split and isinstance(made, Dataset) else made
 
 
 def _function_rows(made: Any, spec: str) -> Iterator[JsonRow]:
@@ -270,9 +257,10 @@ def _open(settings: Source, section: str, expected: Sequence[str]) -> Dataset | 
         builder = datasets.load_dataset_builder(str(folder), settings.subset or None)
         # It tells by their names which files are in which split.
         splits = {str(name): files for name, files in builder.config.data_files.items()}
-        files = [path / os.path.relpath(file, folder) for file in splits[_split(splits, settings, section)]]
+        split = split_name(settings, section, splits)
+        files = [path / os.path.relpath(file, folder) for file in splits[split]]
         if all(file.suffix.lower() in TEXT_TYPES for file in files):
-            return _store(_text_rows(files, expected))
+            return DatasetDict({split: _store(_text_rows(files, expected))})
         return _cached(builder, [*map(Path, chain(*splits.values())), *path.glob("README.md")])
 
 

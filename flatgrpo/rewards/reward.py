@@ -26,15 +26,18 @@ from typing import TYPE_CHECKING, Any
 
 from flatgrpo import workers
 from flatgrpo.errors import UserError, log, printable
-from flatgrpo.rewards import BUILT_IN
+from flatgrpo.redact import hide_known, remember
+from flatgrpo.rewards import BUILT_IN, exact_match, gold_text, math_answers, math_match
 from flatgrpo.user_code import load_function, required, wanted
 
 if TYPE_CHECKING:  # a worker process starts sooner without pydantic
     from flatgrpo.config import RewardConfig
 
+ALWAYS_GIVEN = ("rendered_prompt", "completion_ids", "completion_answers", "group_ids")
 TRL_ARGUMENTS = ("prompts", "completions", "trainer_state", "log_extra", "log_metric")
 VERL_ARGUMENTS = ("solution_str", "data_source", "extra_info")
 INSTANCE_ARGUMENTS = ("environments", "environment")  # in verl's shape, both name the sample's own
+CHOICES = f'one of {", ".join(BUILT_IN)}, or "file.py:function"'
 LONGEST_NAME, LONGEST_TEXT = 100, 10_000  # characters of what a function logs
 LARGEST_NUMBER = 1e38  # TensorBoard stores float32
 Columns = dict[str, list[Any]]
@@ -66,24 +69,46 @@ class Reward:
     weight: float = 1.0
     kwargs: dict[str, Any] = field(default_factory=dict)
     spec: str = ""  # rewards.name, by which a worker process loads the function
+    per_group: bool = False
+    is_environments: bool = False  # whether it is an environment's `get_reward`
 
     def __post_init__(self) -> None:
         self.parameters = inspect.signature(self.function).parameters
         self.per_sample = "solution_str" in self.parameters
+        if self.per_sample and self.per_group:
+            raise UserError(f"{self.name} takes solution_str, so it scores one sample at a time. Remove per_group.")
         self.pool = workers.ProcessPool(partial(_load_in_worker, self.name, self.spec, self.kwargs))
         self.instance_arguments = list(wanted(self.function, {"environments": None}))
         if self.per_sample:
             self.instance_arguments = [name for name in INSTANCE_ARGUMENTS if name in self.parameters]
+        given = [*ALWAYS_GIVEN, *self.kwargs, *(VERL_ARGUMENTS if self.per_sample else TRL_ARGUMENTS)]
+        self.needs = [name for name in required(self.function) if name not in given]  # of the dataset or an environment
+        self.reads = [name for name in self.parameters if name not in given]  # those, and what it can do without
+
+    def lacks(self, row: dict[str, Any]) -> str:
+        """The name of a column that it needs and that has no value in this row, or ""."""
+        for name in self.needs:
+            value = row.get("answer", row.get(name)) if name == "ground_truth" else row.get(name)
+            if self.function in (exact_match, math_match):
+                value = gold_text(value)
+                value = (math_answers.find_gold(value) if self.function is math_match else value) or None
+            if name not in self.instance_arguments and (value is None or (isinstance(value, float) and value != value)):
+                return name
+        return ""
+
+    def judges(self, row: dict[str, Any]) -> bool:
+        """Whether it holds a completion against something in this row, unlike a reward for length or format."""
+        names = [*self.reads, "answer"] if "ground_truth" in self.reads else self.reads
+        return not self.lacks(row) and any(row.get(name) is not None for name in names)
 
     def check_columns(self, columns: list[str], source: str, has_environment: bool) -> None:
         """Refuse a dataset that lacks a column which the function requires."""
-        given = [*columns, "rendered_prompt", "completion_ids", "completion_answers", *self.kwargs]
-        given += VERL_ARGUMENTS if self.per_sample else TRL_ARGUMENTS
+        given = list(columns)
         if self.per_sample and "answer" in columns:
             given.append("ground_truth")
         if has_environment:
             given += self.instance_arguments
-        for name in required(self.function):
+        for name in self.needs:
             if name in given:
                 continue
             if name in self.instance_arguments:
@@ -158,20 +183,44 @@ class Reward:
 
 
 def load_rewards(settings: Sequence["RewardConfig"]) -> list[Reward]:
-    choices = f'one of {", ".join(BUILT_IN)}, or "file.py:function"'
-    if not settings:
-        raise UserError(f"The config has no reward. Add a [[rewards]] table whose name is {choices}.")
     rewards: list[Reward] = []
     for setting in settings:
         spec = setting.name
         if spec not in BUILT_IN and ":" not in spec:
-            raise UserError(f'There is no built-in reward "{spec}". Set rewards.name to {choices}.')
+            raise UserError(f'There is no built-in reward "{spec}". Set rewards.name to {CHOICES}.')
         name = spec.rpartition(":")[2]
         while any(reward.name == name for reward in rewards):
             name += f"_{len(rewards) + 1}"
         kwargs = _built_in_options(spec, setting.kwargs) if spec in BUILT_IN else setting.kwargs
-        rewards.append(Reward(name, _load_function(spec), setting.weight, kwargs, spec))
+        rewards.append(Reward(name, _load_function(spec), setting.weight, kwargs, spec, setting.per_group))
     return rewards
+
+
+def why_unscored(rewards: Sequence[Reward], row: dict[str, Any]) -> str:
+    """Why a row would be scored on length or format alone, or "". In a mix, each task has a reward of its own."""
+    counted = [reward for reward in rewards if reward.weight]
+    for reward in rewards:
+        column = reward.lacks(row)
+        if column and reward.weight and not any(other.is_environments or other.judges(row) for other in counted):
+            return f'has nothing usable in "{column}", which the reward {reward.name} needs'
+    return ""
+
+
+def choose_headline(rewards: Sequence[Reward], rows: Sequence[dict[str, Any]]) -> tuple[str, str]:
+    """The field of an evaluation's result that measures the task, and the column that `accuracy` is taken from.
+
+    Both follow from the settings and the held-out `rows`, never from a score, so they hold for a whole run.
+    """
+    counted = [reward for reward in rewards if reward.weight] or list(rewards)
+    of_task = [reward for reward in counted if reward.spec not in ("regex_format", "length")] or counted
+    for reward in of_task:
+        is_grader = reward.spec in ("exact_match", "math_match", "reasoning_gym") and not reward.kwargs.get("partial")
+        if is_grader and reward.weight >= 0 and all(map(reward.judges, rows)):
+            return "accuracy", f"reward_{reward.name}"
+    main = next((reward for reward in of_task if reward.is_environments), of_task[0])
+    column = f"reward_{main.name}"
+    stands_out = (main.is_environments or len(of_task) == 1) and len(counted) > 1 and main.weight > 0
+    return column if stands_out or not main.weight else "reward", column
 
 
 def _load_function(spec: str) -> Callable[..., Any]:
@@ -179,6 +228,7 @@ def _load_function(spec: str) -> Callable[..., Any]:
 
 
 def _load_in_worker(name: str, spec: str, kwargs: dict[str, Any]) -> Callable[[Any], list[Score]]:
+    remember({"kwargs": kwargs})
     reward = Reward(name, _load_function(spec), kwargs=kwargs)
     return lambda arguments_and_turns: workers.run(reward.call(*arguments_and_turns))
 
@@ -309,6 +359,7 @@ def _storable(value: Any) -> float | str | None:
         text = str(value)
         if isinstance(value, dict | list | tuple):
             text = json.dumps(value, ensure_ascii=False, default=str)
+    text = hide_known(text)
     if len(text) > LONGEST_TEXT:
         text = text[: LONGEST_TEXT - 1] + "…"
     return text.encode(errors="backslashreplace").decode()  # half a surrogate pair has no UTF-8

@@ -9,7 +9,8 @@ the sampler that run.py starts next counts on from there.
 
 import asyncio
 import hashlib
-from collections.abc import Sequence
+import inspect
+from collections.abc import Awaitable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import groupby
@@ -21,11 +22,11 @@ from flatgrpo.config import InferConfig
 from flatgrpo.errors import UserError, log, printable
 from flatgrpo.files import remove
 from flatgrpo.launch import restart_request
-from flatgrpo.rewards import last_text
+from flatgrpo.rewards import BUILT_IN, last_text
 from flatgrpo.rewards.reward import BadResult, Columns, Reward, Score, Turns
 from flatgrpo.workers import Overdue, WorkerError
 
-HOPELESS = 16  # samples that time out alone, with nothing scored yet, before the rest of their batch is given up
+HOPELESS = 16  # parts that time out alone, with nothing scored yet, before the rest of their batch is given up
 Rows = list[int]  # the samples of one call: the whole batch, a group, or one sample
 
 
@@ -78,12 +79,17 @@ class Scorer:
         return sample
 
 
-async def _run_jobs(jobs: list["Job"]) -> None:
-    """The first attempts on whole batches are made together, so that async functions overlap. All else runs alone."""
-    batched = [job for job in jobs if not job.reward.per_sample]
-    for error in await asyncio.gather(*(job.attempt([job.all_rows]) for job in batched), return_exceptions=True):
+async def _together(calls: Iterable[Awaitable[None]]) -> None:
+    """An error is raised only once all have ended, so that none is left running."""
+    for error in await asyncio.gather(*calls, return_exceptions=True):
         if error:
             raise error
+
+
+async def _run_jobs(jobs: list["Job"]) -> None:
+    """The first attempts on whole batches are made together, so that async functions overlap. All else runs alone."""
+    batched = [job for job in jobs if job.is_batched]
+    await _together(job.attempt([job.all_rows]) for job in batched)
     # A function that had to be interrupted was blocking the event loop. The others that are late may be innocent.
     late = [(job, error.variables) for job in batched if isinstance(error := job.errors.get(0), Overdue)]
     if any(interrupted for _, interrupted in late):
@@ -108,28 +114,34 @@ class Job:
 
     def __post_init__(self) -> None:
         self.all_rows = list(range(len(self.turns)))
+        self.is_batched = not (self.reward.per_sample or self.reward.per_group)
         self.scores: dict[int, Score] = {}  # by row
         self.errors: dict[int, Exception] = {}  # for each row whose last attempt failed
 
     async def finish(self) -> None:
-        """Give every row a Score, or stop the run. A function in TRL's shape has had its first attempt."""
+        """Give every row a Score, or stop the run. A batched function has had its first attempt."""
         reward = self.reward
         can_use_workers = not (self.environments and reward.instance_arguments)  # instances stay in this process
+        groups = [list(rows) for _, rows in groupby(self.all_rows, self.columns["group_ids"].__getitem__)]
         singles = [[row] for row in self.all_rows]
-        if not reward.per_sample:
+        if self.is_batched:
             await self._retry([self.all_rows])
-            if len(self.errors) > 1:
+            # A function that may compare samples is never given less than a group. Ours and an environment's do not.
+            parts = singles if reward.spec in BUILT_IN or reward.is_environments else groups
+            if self.errors and len(parts) > 1:
                 # Once the function has got a sampler killed, go on in workers, which are cheap to kill.
                 was_fatal = self.notes is not None and (self.notes / reward.name).exists()
-                await self._salvage(singles, can_use_workers and was_fatal)
-        elif can_use_workers and self.infer.reward_concurrency > 1:
+                await self._salvage(parts, can_use_workers and was_fatal)
+        elif reward.per_group and inspect.iscoroutinefunction(reward.function):
+            await _together(self._retry([group]) for group in groups)
+        elif reward.per_sample and can_use_workers and self.infer.reward_concurrency > 1:
             await self._retry(singles, in_workers=True)
         else:
-            for single in singles:
-                await self._retry([single])
+            for rows in groups if reward.per_group else singles:
+                await self._retry([rows])
 
         for row, error in self.errors.items():
-            self.scores[row] = Score(None, [], {}, printable(self._report([row], error)[:1000]))
+            self.scores[row] = Score(None, [], {}, printable(self._report([row], error))[:1000])
         if self.errors:
             cause = self.scores[min(self.errors)].error
             log(f"warning: {len(self.errors)} of {len(self.scores)} samples could not be scored. {cause}")
@@ -138,7 +150,7 @@ class Job:
         """Repeat the calls that fail. After the last retry, stop the run or leave them without scores."""
 
         async def attempt(number: int) -> None:
-            if number > 1 or self.reward.per_sample:
+            if number > 1 or not self.is_batched:
                 await self.attempt(calls, in_workers, number)
             for rows in calls:
                 error = self.errors.get(rows[0])
@@ -151,13 +163,11 @@ class Job:
 
         await workers.retry(attempt, self.infer.reward_retries, self.infer.reward_pause)
 
-    async def _salvage(self, singles: list[Rows], in_workers: bool) -> None:
-        """Score what can be scored of a batch that fails: by group, as a function may compare those, then by sample."""
-        groups = [list(rows) for _, rows in groupby(self.all_rows, self.columns["prompts"].__getitem__)]
-        await self.attempt([rows for rows in groups if 1 < len(rows) < len(singles)], in_workers)
-        await self.attempt(singles[:HOPELESS], in_workers)
-        if self.scores or not all(isinstance(self.errors[row], Overdue) for row in self.all_rows[:HOPELESS]):
-            await self.attempt(singles[HOPELESS:], in_workers)
+    async def _salvage(self, parts: list[Rows], in_workers: bool) -> None:
+        """Score what can be scored of a batch that fails."""
+        await self.attempt(parts[:HOPELESS], in_workers)
+        if self.scores or not all(isinstance(self.errors[rows[0]], Overdue) for rows in parts[:HOPELESS]):
+            await self.attempt(parts[HOPELESS:], in_workers)
 
     async def attempt(self, calls: list[Rows], in_workers: bool = False, number: int = 1) -> None:
         """Make attempt `number` at those calls that have no scores yet, and record what came of each."""
@@ -224,7 +234,7 @@ class Job:
 
     async def _culprit(self, rows: Rows, error: Exception) -> Rows:
         """The first sample that gives the same error alone, or all of them if none is found within one time limit."""
-        if len(rows) > 1:
+        if len(rows) > 1 and not self.reward.per_group:
             with suppress(TimeoutError):
                 async with asyncio.timeout(self.infer.reward_timeout):
                     for row in rows:

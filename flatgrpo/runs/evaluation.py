@@ -8,7 +8,7 @@ be summarised and compared wherever it is copied to.
 import json
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import islice
@@ -22,6 +22,7 @@ import pyarrow.parquet as pq
 from flatgrpo import rollouts
 from flatgrpo.errors import UserError, brief
 from flatgrpo.files import atomic, numbered, step_name
+from flatgrpo.runs import migrate
 
 FORMAT_VERSION = 1
 BATCH_ROWS = 256
@@ -43,6 +44,10 @@ class Summariser:
     samples: int
     pass_at: list[int]
     counts_errors: bool = False
+    headline: str = "reward"  # the field that measures the task
+    accuracy_of: str = ""  # the score that says right or wrong, if it gives only 0 and 1. By default the first.
+    sets_in_training: Sequence[str] = ()
+    graded: Container[str] = ()  # see `result_of`
 
     def summarise(self, records: Iterable[Record]) -> Result:
         """With `eval.sets`, each set counts the same, whatever its size."""
@@ -50,22 +55,25 @@ class Summariser:
         for record in records:
             by_set[record["set"]][record["prompt_id"]].append(record)
         sets = {name: self._summarise_set(list(by_set[name].values())) for name in self.sets or [""]}
-        if not self.sets:
-            return sets[""]
+        result = self._over_sets(sets) | {"sets": sets} if self.sets else sets[""]
+        for name in self.sets_in_training:
+            result["on_training_prompts"] = sets[name]["on_training_prompts"] = True
+        return result | {"headline": self.headline}
 
+    def _over_sets(self, sets: dict[str, Result]) -> Result:
         result: Result = {}
         for key in dict.fromkeys(key for own in sets.values() for key in own):
             name = key.removeprefix("stderr_")
             values = [own[key] for own in sets.values() if own.get(name) is not None]
             # A mean of only some sets would pass for that of all, and eval.keep_best would be blind to the others.
-            needs_all = name in ("accuracy", "reward") or name.startswith("pass@")
+            needs_all = name in ("accuracy", "reward", self.headline) or name.startswith("pass@")
             if not values or None in values or (needs_all and len(values) < len(sets)):
                 result[key] = None
             elif key != name:  # the variances of independent means add up
                 result[key] = math.hypot(*values) / len(values)
             else:
                 result[key] = sum(values) if key in ("prompts", "scored") else fmean(values)
-        return result | {"samples": self.samples, "sets": sets}
+        return result | {"samples": self.samples}
 
     def _summarise_set(self, prompts: list[list[Record]]) -> Result:
         def scores(name: str) -> list[list[float]]:
@@ -73,9 +81,10 @@ class Summariser:
             found = ([sample[name] for sample in prompt if sample[name] is not None] for prompt in prompts)
             return list(filter(None, found))
 
-        verdicts = scores(self.score_names[1])
-        if set().union(*verdicts) - {0, 1}:
-            verdicts = []  # the first reward function does not say right or wrong
+        column = self.accuracy_of or self.score_names[1]
+        verdicts = scores(column)
+        if column in self.graded or set().union(*verdicts) - {0, 1}:
+            verdicts = []  # it does not say right or wrong
         by_prompt = {"accuracy": list(map(fmean, verdicts))}
         by_prompt |= {name: list(map(fmean, scores(name))) for name in self.score_names}
         for k in sorted(self.pass_at or {1, self.samples}):
@@ -102,16 +111,26 @@ def pass_at(k: int, samples: int, right: int) -> float:
     return 1 - math.comb(samples - right, k) / math.comb(samples, k)
 
 
-def result_of(parts: list[Path]) -> Result:
+def result_of(parts: list[Path], graded: Container[str] = ()) -> Result:
+    """`graded` names the scores that are known to give more than 0 and 1, though they may give only those here."""
     about = read_about(parts[0])
     columns = ["set", "prompt_id", "scoring_error", "logged", *about["scores"]]
     records = (record for part in parts for record in read_records(part, columns))
-    return about["result"] | Summariser(**about["summariser"]).summarise(records)
+    return about["result"] | Summariser(**about["summariser"], graded=graded).summarise(records)
+
+
+def headline(results: Sequence[Result]) -> str:
+    """The one field by which a run's results are shown and compared."""
+    return (results[-1].get("headline") if results else None) or migrate.guess_headline(results)
+
+
+def is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool)
 
 
 def numbers(result: Result, prefix: str = "") -> dict[str, float]:
     """The numbers in a result or in a step's metrics, by the names of their curves: `accuracy`, `<set>/accuracy`."""
-    found = {prefix + name: x for name, x in result.items() if isinstance(x, int | float) and name != "step"}
+    found = {prefix + name: x for name, x in result.items() if is_number(x) and name != "step"}
     for name, own in result.get("sets", {}).items():
         found |= numbers(own, f"{prefix}{name}/")
     return found

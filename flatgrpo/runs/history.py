@@ -6,6 +6,7 @@ The trainer and each sampler start one after another, under the lock `LOCK`. Onl
 import hashlib
 import json
 import os
+import re
 import shutil
 import subprocess
 import time
@@ -18,12 +19,14 @@ from pydantic import ValidationError
 from flatgrpo import PACKAGE, SCRIPTS, pickling
 from flatgrpo.config import TERM_CHOICES, Config
 from flatgrpo.errors import UserError, log
-from flatgrpo.files import atomic, listing, read_json, retried, write_json
+from flatgrpo.files import atomic, listing, mode_for_copy, read_json, retried, write_json, write_text
+from flatgrpo.redact import hide_likely, redact
 from flatgrpo.runs import migrate
 from flatgrpo.user_code import SCRIPT_NAMES, with_imports
 
 LOCK = "sampler-settings"
 DIGESTS = "digests.json"
+KEY_IN_CODE = re.compile(rb"""[\w"'-]{0,40} ?[=:]? ?["'][^"'\n]*["']""")  # a text, with any name before it
 
 # What a changed setting means. Each entry is the start of a key.
 # These say which model the checkpoint is of, and how prompts are built and ordered. A resume refuses a change.
@@ -49,6 +52,7 @@ EVAL_SCORING = (
 )
 # fmt: on
 
+ROWS = {"data_digest": "the rows of the training data", "eval_digest": "the held-out rows"}  # in sampler.json
 Changes = dict[str, tuple[str, str]]  # by key, the old and the new value as JSON
 
 
@@ -61,7 +65,7 @@ class Record:
 
     def changes(self, config: Config, among: tuple[str, ...] = ("",)) -> Changes:
         """The settings in which `config` differs, of those whose keys start with one of `among`."""
-        old, new = (flattened(x.model_dump(mode="json", exclude={"output_dir"})) for x in (self.config, config))
+        old, new = (flattened(redact(x.model_dump(mode="json", exclude={"output_dir"}))) for x in (self.config, config))
         if migrate.predates_images(self.stored) and config.data.image_column != "auto":
             old["data.image_column"] = '""'
         return {key: (old[key], new[key]) for key in new if old[key] != new[key] and key.startswith(among)}
@@ -94,11 +98,16 @@ def flattened(settings: dict[str, Any]) -> dict[str, str]:
     return {key: json.dumps(value, sort_keys=True) for key, value in flat.items()}
 
 
+def write_record(config: Config, name: str, **facts: Any) -> None:
+    """Write config.json or sampler.json."""
+    write_json(config.output_dir / name, facts | redact(migrate.settings_to_store(config)), config._file_mode)
+
+
 def note(folder: Path, step: int, **change: Any) -> None:
     """Add a line to changes.jsonl. `step` is the number of steps that were trained before the change."""
     entries = [*notes(folder), {"step": step, "time": time.strftime("%Y-%m-%dT%H:%M:%S%z")} | change]
-    with atomic(folder / "changes.jsonl") as temporary:
-        temporary.write_text("".join(json.dumps(entry) + "\n" for entry in entries))
+    mode = min(map(mode_for_copy, [*folder.glob("config.json"), *folder.glob("sampler.json")]), default=0o666)
+    write_text(folder / "changes.jsonl", "".join(json.dumps(entry) + "\n" for entry in entries), mode)
 
 
 @retried
@@ -121,12 +130,14 @@ def snapshot_code(config: Config, step: int) -> None:
         for name, path in files.items():
             if name.startswith("user/") or path.parent == SCRIPTS or name in changed:
                 (temporary / name).parent.mkdir(parents=True, exist_ok=True)
+                (temporary / name).touch(mode_for_copy(path))
                 shutil.copyfile(path, temporary / name)
         write_json(temporary / DIGESTS, known | digests(config))  # another machine may see only some of the files
         if (SCRIPTS / ".git").exists() and shutil.which("git"):
             ours = [str(path) for name, path in files.items() if name.startswith("scripts/")]
             commit = _git("log", "-1", "--format=commit %H%n")
             difference = _git("diff", "--no-ext-diff", "--no-color", "HEAD", "--", *ours)
+            (temporary / "scripts.diff").touch(mode_for_copy(SCRIPTS / "train.py"))
             (temporary / "scripts.diff").write_bytes(commit + difference)
     if changed:
         log(f"The code has changed since this run last started: {', '.join(changed):.500}. A copy is in {folder}.")
@@ -151,13 +162,19 @@ def _last_snapshot(folder: Path) -> int:
 
 def digests(config: Config) -> dict[str, str]:
     """Those of the `code_files` as they are now."""
-    found = {}
+    found, keeps_keys = {}, migrate.old_digests(config.output_dir) is not None
     for name, path in code_files(config).items():
         content = path.read_bytes()
         if path.suffix == pickling.RECORD:  # only its first line: a lambda's source has whatever shares its lines
             content = content.partition(b"\n")[0]
+        elif name.startswith("user/") and not keeps_keys:  # a new key is no edit
+            content = KEY_IN_CODE.sub(_without_key, content)
         found[name] = hashlib.sha256(content).hexdigest()
     return found
+
+
+def _without_key(match: re.Match[bytes]) -> bytes:
+    return hide_likely(match[0].decode("latin-1")).encode("latin-1")
 
 
 def edited(config: Config) -> list[str]:
@@ -173,7 +190,7 @@ def code_files(config: Config) -> dict[str, Path]:
         if path.parent.name not in ("scripts", "examples"):
             ours[f"scripts/{path.relative_to(PACKAGE.parent)}"] = path
 
-    specs = [reward.name for reward in config.rewards]
+    specs = [reward.name for reward in config.rewards + config.eval.rewards]
     specs += [*config.chat.tools, config.chat.environment, config.environment.name, config.data.curriculum]
     specs += [source.path for source in (config.data, config.eval, *config.data.mix, *config.eval.sets)]
     specs += [str(getattr(term, field)) for term in config.loss.terms().values() for field in TERM_CHOICES]
@@ -207,6 +224,7 @@ def last_evaluation_change(folder: Path) -> int:
     step = -1
     for note in notes(folder):
         keys = [key for key in note.get("settings", ()) if not key.startswith(INCIDENTAL)]
-        if changes_user_files(note) or any(key.startswith((*EVAL_SCORING, "eval.", "data.answer_")) for key in keys):
+        keys += ["eval."] if "eval_digest" in note or changes_user_files(note) else []
+        if any(key.startswith((*EVAL_SCORING, "eval.", "data.answer_")) for key in keys):
             step = note["step"]
     return step

@@ -24,8 +24,9 @@ from flatgrpo.files import Metrics, atomic, numbered, read_json, write_json, wri
 from flatgrpo.model import export
 from flatgrpo.prompts.curriculum import keep_outcomes
 from flatgrpo.runs import evaluation, migrate, weights
-from flatgrpo.runs.evaluation import Result, numbers
+from flatgrpo.runs.evaluation import Result, headline, numbers
 from flatgrpo.runs.history import last_evaluation_change
+from flatgrpo.runs.retention import discard, prune
 from flatgrpo.runs.run_dir import RunDir, Version
 from flatgrpo.runs.sharing import write_cards
 
@@ -47,6 +48,7 @@ class Logger:
         self.first_step = version.number
         self.durations: deque[float] = deque(maxlen=50)
         self.steps_without_signal = 0
+        self.graded: set[str] = set()  # the rewards that have given more than 0 and 1 in training, and so no accuracy
         self.board_folder = self.run.path / "tensorboard"
         with writing(self.board_folder):  # `purge_step` hides what earlier attempts wrote from that step on
             self.board = SummaryWriter(self.board_folder, purge_step=version.number)
@@ -64,6 +66,10 @@ class Logger:
             for name, value in numbers(metrics).items():
                 self.board.add_scalar(name, value, step)
             self.board.flush()
+        unknown = [name for name in metrics if name.startswith("reward_") and name not in self.graded]
+        if config.eval.on and unknown:
+            for row in evaluation.read_records(rollout_files[0], unknown):
+                self.graded |= {name for name, score in row.items() if score not in (0, 1, None)}
         # Every sampler wrote its part of this step's evaluation before its rollouts. So the evaluation is joined
         # before any later checkpoint, from which a resume would not come back to it.
         self._join_evaluations(version)
@@ -129,17 +135,18 @@ class Logger:
             # Parts of different hashes are from before and after a resume. The sampler of the old one replaces it.
             if not parts or len({rollouts.metadata(part, "eval_hash") for part in parts}) > 1:
                 continue
-            result = evaluation.result_of(parts)
+            result = evaluation.result_of(parts, self.graded)
             BestWeights(run).update(version, result)
             evaluation.join_parts(parts, evaluation.records_path(run.path, step), result)
             write_json(run.eval_result(step), result)  # last, since it says that all the rest is there
-            files.prune(root, step + 1)  # also the parts of earlier steps that a resume left incomplete
+            prune(root, step + 1)  # also the parts of earlier steps that a resume left incomplete
 
             with writing(self.board_folder), SummaryWriter(self.board_folder / "eval", purge_step=step) as board:
                 for name, value in numbers(result, "eval/").items():
                     board.add_scalar(name, value, step)
-            sets = "".join(f"  |  {name}: {_result_line(own)}" for name, own in result.get("sets", {}).items())
-            log(f"held-out after {step} steps: {_result_line(result)}{sets}")
+            key, kind = headline([result]), "on training prompts" if result.get("on_training_prompts") else "held-out"
+            sets = "".join(f"  |  {name}: {_result_line(own, key)}" for name, own in result.get("sets", {}).items())
+            log(f"{kind} after {step} steps: {_result_line(result, key)}{sets}")
 
     def _prune_rollouts(self, before: int) -> None:
         """Those since the newest checkpoint stay: a resume needs them again, if another program wrote them."""
@@ -149,12 +156,12 @@ class Logger:
             if step < before and (not every or step % every):
                 keep_outcomes(run, step)
         for name in ("rollouts", "trained", "tokens"):
-            files.prune(run.path / name, before, every)
+            prune(run.path / name, before, every)
 
 
-def _result_line(result: Result) -> str:
-    means = "".join(f"{name} {result[name]:.3f}  " for name in ("accuracy", "reward") if result[name] is not None)
-    return f"{means}({result['scored']} of {result['prompts']} prompts scored)"
+def _result_line(result: Result, key: str) -> str:
+    mean = "none" if result[key] is None else f"{result[key]:.3f}"
+    return f"{key} {mean}  ({result['scored']} of {result['prompts']} prompts scored)"
 
 
 def _samples_as_markdown(rollout_file: Path) -> str:
@@ -181,11 +188,10 @@ class Candidate:
 
 
 def best_of(candidates: list[Candidate]) -> Candidate:
-    """By accuracy where both have one, and else by reward. A tie, also up to rounding, keeps the earlier."""
-    best = candidates[0]
+    """By the run's headline figure. A tie, also up to rounding, keeps the earlier."""
+    best, key = candidates[0], headline([candidate.result for candidate in candidates])
     for other in candidates:
-        key = "reward" if None in (other.result["accuracy"], best.result["accuracy"]) else "accuracy"
-        new, old = other.result[key], best.result[key]
+        new, old = other.result.get(key), best.result.get(key)
         if new is not None and (old is None or (new > old and not math.isclose(new, old, rel_tol=1e-12))):
             best = other
     return best
@@ -232,7 +238,7 @@ class BestWeights:
         else:
             files.remove(self.link)
         run.set_aside([x.folder for x in stored if x.folder and not version.descends_from(x.result["weights_id"])])
-        files.discard([path for path in self.store.glob("*") if path not in needed])
+        discard([path for path in self.store.glob("*") if path not in needed], run.path)
 
     def _candidates(self, stored: list[Candidate], version: Version, new: Result | None) -> list[Candidate]:
         """The results that have a score and led to `version`, in order.
@@ -248,7 +254,7 @@ class BestWeights:
         migrate.guess_eval_hashes(found, last_evaluation_change(self.run.path))
         # Before the first step even the model may change, so only one result of step 0 stands.
         standing = {(x.step, x.step and x.measure): x for x in found}
-        return [x for x in standing.values() if x.result["accuracy"] is not None or x.result["reward"] is not None]
+        return [x for x in standing.values() if x.result[headline([x.result])] is not None]
 
     def _may_return(self, candidates: list[Candidate], step: int) -> list[Path]:
         """The folders that could be the best again, after a resume or under their own eval_hash.

@@ -1,10 +1,17 @@
 """Repairs for runs that an older release stored. No run that this release began needs anything here."""
 
+import hashlib
+import json
 import re
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from flatgrpo.config import Config
+from flatgrpo.errors import UserError
 from flatgrpo.files import read_json, retried
 
 OLD_EVAL_PARTS = "evals/.shares-*"  # where samplers once collected an evaluation. A resume moves these aside.
@@ -35,6 +42,55 @@ def settings_to_store(config: Config) -> dict[str, Any]:
     if as_begun(config) is not config:
         del settings["data"]["image_column"]
     return settings
+
+
+@retried
+def old_digests(output_dir: Path) -> dict[str, str] | None:
+    """None, unless the run began when splits were ignored and digests were of 1,000 rows.
+
+    Then it has the old digest of each source by its new one, or nothing until `digests_to_store` has been stored.
+    """
+    path = output_dir / "sampler.json"
+    return read_json(path).get("old_digests", {}) if path.exists() else None
+
+
+def digests_to_store(sources: Sequence[Any]) -> dict[str, str] | None:
+    stored = sources[0].old_digests if sources else None
+    return {source.rows_digest: source.digest for source in sources} if stored == {} else stored
+
+
+def old_digest(dataset: Any) -> str:
+    def unknown(value: Any) -> str:
+        is_image = type(value).__name__ == "Unopened"
+        return hashlib.sha256(value.file).hexdigest() if is_image else type(value).__name__
+
+    columns: dict[str, list[str]] = {name: [] for name in sorted(dataset[0])}
+    for index in np.linspace(0, len(dataset) - 1, min(len(dataset), 1000)).astype(int).tolist():
+        for name, cell in dataset[index].items():
+            columns[name].append(json.dumps(cell, default=unknown, sort_keys=True))
+    table = ", ".join(f"{json.dumps(name)}: [{', '.join(cells)}]" for name, cells in columns.items())
+    return hashlib.sha256(f"[{len(dataset)}, {{{table}}}]".encode()).hexdigest()
+
+
+def choose_rows(found: Any, settings: Any, section: str, choose: Callable[..., Any]) -> tuple[Any, Sequence[int]]:
+    """Such a run trains on all the rows that it began with. Its evaluation honours a split where it can."""
+    if section == "eval":
+        with suppress(UserError):
+            return choose(found, settings, section)
+    if isinstance(found, dict):
+        found = choose(found, settings, section)[0]
+    return found, range(len(found))
+
+
+def is_old_card(path: Path) -> bool:
+    """Whether it is a model card of ours from before they were signed, which may or may not have been edited."""
+    text = path.read_text(encoding="utf-8", errors="replace")
+    return "steps of training with flatgrpo" in text and "# flatgrpo " not in text
+
+
+def guess_headline(results: Sequence[dict[str, Any]]) -> str:
+    """For results that name none."""
+    return "accuracy" if all(result.get("accuracy") is not None for result in results) else "reward"
 
 
 def guess_eval_hashes(candidates: list[Any], last_change: int) -> None:

@@ -5,11 +5,13 @@ deleted only when the next checkpoint is whole.
 """
 
 import json
+from collections.abc import Sequence
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 from flatgrpo import launch, rollouts
+from flatgrpo.config import Config
 from flatgrpo.errors import UserError, log
 from flatgrpo.files import atomic, listing, numbered, read_json, refresh, remove, retried, write_json
 from flatgrpo.runs import history, migrate, sharing
@@ -17,7 +19,7 @@ from flatgrpo.runs.evaluation import read_records
 from flatgrpo.runs.history import Changes
 from flatgrpo.runs.run_dir import Progress, RunDir, Version
 
-ROWS_CHANGED = "the rows of the training data have changed"
+TASK = ("data.", "rewards", "environment.name", "chat.tools")  # with other values, it may well be another experiment
 LIBRARIES = ["torch", "transformers", "datasets", "pyarrow", "accelerate"]
 FIXED_IN_A_MIX = ("prompt_column", "prompt_template", "system_prompt")  # of a source, while it keeps its name
 # A run whose last evaluation failed may change these to get it, though it has trained all its steps.
@@ -31,8 +33,8 @@ class Resume:
         self.run = run
 
     @retried
-    def begin(self, data_digest: str | None = None) -> Progress | None:
-        """Where the run goes on, or None if it is finished."""
+    def begin(self, digests: dict[str, str] | None = None) -> Progress | None:
+        """Where the run goes on, or None if it is finished. Only the launcher knows the `digests` of the data."""
         run, config, out = self.run, self.run.config, self.run.path
         final = Version.read(out / "final")
         has_all_steps = final and final.number >= config.steps
@@ -41,14 +43,14 @@ class Resume:
 
         record, sampler = history.read_record(out), history.read_record(out, "sampler.json")
         changes = record.changes(config) if record else {}
+        other_rows = _other_rows(sampler, digests or {})
         for name in ("metrics.jsonl", "checkpoints", "final"):  # with none of these, nothing has been trained yet
             if (out / name).exists():
                 if not record:
                     raise UserError(
                         f"{out} holds {name} but no config.json, so it cannot be resumed. Set another output_dir."
                     )
-                _refuse_another_run(out, changes)
-        other_rows = bool(sampler and data_digest and sampler.stored.get("data_digest", data_digest) != data_digest)
+                _refuse_another_run(config, changes, other_rows)
         checkpoints = list(numbered(out / "checkpoints").values())
         progress = Progress.read(checkpoints[-1]) if checkpoints else Progress(Version())
 
@@ -68,9 +70,9 @@ class Resume:
 
         with run.lock(history.LOCK, "waiting for a sampler to start"):
             history.snapshot_code(config, progress.step)
-            self._roll_back(progress.version, changes, other_rows)
+            self._roll_back(progress.version, changes, bool(other_rows))
             _note_settings(out, progress.step, changes)
-        write_json(out / "config.json", (record.stored if record else {}) | migrate.settings_to_store(config))
+        history.write_record(config, "config.json", **(record.stored if record else {}))
         return progress
 
     def record_facts(self, progress: Progress, **facts: Any) -> None:
@@ -84,17 +86,18 @@ class Resume:
                 "and set HF_HUB_OFFLINE=1), or set another output_dir."
             )
         versions = {name: metadata.version(name) for name in LIBRARIES}
-        write_json(self.run.path / "config.json", stored | {"versions": versions} | facts)
+        write_json(self.run.path / "config.json", stored | {"versions": versions} | facts, self.run.config._file_mode)
 
-    def _is_finished(self, steps: int, changes: Changes, other_rows: bool) -> bool:
+    def _is_finished(self, steps: int, changes: Changes, other_rows: list[str]) -> bool:
         """For a run that has trained all its steps. Other settings are refused: it is not the result of those."""
         run, out = self.run, self.run.path
         is_evaluated = not run.config.eval.on or run.eval_result(steps).exists()
         allowed = history.INCIDENTAL if is_evaluated else history.INCIDENTAL + MENDING_AN_EVALUATION
-        refused = _listed({key: values for key, values in changes.items() if not key.startswith(allowed)})
-        if refused or other_rows:
+        other_rows = [key for key in other_rows if is_evaluated or key == "data_digest"]
+        refused = _listed({key: values for key, values in changes.items() if not key.startswith(allowed)}, other_rows)
+        if refused:
             raise UserError(
-                f"{out} holds a finished run with other settings: {refused or ROWS_CHANGED}. "
+                f"{out} holds a finished run with other settings: {refused}. "
                 f"Set another output_dir, or raise steps above {steps} to go on from that run's end."
             )
         if is_evaluated:
@@ -109,7 +112,9 @@ class Resume:
         run, out, step = self.run, self.run.path, version.number
         # After new rows or an edit to the user's files, the rollouts that are waiting are of the old ones.
         later = [note for note in history.notes(out) if note["step"] >= step]
-        task_changed = other_rows or any("data_digest" in note or history.changes_user_files(note) for note in later)
+        task_changed = other_rows or any(
+            history.ROWS.keys() & note or history.changes_user_files(note) for note in later
+        )
         sample_again = task_changed or any(key.startswith(history.SAMPLING) for key in changes)
         run.point_latest(step)  # first, so that no sampler takes up the later weights any more
         for name in ("weights", "checkpoints", "code"):
@@ -143,26 +148,38 @@ class Resume:
 
 
 @retried
-def register_sampler(run: RunDir, data_digest: str) -> None:
+def register_sampler(run: RunDir, digests: dict[str, str], sources: Sequence[Any] = ()) -> None:
     """Check and write sampler.json. A sampler may be started apart from the trainer, and only it sees the data."""
     config, out = run.config, run.path
     with run.lock(history.LOCK, "waiting for a sampler to start"):
         latest, record = run.latest(), history.read_record(out, "sampler.json")
         step = latest.number if latest else run.checkpointed_step()
         if record and (step or any(out.glob("rollouts/*/part-*"))):
-            changes = record.changes(config, history.SAMPLING)
-            _refuse_another_run(out, changes)
+            changes, other_rows = record.changes(config, history.SAMPLING), _other_rows(record, digests)
+            _refuse_another_run(config, changes, other_rows)
             if not launch.launched():  # no trainer may ever see these settings
                 _note_settings(out, step, changes)
-            if record.stored["data_digest"] != data_digest:
-                log(f"Note: {ROWS_CHANGED}. From step {step} on, prompts are drawn from the new ones.")
-                history.note(out, step, data_digest=[record.stored["data_digest"], data_digest])
+            for key in other_rows:
+                log(f"Note: {history.ROWS[key]} have changed. From step {step} on, prompts come from the new ones.")
+                history.note(out, step, **{key: [record.stored[key], digests[key]]})
         _set_aside_torn_parts(run, run.checkpointed_step())
         history.snapshot_code(config, step)  # a sampler that is started again reads the user's files again
-        write_json(out / "sampler.json", migrate.settings_to_store(config) | {"data_digest": data_digest})
+        history.write_record(config, "sampler.json", **digests, old_digests=migrate.digests_to_store(sources))
 
 
-def _refuse_another_run(out: Path, changes: Changes) -> None:
+def _other_rows(sampler: history.Record | None, digests: dict[str, str]) -> list[str]:
+    """The keys of the digests that differ from the stored ones."""
+    return [key for key, digest in digests.items() if sampler and sampler.stored.get(key, digest) != digest]
+
+
+def _refuse_another_run(config: Config, changes: Changes, other_rows: list[str]) -> None:
+    out = config.output_dir
+    of_task = {key: values for key, values in changes.items() if key.startswith(TASK)}
+    if "output_dir" not in config.model_fields_set and (of_task or "data_digest" in other_rows):
+        raise UserError(
+            f"{out}, the default output_dir, holds another run: {_listed(of_task, other_rows)}. "
+            f'Set another output_dir. To go on from that run all the same, set it to "{out}".'
+        )
     fixed = {key: values for key, values in changes.items() if key.startswith(history.FIXED)}
     old_mix, new_mix = map(json.loads, changes.get("data.mix", ("[]", "[]")))
     before = {source["name"]: source for source in old_mix}
@@ -175,8 +192,9 @@ def _refuse_another_run(out: Path, changes: Changes) -> None:
         raise UserError(f"{out} holds another run: {_listed(fixed)}. Change it back, or set another output_dir.")
 
 
-def _listed(changes: Changes) -> str:
-    return "; ".join(f"{key} was {old} and is now {new}" for key, (old, new) in changes.items())
+def _listed(changes: Changes, other_rows: Sequence[str] = ()) -> str:
+    settings = [f"{key} was {old} and is now {new}" for key, (old, new) in changes.items()]
+    return "; ".join(settings or [f"{history.ROWS[key]} have changed" for key in other_rows])
 
 
 def _note_settings(out: Path, step: int, changes: Changes) -> None:

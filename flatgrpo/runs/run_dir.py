@@ -21,9 +21,7 @@ from flatgrpo.config import Config
 from flatgrpo.errors import UserError
 from flatgrpo.files import (
     atomic,
-    discard,
     numbered,
-    prune,
     read_json,
     refresh,
     remove,
@@ -34,6 +32,7 @@ from flatgrpo.files import (
     writing,
 )
 from flatgrpo.runs import history
+from flatgrpo.runs.retention import check_is_ours, discard, prune
 
 VERSION_FILE = "version.json"
 PROGRESS_FILE = "progress.json"
@@ -142,7 +141,7 @@ class RunDir:
         for path in paths:
             target = self.path / "abandoned" / path.relative_to(self.path)
             with writing(target):
-                remove(target)
+                discard([target] if target.exists() else [], self.path)
                 target.parent.mkdir(parents=True, exist_ok=True)
                 path.rename(target)
 
@@ -151,6 +150,9 @@ class RunDir:
     @retried
     def _try_lock(self, role: str) -> AcquireReturnProxy | None:
         path = self.path / "locks" / role
+        if not path.parent.exists():  # nothing is written to a run folder before some lock is held
+            history.read_record(self.path)
+            check_is_ours(self.path)
         with writing(path), suppress(Timeout):
             return FileLock(path, fallback_to_soft=False).acquire(timeout=0)  # a soft lock would outlive `kill -9`
         return None
@@ -215,7 +217,7 @@ class RunDir:
         """Call it once a new checkpoint is whole."""
         root, settings = self.path / "checkpoints", self.config.checkpoint
         prune(root, list(numbered(root))[-settings.keep_last :][0], settings.keep_every)
-        discard([*self.path.glob(".abandoned.old"), *self.path.glob("abandoned")])
+        discard([*self.path.glob(".abandoned.old"), *self.path.glob("abandoned")], self.path)
 
     @retried
     def result(self, version: Version) -> dict[str, Any]:

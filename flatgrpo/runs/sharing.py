@@ -25,12 +25,12 @@ from typing import Any
 from flatgrpo import PACKAGE, reaper
 from flatgrpo.config import Config, LogConfig
 from flatgrpo.errors import UserError, brief, log
-from flatgrpo.files import atomic, read_json, retried, write_json
-from flatgrpo.runs import history
-from flatgrpo.runs.evaluation import Result, numbers
+from flatgrpo.files import read_json, retried, write_json, write_text
+from flatgrpo.redact import redact, remember
+from flatgrpo.runs import history, migrate, retention
+from flatgrpo.runs.evaluation import Result, headline, numbers
 from flatgrpo.runs.run_dir import Progress, RunDir, Version
 
-CARD_FILE = "README.md"
 NOT_EVALUATED = "These weights have not been evaluated yet."
 
 CLOSE_SECONDS = 60  # for a tracker to take what is left, once the run has ended
@@ -43,19 +43,6 @@ import flatgrpo
 del sys.path[0]
 pickle.load(sys.stdin.buffer).main()
 """
-
-
-def without_secrets(value: Any, in_kwargs: bool = False) -> Any:
-    """Settings for others to see. Any text in a table of keyword arguments may be a password, whatever its key."""
-    if isinstance(value, dict):
-        return {key: without_secrets(item, in_kwargs or key.endswith("kwargs")) for key, item in value.items()}
-    if isinstance(value, list):
-        return [without_secrets(item, in_kwargs) for item in value]
-    if isinstance(value, str) and in_kwargs:
-        return "(hidden)"
-    if isinstance(value, str) and "://" in value:
-        return re.sub(r"(?<=://)[^/\s]+(?=@)|(?<=\?)\S*=\S*", "(hidden)", value)  # user:password, or a query
-    return value
 
 
 # The model card
@@ -71,7 +58,7 @@ def write_cards(run: RunDir) -> None:
 
 
 def has_complete_card(run: RunDir) -> bool:
-    path = run.path / "final" / CARD_FILE
+    path = run.path / "final" / retention.CARD
     return path.exists() and NOT_EVALUATED.encode() not in path.read_bytes()
 
 
@@ -101,26 +88,36 @@ tags: {json.dumps(tags)}
 {_code(config.model.name)} after {version.number} steps of training with flatgrpo.
 """
     if config.eval.on:
-        text += f"\n## Held-out result\n\n{_results_table(run.result(Version()), run.result(version))}\n"
+        result = run.result(version)
+        title = "Result on training prompts" if result.get("on_training_prompts") else "Held-out result"
+        text += f"\n## {title}\n\n{_results_table(run.result(Version()), result)}\n"
     text += "\n## Settings\n\nThose that differ from the defaults. Text in `kwargs` is hidden.\n\n"
     settings = config.model_dump(mode="json", exclude_defaults=True, exclude={"output_dir", "log"})
-    for key, value in history.flattened(without_secrets(settings)).items():
+    for key, value in history.flattened(redact(settings, public=True)).items():
         text += f"    {key} = {value}\n"  # indented, which makes it a code block
     if changed := _changed_along_the_run(run.path):
         text += f"\nChanged during the run, and so between its results: {', '.join(map(_code, changed))}.\n"
-    with atomic(folder / CARD_FILE) as temporary:
-        temporary.write_text(text, encoding="utf-8")
+    path = folder / retention.CARD
+    if path.exists() and migrate.is_old_card(path):
+        retention.discard([path], run.path)  # which keeps it
+    if path.exists() and not retention.is_ours(path):
+        path = folder / retention.SECOND_CARD  # the user has edited the card, and theirs stays
+    write_text(path, retention.signed(text))
 
 
 def _results_table(before: Result, after: Result) -> str:
     if not after:
         return NOT_EVALUATED
+    note = ""
+    if before and before.get("eval_hash") != after.get("eval_hash"):
+        before, note = {}, " The start was evaluated on other prompts or in another way, and is left out."
     table = f"| | before | after {after['step']} steps |\n|---|---|---|\n"
-    old, new = numbers(before), numbers(after)
-    for name in new:
+    old, new, first = numbers(before), numbers(after), headline([result for result in (before, after) if result])
+    for name in sorted(new, key=lambda name: name != first):
         if "stderr_" not in name:
             table += f"| {_code(name)} | {_cell(old, name)} | {_cell(new, name)} |\n"
-    return f"{table}\nScores are means over the prompts, with their standard errors."
+    method = "Scores are means over the prompts, with their standard errors."
+    return f"{table}\nThe headline figure is {_code(first)}. {method}{note}"
 
 
 def _cell(values: dict[str, float], name: str) -> str:
@@ -137,8 +134,7 @@ def _changed_along_the_run(out: Path) -> list[str]:
         if note["step"]:
             names |= {key for key in note.get("settings", ()) if not key.startswith(history.INCIDENTAL)}
             names |= {Path(file).name if file.startswith("user/") else "flatgrpo" for file in note.get("files", ())}
-            if "data_digest" in note:
-                names.add("the data's rows")
+            names |= {words for key, words in history.ROWS.items() if key in note}
     return sorted(names)
 
 
@@ -201,6 +197,7 @@ class TrackerFeed:
 
     def main(self) -> None:
         """The tracker's process. It sends until its standard input is closed."""
+        remember(self.config.model_dump())
         self.terminal = os.fdopen(os.dup(1), "w")
         os.dup2(2, 1)  # what the tracker prints goes to its log
         try:
@@ -214,7 +211,7 @@ class TrackerFeed:
     def _connect(self) -> Any:
         """The library's own object for the tracked run."""
         settings, init = self.config.log, importlib.import_module(self.name).init
-        shown = without_secrets(self.config.model_dump(mode="json", exclude={"log"}))
+        shown = redact(self.config.model_dump(mode="json", exclude={"log"}), public=True)
         kwargs = {"name": settings.run_name or self.out.name} | settings.kwargs.get(self.name, {})
         if self.name == "trackio":
             tracked = init(project=settings.project, **kwargs)

@@ -20,19 +20,16 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 from flatgrpo.config import Config
-from flatgrpo.errors import UserError, brief, log
+from flatgrpo.errors import UserError, brief, lacking_memory, log
 from flatgrpo.files import atomic, link_or_copy, listing, numbered, read_json, refresh, retried, write_json
 from flatgrpo.model import export, loading, lora, vision
 from flatgrpo.model.source import ADAPTER_CONFIG, OWN_ADAPTERS, ModelSource, portable, remap_keys, trained_parameters
-from flatgrpo.runs import history, migrate
+from flatgrpo.runs import history, migrate, retention
 from flatgrpo.runs.resume import Progress
 from flatgrpo.runs.run_dir import VERSION_FILE, RunDir, Version
 
-warnings.filterwarnings("ignore", message="torch.distributed is disabled")  # one process is no mistake
-
 # With another value of one of these, a run's weights would be read into another model.
 SHAPING = ("model.quantize", "lora.rank", "lora.alpha", "lora.targets", "train.vision")
-RUNS_OWN = "weights checkpoints final best best_steps base abandoned rollouts trained tokens evals evaluated eval_parts"
 # All that a checkpoint's index needs: torch's descriptions of tensors.
 INDEX_CLASSES = {
     "torch": "Size float64 float32 bfloat16 float16 int64 int32 int8 uint8 bool",
@@ -156,17 +153,23 @@ def read_checkpoint(folder: Path, model: Any, optimizer: Any = None, group: Any 
                 counter = torch.zeros((), dtype=entry.properties.dtype, device=parameter.device)
                 tensors[key] = torch.zeros_like(parameter) if entry.size else counter
                 optimizer.state[parameter][field] = tensors[key]
+        allow_one_process()
         dcp.load(tensors, storage_reader=reader, process_group=group, no_dist=group is None)
         migrate.repair_checkpoint(folder, model, missing, optimizer.state if optimizer else {})
         if missing:
             raise ValueError(f"it lacks {min(missing)}")
     except (Exception, dcp.CheckpointException) as error:
         cause = first_failure(error)
-        if isinstance(cause, torch.OutOfMemoryError | torch.distributed.DistError):
+        if lacking_memory(cause) or isinstance(cause, torch.distributed.DistError):
             raise cause from None
         raise UserError(
             f"Cannot load {folder} ({brief(cause)}). If its files are damaged, move it away to use the one before."
         ) from None
+
+
+def allow_one_process() -> None:
+    """torch warns of a checkpoint that one process reads or writes, which is no mistake."""
+    warnings.filterwarnings("ignore", message="torch.distributed is disabled")
 
 
 def first_failure(error: BaseException) -> BaseException:
@@ -199,7 +202,7 @@ def check_fits_run(config: Config) -> Config:
 
 
 def check_outside_run(output_dir: Path, path: Path, flag: str) -> None:
-    for name in RUNS_OWN.split():
+    for name in [*retention.OWN.split(), "rollouts"]:
         if path.resolve().is_relative_to((output_dir / name).resolve()):
             raise UserError(f"{flag} is {path}, and {output_dir / name} is the run's own. Name another place.")
 

@@ -20,7 +20,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
 
-from flatgrpo.errors import brief, log
+from flatgrpo.errors import brief, lacking_memory, log
 from flatgrpo.model import attention
 from flatgrpo.model.attention import Layer
 from flatgrpo.model.recurrent import RecurrentLayer
@@ -247,9 +247,9 @@ def varlen_works(device: torch.device, heads: int, key_heads: int, head_size: in
         return True
     except ModuleNotFoundError:
         pass
-    except torch.OutOfMemoryError:
-        raise
     except Exception as error:  # built for another torch or another GPU, or not for these heads
+        if lacking_memory(error):
+            raise
         log(f"trainer: not using varlen_attn with {version or 'the built-in kernel'} ({brief(error):.200}).")
     if not version:
         return False

@@ -29,6 +29,7 @@ from flatgrpo.files import Metrics, atomic, flush, refresh, shows, step_name, ti
 from flatgrpo.model.export import AdapterStack, Exporter, Tensors, Written, merge_adapters
 from flatgrpo.model.source import ModelSource, trained_parameters
 from flatgrpo.runs import migrate, weights
+from flatgrpo.runs.retention import carry_over
 from flatgrpo.runs.run_dir import PROGRESS_FILE, Progress, RunDir, Version
 from flatgrpo.trainer.distributed import World
 
@@ -144,6 +145,7 @@ class WeightWriter:
             if merge:
                 merge_adapters(folder)
             weights.add_files(folder, version, self.tokenizer_files)
+            carry_over(path, folder, self.run.path)
 
         world, written = self.world, Written()
         with self._shared_folder(path, durable) as folder:
@@ -198,6 +200,7 @@ class WeightWriter:
             with writing(path):
                 # Copying ahead from a GPU would pin every copy, at its size rounded up, and torch never frees that.
                 writer = dcp.FileSystemWriter(folder, per_thread_copy_ahead=0)
+                weights.allow_one_process()
                 try:
                     dcp.save(tensors, storage_writer=writer, process_group=self.world.group)
                 except dcp.CheckpointException as error:

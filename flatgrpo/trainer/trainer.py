@@ -49,6 +49,7 @@ class Trainer:
         weights.snapshot_bases(config)
         self.config = weights.with_snapshots(config)
         loss_terms.check_sources(self.config)
+        memory.check_compaction(self.config)
         self.run, self.world, self.step_line = RunDir(config), World.join(), step_line
         self.held = ExitStack()  # the run's lock, and the trackers
         self.gpu_turn = ExitStack()

@@ -3,12 +3,14 @@
 import json
 import math
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any, NamedTuple
 
 from flatgrpo.errors import UserError
-from flatgrpo.runs.evaluation import read_about, read_records
+from flatgrpo.redact import redact
+from flatgrpo.runs.evaluation import headline, read_about, read_records
 from flatgrpo.viewer.groups import marked
 
 TEXTS = ("prompt", "answer", "completion")
@@ -24,8 +26,10 @@ class Scored(NamedTuple):
     mean: float  # over its valid samples; NaN if it has none
 
 
-def compare(first: Path, second: Path, score: str | None = None, room: float = 0) -> dict[str, Any]:
-    """`second` (B) against `first` (A). The texts of the prompts that changed share about `room` characters."""
+def compare(
+    first: Path, second: Path, score: str | None = None, room: float = 0, names: Sequence[str] = "AB"
+) -> dict[str, Any]:
+    """`second` against `first`. The texts of the prompts that changed share about `room` characters."""
     about_a, about_b = read_about(first), read_about(second)
     score, column, notes = _choose_score(about_a, about_b, score, f"{first} and {second}")
     before, after = _read(first, column), _read(second, column)
@@ -37,7 +41,8 @@ def compare(first: Path, second: Path, score: str | None = None, room: float = 0
         )
     if len(shared) < max(len(before), len(after)):
         notes.append(
-            f"They are of other prompts: A has {len(before)} and B {len(after)}. Only the {len(shared)} in both count."
+            f"They are of other prompts: {names[0]} has {len(before)} and {names[1]} {len(after)}. "
+            f"Only the {len(shared)} in both count."
         )
     pairs = [(a, b) for a, b in shared if not math.isnan(a.mean + b.mean)]
     if not pairs:
@@ -45,8 +50,13 @@ def compare(first: Path, second: Path, score: str | None = None, room: float = 0
     if len(pairs) < len(shared):
         notes.append(f"Left out for having no valid sample on one side: {len(shared) - len(pairs)} of the prompts.")
     for key, value in about_a["settings"].items():
-        if about_b["settings"].get(key, value) != value:
-            notes.append(f"{key} is {value} in A and {about_b['settings'][key]} in B.")
+        old, new = (redact(json.loads(text), key) for text in (value, about_b["settings"].get(key, value)))
+        if old != new:
+            old, new = (json.dumps(redact(x, key, public=True)) for x in (old, new))
+            notes.append(f"{key} is {old} in {names[0]} and {new} in {names[1]}.")
+    for name, about in zip(names, (about_a, about_b), strict=True):
+        if about["result"].get("on_training_prompts"):
+            notes.append(f"{name} was evaluated on prompts that it trains on.")
     if about_a["code"] != about_b["code"]:
         notes.append("The files of their rewards, tools or environments differ.")
 
@@ -59,6 +69,7 @@ def compare(first: Path, second: Path, score: str | None = None, room: float = 0
     texts_a, texts_b = _texts(first, [a for a, _ in changed], limit), _texts(second, [b for _, b in changed], limit)
     return {
         "models": [_model_name(about_a["result"]), _model_name(about_b["result"])],
+        "names": list(names),
         "score": score,
         "notes": notes,
         "rows": [("all", _over_sets(list(sets.values()))), *(sets.items() if len(sets) > 1 else ())],
@@ -74,24 +85,29 @@ def compare(first: Path, second: Path, score: str | None = None, room: float = 0
 def _choose_score(a: dict[str, Any], b: dict[str, Any], wanted: str | None, files: str) -> tuple[str, str, list[str]]:
     """A score that means the same in both, its column, and a note if their rewards differ."""
     one, other = a["scores"], b["scores"]
-    columns = {name: name for name in ("reward", *one) if one[name] == other.get(name)}
-    first = next(iter(one))  # accuracy is the first function's score
-    if (
-        None not in (a["result"]["accuracy"], b["result"]["accuracy"])
-        and first in columns
-        and first == next(iter(other))
-    ):
-        columns = {"accuracy": first} | columns
+    columns = {name: name for name in ("reward", *one) if name in other and _same_meaning(one[name], other[name])}
+    judges = {about.get("summariser", {}).get("accuracy_of") or next(iter(about["scores"])) for about in (a, b)}
+    if None not in (a["result"]["accuracy"], b["result"]["accuracy"]) and len(judges) == 1 and judges <= columns.keys():
+        columns = {"accuracy": judges.pop()} | columns
     summed = " and ".join(json.dumps({name: weight for name, weight, _ in x["reward"]}) for x in (one, other))
     if not columns:
         raise UserError(
             f"{files} were scored by other rewards, or with other kwargs: {summed}. Evaluate both with the same."
         )
-    score = wanted or next(iter(columns))
+    usual = headline([a["result"], b["result"]])
+    score = wanted or (usual if usual in columns else next(iter(columns)))
     if score not in columns:
         raise UserError(f"--score is {score}. These mean the same in {files}: {', '.join(columns)}.")
     notes = [] if "reward" in columns else [f"Their rewards differ ({summed}), but {score} is the same in both."]
     return score, columns[score], notes
+
+
+def _same_meaning(one: Any, other: Any) -> bool:
+    """Of two scores, each given by its kwargs as JSON. An older release stored them with their keys."""
+    if isinstance(one, list):  # the sum: each function's name, weight and kwargs
+        pairs = zip(one, other, strict=False)
+        return len(one) == len(other) and all(x[:2] == y[:2] and _same_meaning(x[2], y[2]) for x, y in pairs)
+    return one == other or redact(json.loads(one), "kwargs") == redact(json.loads(other), "kwargs")
 
 
 def _read(file: Path, column: str) -> dict[tuple[str, int], Scored]:

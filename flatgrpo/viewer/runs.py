@@ -16,6 +16,7 @@ from flatgrpo import rollouts
 from flatgrpo.config import Config
 from flatgrpo.errors import UserError
 from flatgrpo.files import numbered, step_name
+from flatgrpo.redact import redact
 from flatgrpo.rollouts import Sample
 from flatgrpo.runs import evaluation, history
 from flatgrpo.viewer.compare import compare
@@ -34,6 +35,7 @@ class Run:
         self.folder, self.name = folder, folder.resolve().name
         self.steps = list(numbered(folder / "rollouts"))
         self.notes: list[str] = []  # for the reader of the page
+        self.changed_at: list[int] = []  # the steps at which settings, code or rows changed
         self.record = history.read_record(folder, way_out="Fix it, or move it aside to use the defaults.")
         if self.record:
             self.config = self.record.config
@@ -42,12 +44,12 @@ class Run:
             self.config = Config.model_validate({"model": {"name": "unknown"}})
         for change in history.notes(folder):
             settings = change.get("settings", {}).items()
-            what = [f"{key} from {json.dumps(old)} to {json.dumps(new)}" for key, (old, new) in settings]
-            what += change.get("files", [])
-            if "data_digest" in change:
-                what.append("the data's rows")
+            what = [f"{key} from {_shown(old, key)} to {_shown(new, key)}" for key, (old, new) in settings]
+            what += change.get("files", []) + [words for key, words in history.ROWS.items() if key in change]
             if what:
                 self.notes.append(f"Changed after {change['step']} steps: {'; '.join(what)}.")
+                self.changed_at.append(change["step"])
+        self.evals = self._evals()
 
     def samples(self, step: int, all_columns: bool = False) -> list[Sample]:
         folder = self.folder / "rollouts" / step_name(step)
@@ -60,7 +62,7 @@ class Run:
 
     def curves(self, steps: Iterable[int]) -> dict[str, Curves]:
         """Under "evals", "evals on <set>" and "metrics". `variety` is measured here, on the rollouts of `steps`."""
-        metrics, evals = self._metrics(), self._evals()
+        metrics, evals = self._metrics(), self.evals
         found = {"evals": evals}
         for step, result in evals.items():
             sets = result["sets"] if isinstance(result.get("sets"), dict) else {}
@@ -100,7 +102,7 @@ class Run:
         """The config, and what else would make it another experiment: the base's weights, the data, the code."""
         if not self.record:
             return {}
-        found = history.flattened(self.config.model_dump(mode="json", exclude={"output_dir"}))
+        found = history.flattened(redact(self.config.model_dump(mode="json", exclude={"output_dir"})))
         if self.config.train.schedule != "constant":  # `steps` then shapes the learning rate
             found["train.schedule"] += f" over {self.config.steps} steps"
         sampler = history.read_record(self.folder, "sampler.json")
@@ -111,12 +113,27 @@ class Run:
             if not name.removeprefix("scripts/").startswith(ONLY_LOOKS):
                 found[f"code: {name}"] = digest[:8]
         changes = [
-            f"{key} was {json.dumps(old)} for {note['step']} steps"
+            f"{key} was {_shown(old, key)} for {note['step']} steps"
             for note in history.notes(self.folder)
             for key, (old, _) in note.get("settings", {}).items()
             if note["step"] and not key.startswith(INCIDENTAL)
         ]
         return found | {"changed along the run": "; ".join(dict.fromkeys(changes)) or "nothing"}
+
+
+def _shown(value: Any, key: str) -> str:
+    return json.dumps(redact(value, key, public=True), sort_keys=True)
+
+
+def headline_of(runs: list[Run]) -> dict[str, Any]:
+    """What a page leads with: the runs' headline figure, or the reward if they have not the same."""
+    results = [list(filter(None, run.evals.values())) for run in runs]
+    names = {evaluation.headline(own) for own in results if own}
+    return {
+        "headline": names.pop() if len(names) == 1 else "reward",
+        "on_training_prompts": any(result.get("on_training_prompts") for own in results for result in own),
+        "changed_at": [step for run in runs for step in run.changed_at],
+    }
 
 
 def _json_object(raw: bytes) -> dict[str, Any]:
@@ -131,7 +148,7 @@ def _curves(records: dict[int, dict[str, Any]]) -> Curves:
     found = defaultdict(list)
     for step, record in sorted(records.items()):
         for name, value in record.items():
-            if name != "step" and isinstance(value, int | float) and math.isfinite(value):
+            if name != "step" and evaluation.is_number(value) and math.isfinite(value):
                 found[name].append((step, float(f"{value:.6g}")))
     return found
 
@@ -176,13 +193,28 @@ def side_by_side(runs: list[Run], steps: list[int], score: str | None, room: flo
     for key in dict.fromkeys(key for own in settings.values() for key in own):
         values = [settings[run].get(key) for line in lines for run in line]
         if len(set(values) - {None}) > 1:
+            if key.endswith(("kwargs", "path", "rewards", "mix", "sets", "primary", "overlays")):
+                values = [value and _shown(json.loads(value), key) for value in values]
             differences.append([key, key.startswith(INCIDENTAL), values])
-    return {
+    page = headline_of(runs)
+    score = score or page["headline"]
+    return page | {
+        "headline": score,
+        "results": [_first_and_last(run, score) for run in runs],
         "lines": [{"runs": [run.name for run in line], "curves": _bands(line, steps)} for line in lines],
         "settings": sorted(differences, key=lambda row: row[1] is True),
         "pairs": [_paired(runs[0], run, score, room / (len(runs) - 1)) for run in runs[1:]],
         "notes": [f"{run.name}: {note}" for run in runs for note in run.notes],
     }
+
+
+def _first_and_last(run: Run, score: str) -> list[Any]:
+    """A row of the table of results: the name, the first and the last score, its standard error, and its step."""
+    points, errors = (_curves(run.evals).get(name, []) for name in (score, f"stderr_{score}"))
+    if not points:
+        return [run.name, None, None, None, None]
+    step, last = points[-1]
+    return [run.name, dict(points).get(0), last, dict(errors).get(step), step]
 
 
 def _name_apart(runs: list[Run]) -> None:
@@ -218,6 +250,6 @@ def _paired(first: Run, other: Run, score: str | None, room: float) -> dict[str,
     step = max(set(evaluation.recorded_steps(first.folder)) & set(evaluation.recorded_steps(other.folder)), default=0)
     try:
         one, two = (evaluation.records_path(x, step) if step else evaluation.find_records(x) for x in folders)
-        return title | compare(one, two, score, room)
+        return title | compare(one, two, score, room, (first.name, other.name))
     except UserError as error:
         return title | {"problem": str(error)}

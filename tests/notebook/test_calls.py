@@ -22,7 +22,6 @@ from flatgrpo.envs import EnvironmentPool
 from flatgrpo.errors import UserError
 from flatgrpo.files import write_json
 from flatgrpo.notebook import settings_from, watch_launcher, write_config
-from flatgrpo.prompts import tables
 from flatgrpo.rewards.reward import load_rewards
 from flatgrpo.rewards.scoring import Scorer
 from flatgrpo.runs import history
@@ -30,6 +29,7 @@ from flatgrpo.runs.resume import Resume
 from flatgrpo.runs.run_dir import VERSION_FILE, RunDir
 from run import run
 
+import sourcing
 import tiny
 
 CELL = """
@@ -194,8 +194,8 @@ def test_rows_come_in_each_form_and_replace_the_configs_source(load):
     given = {"model.name": "m", "data": {"prompt_column": "q", "path": "hub", "split": "x", "kwargs": {"a": 1}}}
     table = Dataset.from_list(rows)
     for form in (rows, iter(rows), table, table.with_format("numpy"), DatasetDict(train=table), pd.DataFrame(rows)):
-        assert repr(list(tables.load(load(given, dataset=form).data, "data"))) == repr(rows)
-    assert list(tables.load(load(given, eval_dataset=["c"]).eval, "eval")) == [{"q": "c"}]
+        assert repr(list(sourcing.rows(load(given, dataset=form).data, "data"))) == repr(rows)
+    assert list(sourcing.rows(load(given, eval_dataset=["c"]).eval, "eval")) == [{"q": "c"}]
 
 
 def test_a_setting_alone_unpickles_nothing():

@@ -209,7 +209,7 @@ def test_rewards_get_pil_images_from_every_column_of_them(folder, tmp_path, caps
     assert (len(prompt.images), image.size, mask.getpixel((0, 0)), key) == (bool(column), (24, 16), 9, b"k")
     unseen = re.findall(r'does not get the column "(\w+)"', capsys.readouterr().out)
     assert unseen == ["image", "mask"][bool(column) :]
-    assert column or tables.digest(loaded.dataset) == tables.digest(tables.load(config.data, "data"))
+    assert column or tables.digest(loaded.dataset) == tables.digest(sourcing.rows(config.data, "data"))
 
 
 def test_a_size_in_a_part_and_a_folder_of_images_are_refused_with_the_way_out(folder, tmp_path, monkeypatch):

@@ -5,7 +5,6 @@ import pytest
 
 from flatgrpo.config import Config, Source
 from flatgrpo.errors import UserError
-from flatgrpo.prompts import tables
 from flatgrpo.prompts.curriculum import Curriculum
 from flatgrpo.rewards import exact_match
 from flatgrpo.user_code import load_function
@@ -34,7 +33,7 @@ def test_every_kind_of_source_gives_the_same_rows(tmp_path, name):
     (tmp_path / "p.csv").write_text('\ufeffprompt,answer\r\n"a, b",007\r\n\r\n"é\nx",NA\r\n', newline="")
     (tmp_path / "p.tsv").write_text('prompt\tanswer\na, b\t007\n"é\nx"\tNA\n')
     (tmp_path / "p.py").write_text(f"def rows():\n    yield from {ROWS}")
-    assert list(tables.load(Source(path=str(tmp_path / name)), "data")) == ROWS
+    assert list(sourcing.rows(Source(path=str(tmp_path / name)), "data")) == ROWS
 
 
 @pytest.mark.parametrize(
@@ -47,7 +46,9 @@ def test_every_kind_of_source_gives_the_same_rows(tmp_path, name):
 )
 def test_text_keeps_its_spelling(tmp_path, name, text):
     (tmp_path / name).write_text(text)
-    assert list(tables.load(Source(path=str(tmp_path / name)), "data")) == [{"prompt": "a, b", "answer": "2024-03-01"}]
+    assert list(sourcing.rows(Source(path=str(tmp_path / name)), "data")) == [
+        {"prompt": "a, b", "answer": "2024-03-01"}
+    ]
 
 
 @pytest.mark.parametrize(
@@ -64,7 +65,7 @@ def test_text_keeps_its_spelling(tmp_path, name, text):
 def test_an_ambiguous_csv_is_refused(tmp_path, text, cause):
     (tmp_path / "p.csv").write_text(text)
     with pytest.raises(UserError, match=cause):
-        tables.load(Source(path=str(tmp_path / "p.csv")), "data")
+        sourcing.rows(Source(path=str(tmp_path / "p.csv")), "data")
 
 
 def test_a_typed_header_may_have_capitals_and_spaces(tmp_path):
@@ -77,7 +78,7 @@ def test_a_typed_header_may_have_capitals_and_spaces(tmp_path):
 def test_held_out_prompts_never_default_to_the_train_split(tmp_path):
     datasets.DatasetDict(train=datasets.Dataset.from_list(ROWS)).save_to_disk(tmp_path / "saved")
     with pytest.raises(UserError, match=r'no split "test". Its splits: train. Set eval.split'):
-        tables.load(Source(path=str(tmp_path / "saved")), "eval")
+        sourcing.rows(Source(path=str(tmp_path / "saved")), "eval")
 
 
 @pytest.mark.parametrize("wrap", ["<s> $A", "<s> $A </s>"])
@@ -154,7 +155,7 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(tmp_path, name, text):
 def test_a_broken_json_file_is_refused_with_the_cause(tmp_path, content, cause):
     (tmp_path / "p.json").write_bytes(content)
     with pytest.raises(UserError, match=cause):
-        tables.load(Source(path=str(tmp_path / "p.json")), "data")
+        sourcing.rows(Source(path=str(tmp_path / "p.json")), "data")
 
 
 def test_json_answers_keep_their_own_type_and_spelling(tmp_path):
@@ -171,7 +172,7 @@ def test_csv_files_in_a_folder_keep_their_spelling_and_their_split(tmp_path):
     (tmp_path / "set" / "train.csv").write_text("prompt,answer\na,007\n")
     (tmp_path / "set" / "test.csv").write_text("prompt,answer\nb,1.50\n")
     source = Source(path=str(tmp_path / "set"))
-    assert [list(tables.load(source, section)["answer"]) for section in ("data", "eval")] == [["007"], ["1.50"]]
+    assert [list(sourcing.rows(source, section)["answer"]) for section in ("data", "eval")] == [["007"], ["1.50"]]
 
 
 def test_a_column_that_first_appears_far_down_is_kept(tmp_path):

@@ -16,6 +16,8 @@ from flatgrpo.config import Source
 from flatgrpo.errors import UserError
 from flatgrpo.prompts import tables
 
+import sourcing
+
 ODD_NAMES = ["q[1]", "q*", "q?", "q::1", "data:1", "q#1", "q%201", "proj [v2]", "~q", "q.py:1", "{q}"]
 
 
@@ -26,7 +28,7 @@ def own_folder(tmp_path, monkeypatch):
 
 
 def load(path, section="data", **source):
-    return tables.load(Source(path=str(path), **source), section, ["prompt"])
+    return sourcing.rows(Source(path=str(path), **source), section, ["prompt"])
 
 
 def read(name, text):
@@ -191,7 +193,7 @@ def test_both_ways_out_of_an_ambiguous_tsv_work():
 
 def test_a_row_may_hold_the_names_of_some_of_a_templates_columns():
     Path("p.csv").write_text("question,A,B,answer\nWhich?,A,B,B\n")
-    assert len(tables.load(Source(path="p.csv"), "data", ["question", "A", "B"])) == 1
+    assert len(sourcing.rows(Source(path="p.csv"), "data", ["question", "A", "B"])) == 1
 
 
 def test_a_name_that_datasets_cannot_open_in_a_folder_is_refused():

@@ -14,6 +14,7 @@ def score(rewards, columns=BATCH, turns=None, environments=None, notes=None, **s
     infer = InferConfig(on_reward_error=on_error, **{f"reward_{k}": v for k, v in (defaults | settings).items()})
     count = len(columns["completions"])
     columns = {"prompts": [""] * count, "completion_ids": [[1]] * count} | columns
+    columns = {"group_ids": [columns["prompts"].index(prompt) for prompt in columns["prompts"]]} | columns
     turns = turns or [[len(ids)] for ids in columns["completion_ids"]]
     return Scorer(rewards, infer, notes).score(columns, turns, environments, global_step=1, max_steps=4)
 

@@ -7,9 +7,9 @@ import pytest
 
 from flatgrpo.config import Source
 from flatgrpo.errors import UserError
-from flatgrpo.prompts import tables
 from flatgrpo.rewards import gym, reasoning_gym
 
+import sourcing
 import tiny
 
 SUMS = dict(min_terms=2, max_terms=2, min_digits=1, max_digits=1)  # 200 questions
@@ -22,7 +22,7 @@ def no_worker_is_left():
 
 
 def load(task, section="data", split="", **kwargs):
-    return list(tables.load(Source(path=f"reasoning-gym:{task}", split=split, kwargs=kwargs), section))
+    return list(sourcing.rows(Source(path=f"reasoning-gym:{task}", split=split, kwargs=kwargs), section))
 
 
 def marks(row, *completions, **options):
@@ -127,11 +127,11 @@ def test_a_wrong_task_or_setting_is_named(task, kwargs, message):
 def test_a_function_takes_kwargs_and_a_file_does_not(tmp_path):
     (tmp_path / "make.py").write_text("def rows(count):\n    return [{'prompt': 'a'}] * count\n")
     (tmp_path / "p.jsonl").write_text('{"prompt": "a"}')
-    assert len(tables.load(Source(path=f"{tmp_path}/make.py:rows", kwargs={"count": 3}), "data")) == 3
+    assert len(sourcing.rows(Source(path=f"{tmp_path}/make.py:rows", kwargs={"count": 3}), "data")) == 3
     with pytest.raises(UserError, match=r"rows\(count\) cannot be called"):
-        tables.load(Source(path=f"{tmp_path}/make.py:rows", kwargs={"size": 3}), "data")
+        sourcing.rows(Source(path=f"{tmp_path}/make.py:rows", kwargs={"size": 3}), "data")
     with pytest.raises(UserError, match="takes no kwargs"):
-        tables.load(Source(path=f"{tmp_path}/p.jsonl", kwargs={"size": 3}), "data")
+        sourcing.rows(Source(path=f"{tmp_path}/p.jsonl", kwargs={"size": 3}), "data")
 
 
 def test_a_run_needs_no_python(model_folder, tmp_path):

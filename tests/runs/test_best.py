@@ -11,9 +11,10 @@ from transformers import AutoTokenizer
 
 from flatgrpo.config import Config
 from flatgrpo.errors import UserError
-from flatgrpo.files import discard, numbered, prune, step_name, write_json
+from flatgrpo.files import numbered, step_name, write_json
 from flatgrpo.runs import history
 from flatgrpo.runs.loggers import BestWeights
+from flatgrpo.runs.retention import discard, prune
 from flatgrpo.runs.run_dir import RunDir, Version
 
 import tiny
@@ -63,7 +64,7 @@ def held(config):
 
 def go_back(config, step):
     for name in ("evals", "checkpoints"):
-        discard([path for n, path in numbered(config.output_dir / name).items() if n > step])
+        discard([path for n, path in numbered(config.output_dir / name).items() if n > step], config.output_dir)
     BestWeights(RunDir(config)).update(version(step))
     return held(config)
 
