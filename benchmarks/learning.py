@@ -42,7 +42,7 @@ def main():
     figure, (held_out, training) = plt.subplots(1, 2, figsize=(9, 3.2), layout="constrained")
     for seed in range(options.seeds):
         steps, evals, seconds = train(options.config, flags, seed, runs / f"seed_{seed}")
-        score = "accuracy" if all(result["accuracy"] is not None for result in evals) else "reward"
+        score = evals[-1]["headline"] if evals else "reward"
         curve = {result["step"]: result[score] for result in evals}
         points = ", ".join(f"{value:.3f} at step {step}" for step, value in curve.items())
         print(f"seed {seed}, {seconds:.0f} s, held-out {score}: {points or 'none'}", flush=True)

@@ -186,7 +186,7 @@ class InferConfig(Section):
     prompts_per_step: PositiveInt = 8
     """Groups in a step, over all workers."""
     group_size: PositiveInt = 8
-    """Completions for each prompt."""
+    """Completions for each prompt. A step may have about a million in all."""
     max_new_tokens: PositiveInt = 256
     """The most tokens in one turn. Every prompt must leave this much room in the model's context."""
     temperature: PositiveFloat = 1.0

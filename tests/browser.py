@@ -58,8 +58,8 @@ def _tab(child, width, height):
         assert not [event for event in events if event["method"] == "Runtime.exceptionThrown"]
         return answer["result"].get("value")
 
-    def open_page(path):
-        for url in ("about:blank", Path(path).as_uri()):
+    def open_page(path, fragment=""):
+        for url in ("about:blank", Path(path).as_uri() + fragment):
             events.clear()
             call("Page.navigate", url=url)
             while not any(event["method"] == "Page.loadEventFired" for event in events):

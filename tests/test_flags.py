@@ -18,7 +18,11 @@ def test_a_flag_sets_one_key_of_one_table_in_every_list():
             *("--loss.overlays", '[{"function": "sft"}]', "--loss.overlays.0.weight", "0.5"),
         ]
     )
-    assert config.rewards[0].model_dump() == {"name": "exact_match", "weight": -2, "kwargs": {"strict": True, "7": [1]}}
+    assert config.rewards[0].model_dump(exclude_unset=True) == {
+        "name": "exact_match",
+        "weight": -2,
+        "kwargs": {"strict": True, "7": [1]},
+    }
     assert [(x.name, x.weight) for x in config.data.mix] == [("a", 1), ("007", 3)]
     assert [x.path for x in config.eval.sets] == ["z", "y"] and config.loss.overlays[0].weight == 0.5
     assert (config.data.mix[0].prompt_template, config.eval.sets[0].system_prompt) == ("{q} A:", "[1]")

@@ -19,12 +19,14 @@ from flatgrpo.errors import UserError
 from flatgrpo.files import write_json
 from flatgrpo.memory import Budget, Estimate, Plan, Sizing, total
 from flatgrpo.model import attention, loading
+from flatgrpo.model.probe import Probe
 from flatgrpo.runs.run_dir import RunDir
 from flatgrpo.trainer.distributed import World
 from flatgrpo.trainer.loading import load_policies
 
 import decode
 import forks
+import textbook
 import tiny
 
 # Qwen3-0.6B, with a seventh of its layers
@@ -332,3 +334,23 @@ def test_running_out_of_memory_gives_one_message(model_folder, tmp_path, script,
     result = tiny.script(tmp_path / "faulty.py", tiny.write_config(tmp_path, model_folder()), *flags, check=False)
     assert result.returncode == 1 and "Traceback" not in result.stdout
     assert f" ran out of {message}" in result.stdout.splitlines()[-1]
+
+
+@pytest.mark.parametrize("error", [MemoryError(), RuntimeError("DefaultCPUAllocator: can't allocate memory")])
+def test_the_probe_does_not_take_a_lack_of_memory_for_an_unsupported_model(model_folder, error):
+    def check():
+        raise error
+
+    with pytest.raises(type(error)):
+        Probe(textbook.load(model_folder())).run(check)
+
+
+def test_compaction_with_a_hybrid_teacher_is_refused_by_the_settings_alone(model_folder):
+    compaction = {"window_size": 4, "stride": 2}
+    config = Config(model={"name": model_folder()}, loss={"teacher": model_folder("lfm2")}, compaction=compaction)
+    with pytest.raises(UserError, match=r"loss\.teacher, but .*lfm2 has recurrent layers"):
+        memory.check_compaction(config)
+
+
+def test_importing_our_code_leaves_cudnn_attention_on():
+    assert torch.backends.cuda.cudnn_sdp_enabled()

@@ -73,10 +73,10 @@ def test_every_input_gives_the_same_report(tmp_path, kind):
 @pytest.mark.parametrize("bad", [b"{oops", b"[1]", b'{"response": 5}', b'{"text": "a"}', b'{"response": "\xff"}'])
 def test_a_bad_record_names_its_line_and_leaves_the_old_report(tmp_path, bad):
     (tmp_path / "in.jsonl").write_bytes(b'{"completion": "a"}\n\n' + bad)
-    (tmp_path / "report.json").write_text("old")
+    (tmp_path / "report.json").write_text(old := '{"settings": {"window": 1}}')
     result = command(tmp_path / "in.jsonl", tmp_path / "report.json", check=False)
     assert result.returncode == 1 and "in.jsonl, line 3: " in result.stdout and "Traceback" not in result.stdout
-    assert (tmp_path / "report.json").read_text() == "old" and len(os.listdir(tmp_path)) == 2
+    assert (tmp_path / "report.json").read_text() == old and len(os.listdir(tmp_path)) == 2
 
 
 def test_a_new_report_honours_the_umask_and_an_old_one_keeps_its_mode(tmp_path):
@@ -102,3 +102,12 @@ def test_a_dump_is_never_executed(tmp_path):
     torch.save([MakesAFolder()], tmp_path / "in.pt")
     assert "plain data" in command(tmp_path / "in.pt", tmp_path / "report.json", check=False).stdout
     assert not (tmp_path / "made").exists()
+
+
+def test_a_run_folder_gives_its_rollouts_and_a_file_of_the_users_is_not_replaced(tmp_path):
+    tiny.write_rollouts(tmp_path, [{"completion": "a"}])
+    tiny.write_rollouts(tmp_path / "trained", [{"advantages": 1.0}])
+    tiny.script("repetition.py", tmp_path, "--output", report := tmp_path / "report.json")
+    assert json.loads(report.read_text())["summary"]["records"] == 1
+    report.write_text('{"mine": 1}')
+    assert "is no report" in tiny.script("repetition.py", tmp_path, "--output", report, check=False).stdout

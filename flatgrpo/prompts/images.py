@@ -1,7 +1,7 @@
 """A row's images: from what the dataset holds to files, to places in the messages, and to tokens.
 
-An image may be given as a path, bytes, base64, a `data:` URI or a PIL image, in a column or as a part of a message. In every
-case the message ends up with a part {"type": "image"}, and the prompt with the bytes of the image's file.
+An image may be given as a path, bytes, base64, a `data:` URI or a PIL image, in a column or as a part of a message. In
+every case the message ends up with a part {"type": "image"}, and the prompt with the bytes of the image's file.
 """
 
 import base64

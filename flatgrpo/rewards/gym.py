@@ -201,6 +201,10 @@ class GymTask:
     def _guarded_score(self, entry: dict[str, Any], answer: str) -> float:
         if not answer or (self.name in ARITHMETIC_TASKS and not ARITHMETIC.fullmatch(answer)):
             return 0.0
+        if self.name == "puzzle24":  # its scorer takes any four numbers that make 24
+            used = sorted(map(int, re.findall(r"\d+", answer)))
+            if used != sorted(entry["metadata"]["numbers"]):
+                return 0.0
         entry, mark, guard.tripped = deepcopy(entry), 0.0, False
         if self.name not in ARITHMETIC_TASKS:
             guard.own_texts = [text for text in (entry["answer"], *entry["metadata"].values()) if isinstance(text, str)]

@@ -92,14 +92,15 @@ class Reward:
             if self.function in (exact_match, math_match):
                 value = gold_text(value)
                 value = (math_answers.find_gold(value) if self.function is math_match else value) or None
-            if name not in self.instance_arguments and (value is None or (isinstance(value, float) and value != value)):
+            if name not in self.instance_arguments and _is_missing(value):
                 return name
         return ""
 
     def judges(self, row: dict[str, Any]) -> bool:
         """Whether it holds a completion against something in this row, unlike a reward for length or format."""
         names = [*self.reads, "answer"] if "ground_truth" in self.reads else self.reads
-        return not self.lacks(row) and any(row.get(name) is not None for name in names)
+        is_unreadable = self.spec in BUILT_IN and self.lacks(row)
+        return not is_unreadable and any(not _is_missing(row.get(name)) for name in names)
 
     def check_columns(self, columns: list[str], source: str, has_environment: bool) -> None:
         """Refuse a dataset that lacks a column which the function requires."""
@@ -196,11 +197,17 @@ def load_rewards(settings: Sequence["RewardConfig"]) -> list[Reward]:
     return rewards
 
 
+def _is_missing(cell: Any) -> bool:
+    return cell is None or (isinstance(cell, float) and math.isnan(cell))
+
+
 def why_unscored(rewards: Sequence[Reward], row: dict[str, Any]) -> str:
     """Why a row would be scored on length or format alone, or "". In a mix, each task has a reward of its own."""
     counted = [reward for reward in rewards if reward.weight]
     for reward in rewards:
         column = reward.lacks(row)
+        if counted == [reward] and reward.spec not in BUILT_IN and column in row:
+            continue  # the user's only function decides what an empty cell means
         if column and reward.weight and not any(other.is_environments or other.judges(row) for other in counted):
             return f'has nothing usable in "{column}", which the reward {reward.name} needs'
     return ""

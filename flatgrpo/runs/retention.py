@@ -45,7 +45,7 @@ def is_ours(file: Path) -> bool:
     if file.name not in (CARD, SECOND_CARD):
         return bool(OUR_FILES.fullmatch(file.name))
     text = file.read_text(encoding="utf-8", errors="replace")
-    return text == signed(re.sub(f"{SIGNATURE}.*\n", "", text, count=1))
+    return SIGNATURE in text and text == signed(re.sub(f"{SIGNATURE}.*\n", "", text, count=1))
 
 
 def carry_over(old: Path, new: Path, run: Path) -> None:
@@ -94,7 +94,7 @@ def _files(path: Path) -> list[Path]:
 
 
 def _keep(file: Path, run: Path) -> None:
-    target = run / "kept" / file.relative_to(run)
+    target = run / "kept" / str(file.relative_to(run)).removeprefix("abandoned/")
     names = (target.with_name(f"{file.name}.{number}") if number else target for number in count())
     target = next(name for name in names if not name.exists())
     target.parent.mkdir(parents=True, exist_ok=True)

@@ -560,3 +560,15 @@ def test_ctrl_c_closes_every_instance(play, tmp_path):
         os.kill(launcher.pid, signal.SIGINT)
         assert forks.finish([launcher], check=False).returncode == 130
     assert not list(tmp_path.glob("open-*"))
+
+
+@pytest.mark.parametrize("module", ["random", "numpy.random"])
+def test_a_reset_that_seeds_the_global_generator_gives_one_board_to_a_group(play, tmp_path, module):
+    (tmp_path / "seeded.py").write_text(
+        f"import time, {module} as random\nclass Seeded:\n"
+        "    def reset(self, prompt):\n"
+        "        random.seed(len(prompt))\n        time.sleep(0.002)\n        return f'{random.random():.4f}'\n"
+        "    def get_reward(self):\n        return 0\n"
+    )
+    boards = {(row["group_id"], row["prompt"]) for row in play(f"{tmp_path}/seeded.py:Seeded")}
+    assert len(boards) == 4

@@ -17,10 +17,11 @@ from pytest import approx
 from flatgrpo import rollouts
 from flatgrpo.config import Config, load_config
 from flatgrpo.errors import UserError
-from flatgrpo.files import numbered
+from flatgrpo.files import numbered, write_json
 from flatgrpo.prompts.curriculum import Curriculum, apportion, read_outcomes
 from flatgrpo.runs.resume import Resume
 from flatgrpo.runs.run_dir import RunDir, Version
+from flatgrpo.task import Task
 
 import chatty
 import forks
@@ -94,9 +95,12 @@ def test_the_order_and_the_digest_are_those_that_stored_runs_have(course, tmp_pa
     some = [{"prompt": "a" * (i % 3)} for i in range(10)]
     mix = write_mix(tmp_path, a=(0.2, some), b=(0.1, some))
     flags = mix if mixed else ["--data.path", tmp_path / "a.jsonl"]
+    write_json(tmp_path / "out/sampler.json", {})  # of such a run
     loaded = course(*flags, "--data.bad_prompts=skip", "--infer.resample_rounds=1", "--data.curriculum", curriculum)
     assert "".join(f"{name}{row}" for step in range(4) for name, row in drawn(loaded, step)) == rows
-    assert loaded.digest.startswith(digest) and bool(loaded.metadata([])) == bool(curriculum)
+    assert Task(loaded.config).digests()["data_digest"].startswith(digest) and bool(loaded.metadata([])) == bool(
+        curriculum
+    )
 
 
 @pytest.mark.parametrize("flags", [[], ["--data.curriculum", "learnable"]])

@@ -363,3 +363,17 @@ def test_each_picture_of_the_example_has_as_many_separate_shapes_as_its_answer_s
         ink = np.pad((np.asarray(row["image"]) != 255).any(-1), 1).astype(int)
         corners = ink[1:, 1:] + ink[1:, :-1] + ink[:-1, 1:] + ink[:-1, :-1]
         assert f"{((corners == 1).sum() - (corners == 3).sum()) // 4}" == row["answer"]  # the Euler number
+
+
+def test_bare_base64_is_an_image_and_a_size_in_its_dict_is_refused(folder, tmp_path):
+    config = configure(folder, tmp_path, [{"prompt": "a", "image": base64.b64encode(ONE).decode()}])
+    assert source(config).take([0])[0].images == (ONE,)
+    with pytest.raises(UserError, match=r'row 1 has an image with the key "max_pixels"'):
+        source(configure(folder, tmp_path, [{"prompt": "a", "images": [{"image": "1.png", "max_pixels": 64}]}]))
+
+
+def test_an_image_whose_exif_is_nonsense_is_used_as_it_is_stored():
+    image, file = images.decoded(ONE), io.BytesIO()
+    image.save(file, "PNG", exif=b"Exif\0\0nonsense")
+    for found in (images.decoded(file.getvalue()), images.decoded(images.encoded(images.upright(file.getvalue())))):
+        assert found.tobytes() == image.tobytes()

@@ -224,8 +224,9 @@ def test_a_prompt_that_the_tokenizer_or_the_model_cannot_read_is_bad(tmp_path, t
         load(tmp_path, rows, vocab_size=small, messages_column="chat")
 
 
-def test_nan_is_no_answer_no_prompt_and_no_text_in_a_template(tmp_path, capsys):
-    rows = [{"prompt": "a", "answer": 1, "hint": math.nan}, {"prompt": "b", "answer": math.nan}, {"prompt": math.nan}]
-    assert texts(tmp_path, rows, bad_prompts="skip", prompt_template="{prompt}{hint}") == ["a", "b"]
-    printed = capsys.readouterr().out
-    assert "no answer: 2; first at row 2" in printed and "1 empty; first at row 3" in printed
+def test_a_row_that_lacks_a_column_of_the_template_is_bad_and_an_empty_text_is_not(tmp_path, capsys):
+    rows = [{"prompt": "a", "hint": math.nan}, {"prompt": "b"}, {"prompt": math.nan}, {"prompt": "c", "hint": ""}]
+    with pytest.raises(UserError, match=r'row 1 has no "hint", which data\.prompt_template needs'):
+        texts(tmp_path, rows, prompt_template="{prompt}{hint}")
+    assert texts(tmp_path, rows, bad_prompts="skip", prompt_template="{prompt}{hint}") == ["c"]
+    assert "2 unreadable, 1 empty; first at row 1" in capsys.readouterr().out

@@ -15,6 +15,7 @@ import pytest
 from flatgrpo.config import Source
 from flatgrpo.errors import UserError
 from flatgrpo.prompts import tables
+from flatgrpo.runs import migrate
 
 import sourcing
 
@@ -212,7 +213,7 @@ def test_half_an_emoji_and_nan_reach_the_caller(path):
     (row,) = load(path)
     assert math.isnan(row.pop("answer")) and row == {"prompt": "a \ud83d b", "k": {"\udc00": 1}}
     digested = r'[1, {"answer": [NaN], "k": [{"\udc00": 1}], "prompt": ["a \ud83d b"]}]'
-    assert tables.digest(load(path)) == hashlib.sha256(digested.encode()).hexdigest()
+    assert tables.digest(load(path)) and migrate.old_digest(load(path)) == hashlib.sha256(digested.encode()).hexdigest()
 
 
 def test_a_functions_column_names_become_text():
@@ -220,11 +221,13 @@ def test_a_functions_column_names_become_text():
     assert list(load("p.py:rows")) == [{"prompt": "a", "1": "b"}]
 
 
-def test_the_digest_is_that_of_the_whole_text_which_is_never_in_memory():
+def test_the_digest_covers_rows_that_are_never_all_in_memory():
     columns = {"z": [{"b": row, "a": 0.5} for row in range(1000)], "image": ["x" * 10_000] * 1000}
     dataset = datasets.Dataset.from_dict(columns)
     whole = json.dumps([1000, columns], sort_keys=True).encode()
     tracemalloc.start()
     found, peak = tables.digest(dataset), tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert found == hashlib.sha256(whole).hexdigest() and peak < len(whole) / 3
+    assert migrate.old_digest(dataset) == hashlib.sha256(whole).hexdigest() and peak < len(whole) / 3
+    columns["z"][501] = {"b": 501, "a": 0.25}
+    assert tables.digest(datasets.Dataset.from_dict(columns)) != found

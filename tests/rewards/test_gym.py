@@ -5,6 +5,7 @@ import re
 
 import pytest
 
+from flatgrpo import rewards
 from flatgrpo.config import Source
 from flatgrpo.errors import UserError
 from flatgrpo.rewards import gym, reasoning_gym
@@ -138,3 +139,10 @@ def test_a_run_needs_no_python(model_folder, tmp_path):
     source = ["--data.path=reasoning-gym:chain_sum", "--data.kwargs.size=8", "--steps=1"]
     tiny.run(tiny.write_config(tmp_path, model_folder()), *source, '--rewards=[{"name": "reasoning_gym"}]')
     assert tiny.read_metrics(tmp_path / "out")[0]["reward"] == 0  # six random tokens
+
+
+def test_puzzle24_takes_only_the_questions_numbers():
+    rows = gym.rows("reasoning-gym:puzzle24", {"size": 5}, "train")
+    problems = [row["reasoning_gym"] for row in rows]
+    assert rewards.reasoning_gym([row["answer"] for row in rows], problems) == [1] * 5
+    assert rewards.reasoning_gym(["1*1*4*6"] * 5, problems) == [0] * 5

@@ -87,13 +87,31 @@ def test_a_regular_expression_that_backtracks_is_ended_and_not_tried_sample_by_s
 @pytest.mark.parametrize(
     ("shape", "fault"), [*((shape, "refuse") for shape in NAMES), ("listed", "backtrack"), ("in_workers", "backtrack")]
 )
-def test_only_the_failing_sample_turns_invalid_though_another_reward_scores_it(failing, capsys, shape, fault):
+def test_only_the_failing_call_turns_invalid_though_another_reward_scores_it(failing, capsys, shape, fault):
     other = Reward("other", lambda completions: [10] * len(completions))
     found = failing(shape, 99, fault, [other], timeout=30 if fault == "refuse" else 0.3, invalid=True)
-    assert [s["reward"] for s in found] == [11, 11, None, 11] and found[2]["reward_other"] == 10
+    is_batched = shape not in ("in_workers", "one_by_one")  # then the whole group fails
+    assert [s["reward"] for s in found] == [11, 11, None, None if is_batched else 11] and found[2]["reward_other"] == 10
     cause = "the judge is down" if fault == "refuse" else "did not return"
-    assert [cause in s.get("scoring_error", "") for s in found] == [False, False, True, False]
-    assert re.search(f"1 of 4 samples could not be scored.*'bad'.*{cause}", capsys.readouterr().out)
+    assert [cause in s.get("scoring_error", "") for s in found] == [False, False, True, is_batched]
+    assert re.search(f"{1 + is_batched} of 4 samples could not be scored.*'bad'.*{cause}", capsys.readouterr().out)
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_a_reward_per_group_is_called_retried_and_failed_by_group(is_async):
+    calls = []
+
+    def rank(completions, group_ids):
+        calls.append(group_ids)
+        return [sorted(map(int, completions)).index(int(text)) for text in completions]
+
+    async def later(completions, group_ids):
+        return rank(completions, group_ids)
+
+    batch = {"prompts": ["p"] * 4, "completions": ["2", "1", "bad", "4"], "group_ids": [0, 0, 1, 1]}
+    found = score([Reward("rank", later if is_async else rank, per_group=True)], batch, retries=1, invalid=True)
+    assert [s["reward"] for s in found] == [1, 0, None, None] and sorted(calls) == [[0, 0], [1, 1], [1, 1]]
+    assert ["scoring_error" in s for s in found] == [False, False, True, True]
 
 
 def test_a_reward_that_compares_a_groups_samples_still_gets_the_sound_groups_whole():
@@ -102,7 +120,7 @@ def test_a_reward_that_compares_a_groups_samples_still_gets_the_sound_groups_who
         return [int(text) / sizes[prompt] for prompt, text in zip(prompts, completions, strict=True)]
 
     found = score([Reward("rank", rank)], invalid=True)
-    assert [s["reward"] for s in found[:3]] == [0.5, 1, None]
+    assert [s["reward"] for s in found] == [0.5, 1, None, None]
 
 
 def test_only_what_failed_is_called_again():
@@ -142,18 +160,18 @@ def test_a_result_of_the_wrong_shape_stops_the_run_whatever_the_setting():
         score([Reward("verl", lambda solution_str: {"acc": 1})], invalid=True)
 
 
-def test_a_judge_that_never_answers_is_not_asked_about_every_sample():
+def test_a_judge_that_never_answers_is_not_asked_about_every_group():
     asked = []
     hangs = Reward("hangs", lambda completions: asked.append(len(completions)) or time.sleep(100))
-    batch = {"prompts": ["p"] * 20 + ["q"] * 20, "completions": ["a"] * 40}
+    batch = {"prompts": [str(row // 2) for row in range(40)], "completions": ["a"] * 40}
     found = score([hangs], batch, timeout=0.02, invalid=True)
-    assert asked == [40, 20, 20, *[1] * 16] and all("did not return" in s["scoring_error"] for s in found)
+    assert asked == [40, *[2] * 16] and all("did not return" in s["scoring_error"] for s in found)
 
 
 def test_a_reward_of_weight_zero_makes_no_sample_valid_and_none_invalid():
     first = Reward("first", lambda completions: [1, None, 2, None])
     watched = Reward("watched", lambda completions: [int(text) for text in completions], 0)
     found = score([first, watched], invalid=True)
-    assert [(s["reward"], s["reward_watched"]) for s in found] == [(1, 1), (None, 2), (2, None), (None, 4)]
+    assert [(s["reward"], s["reward_watched"]) for s in found] == [(1, 1), (None, 2), (2, None), (None, None)]
     # Beside a loss that needs no reward, every sample trains, as it does with none.
     assert [s["reward"] for s in score([watched], invalid=True)] == [0] * 4

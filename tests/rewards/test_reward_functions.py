@@ -367,3 +367,20 @@ def test_a_users_file_may_be_called_rewards_and_its_columns_are_checked(tmp_path
         loaded[0].check_columns(["answer"], "p.csv", has_environment=False)
     with pytest.raises(UserError, match="It defines: mine"):
         load_rewards([RewardConfig(name=f"{tmp_path}/rewards.py:nime")])
+
+
+def test_a_worker_that_has_died_idle_is_replaced_and_an_alarm_does_not_outlive_its_grader(tmp_path):
+    source = "import os, signal\ndef f(solution_str):\n    signal.setitimer(0, 0.2)\n    return os.getpid()"
+    loaded, batch = from_file(tmp_path, source, "f"), {"completions": [""]}
+    first = score(loaded, batch, concurrency=2)[0]["reward"]
+    score(loaded, batch, concurrency=1)
+    assert signal.getitimer(signal.ITIMER_REAL) == (0, 0)
+    os.kill(int(first), signal.SIGKILL)
+    tiny.until(lambda: psutil.Process(int(first)).status() == psutil.STATUS_ZOMBIE)
+    assert score(loaded, batch, concurrency=2)[0]["reward"] not in (first, None)
+
+
+def test_a_file_that_is_loaded_may_move(tmp_path):
+    (loaded,) = from_file(tmp_path, "def f(completions):\n    return [1]", "f")
+    (tmp_path / "functions.py").unlink()
+    assert load_rewards([RewardConfig(name=loaded.spec)])[0].function is loaded.function

@@ -32,12 +32,12 @@ def test_only_the_attempts_that_succeeded_leave_logged_values(is_async):
         return plain(completions, log_metric, log_extra)
 
     found = score([Reward("f", waits if is_async else plain)], retries=1, invalid=True)
-    # The batch fails twice, the first group is scored whole, and the last sample alone.
+    # The batch fails twice, and then the first group is scored.
     assert [[s.get(name) for name in ("metric/f/size", "metric/f/value", "text/f/text")] for s in found] == [
         [2, 1.5, "1"],
         [2, 1.5, "2"],
         [None, None, None],
-        [1, 4, "4"],
+        [None, None, None],
     ]
 
 
@@ -165,8 +165,8 @@ print([s["reward"] for s in score([Reward("f", judge)], **settings)])
 """
 
 
-def test_a_function_with_instances_that_is_stuck_in_c_costs_one_life_for_batch_group_and_sample(tmp_path):
+def test_a_function_with_instances_that_is_stuck_in_c_costs_one_life_for_the_batch_and_one_for_the_group(tmp_path):
     (tmp_path / "stuck.py").write_text(STUCK)
-    lives = [tiny.script(tmp_path / "stuck.py", tmp_path / "notes", check=False) for _ in range(4)]
-    assert [life.returncode == 0 for life in lives] == [False, False, False, True]
-    assert lives[-1].stdout.endswith("[1.0, 1.0, None, 1.0]\n")
+    lives = [tiny.script(tmp_path / "stuck.py", tmp_path / "notes", check=False) for _ in range(3)]
+    assert [life.returncode == 0 for life in lives] == [False, False, True]
+    assert lives[-1].stdout.endswith("[1.0, 1.0, None, None]\n")

@@ -73,9 +73,14 @@ def stored(config):
     return sorted(int(name[5:11]) for name in os.listdir(config.output_dir / "best_steps"))
 
 
-def test_accuracy_decides_where_both_have_one_and_a_tie_keeps_the_earlier(config):
-    results = [(0.3, 0.5), (0.1 + 0.2, 0.9), (0.4, 0.1), (None, None), (None, 0.1), (None, 0.2), (0.9, 0.1)]
-    assert [record(config, step, *result) for step, result in enumerate(results)] == [0, 0, 2, 2, 2, 5, 5]
+def test_the_headline_decides_and_a_tie_keeps_the_earlier(config):
+    results = [(0.3, 0.5), (0.1 + 0.2, 0.9), (0.4, 0.1), (None, None), (0.2, 0.9), (0.9, 0.1)]
+    assert [record(config, step, *result) for step, result in enumerate(results)] == [0, 0, 2, 2, 2, 5]
+
+
+def test_results_that_name_no_headline_go_by_reward_once_one_has_no_accuracy(config):
+    results = [(1.0, 0.1), (None, 0.3), (1.0, 0.2), (1.0, 0.4)]
+    assert [record(config, step, *result) for step, result in enumerate(results)] == [0, 1, 1, 3]
 
 
 def test_a_resume_finds_the_best_up_to_each_checkpoint_and_no_more_is_kept(config):

@@ -49,7 +49,11 @@ def play(loaded, path, part=0, parts=1):
 
 
 def figures(result):
-    return {key: value for key, value in result.items() if not key.startswith(("model", "step", "weights_", "eval_"))}
+    return {
+        key: value
+        for key, value in result.items()
+        if not key.startswith(("model", "step", "weights_", "eval_", "headline", "on_training"))
+    }
 
 
 def next_job(loaded, worker=0):
@@ -134,7 +138,7 @@ def test_sets_count_equally_and_their_variances_add_up():
     result = summary(small=[0, 1], large=[0, 0, 0, 1])  # standard errors of 1/2 and 1/4
     assert (result["accuracy"], result["stderr_accuracy"]) == approx((0.375, 5**0.5 / 8))
     assert (result["prompts"], result["scored"], result["samples"], result["turns"]) == (6, 6, 8, 2.5)
-    assert [*result] == [*result["sets"]["large"], "sets"] and "unknown" not in result
+    assert [*result] == [*result["sets"]["large"], "sets", "headline"] and "unknown" not in result
     graded = summary(small=[0, 1], large=[0.25, None])
     assert [graded[key] for key in ("accuracy", "stderr_accuracy", "pass@1")] == [None] * 3
     assert graded["sets"]["small"]["accuracy"] == 0.5
@@ -162,7 +166,8 @@ def test_a_set_scores_as_it_does_alone_whatever_a_killed_sampler_left(model_fold
     log_a_step(loaded[2], Version().next())
     assert not os.listdir(out / "eval_parts") and not next_job(loaded).is_eval
     result = json.loads((out / "evals" / "step_000000.json").read_text())
-    assert result["sets"] == alone
+    assert {name: figures(own) for name, own in result["sets"].items()} == alone
+    assert result["on_training_prompts"] and result["sets"]["large"]["on_training_prompts"]
     assert f"small: reward {alone['small']['reward']:.3f}  (3 of 3" in capsys.readouterr().out
     board = EventAccumulator(str(out / "tensorboard" / "eval")).Reload()
     assert board.Scalars("eval/small/reward")[0].value == approx(alone["small"]["reward"])
@@ -273,7 +278,7 @@ def test_a_signal_ends_the_wait_for_the_last_result_and_the_same_command_records
         forks.finish([sampler])
     assert [*numbered(out / "evals")] == [0]
 
-    assert "held-out after 1 steps" in tiny.script("train.py", *flags).stdout
+    assert "on training prompts after 1 steps" in tiny.script("train.py", *flags).stdout
     assert all("| before |" in (out / name / "README.md").read_text() for name in ("final", "best"))
 
 

@@ -78,7 +78,7 @@ def test_a_resume_takes_the_advised_fixes_and_says_and_records_what_changed(mode
     of_settings, _by_the_sampler, of_rows = history.notes(out)
     assert of_settings["settings"].keys() == {"steps", "data.bad_prompts", "infer.reward_timeout", "rewards"}
     assert (of_settings["step"], of_settings["settings"]["infer.reward_timeout"]) == (2, [600, 5])
-    assert of_rows["step"] == 2 and Run(out).notes[-1] == "Changed after 2 steps: the data's rows."
+    assert of_rows["step"] == 2 and Run(out).notes[-1] == "Changed after 2 steps: the rows of the training data."
 
 
 @pytest.mark.parametrize(
@@ -94,7 +94,7 @@ def test_a_sweep_in_one_folder_is_refused_and_other_hardware_is_not(copy, tmp_pa
     result = tiny.script("run.py", *copy, "--train.lr", 0.5, check=False)
     assert result.returncode == 1 and "train.lr was 0.01 and is now 0.5. Set another output_dir" in result.stdout
     with pytest.raises(UserError, match=r"finished run with other settings: the rows of .* have changed"):
-        Resume(RunDir(settings(*copy))).begin(data_digest="of other rows")
+        Resume(RunDir(settings(*copy))).begin({"data_digest": "of other rows"})
     assert Resume(RunDir(settings(*copy, "--train.ranks", 4, "--checkpoint.every", 7))).begin() is None
     assert (tmp_path / "out" / "config.json").read_text() == before
 

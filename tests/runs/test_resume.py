@@ -279,7 +279,7 @@ def test_a_run_from_before_images_goes_on_without_them_and_a_newer_one_keeps_its
         Resume(RunDir(config)).begin()
         (config.output_dir / "metrics.jsonl").touch()
         rollouts.write(RunDir(config).rollouts(0) / "part-000-of-001.parquet", [])
-        register_sampler(RunDir(config), "rows")
+        register_sampler(RunDir(config), {"data_digest": "rows"})
         return as_begun(config).data.image_column
 
     (tmp_path / "old").mkdir()

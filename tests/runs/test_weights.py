@@ -4,10 +4,10 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from flatgrpo import files
 from flatgrpo.config import Config
 from flatgrpo.errors import UserError
 from flatgrpo.model import export, loading
+from flatgrpo.runs import retention
 from flatgrpo.runs.run_dir import RunDir, Version
 
 import forks
@@ -56,10 +56,10 @@ def test_a_failed_write_leaves_what_was_there(model_folder, tmp_path):
 def test_pruning_spares_the_last_and_every_kth_and_finishes_what_was_cut_short(tmp_path):
     for number in (2, 3, 4, 7, 999_999, 1_000_000):
         (tmp_path / f"step_{number:06d}").mkdir()
-    (tmp_path / "step_000001").touch()
+    (tmp_path / "step_000001.json").touch()
     (tmp_path / ".step_000001.old" / "in-the-way").mkdir(parents=True)
     (tmp_path / "notes.txt").touch()
-    files.prune(tmp_path, before=999_999, keep_every=2)
+    retention.prune(tmp_path, before=999_999, keep_every=2)
     assert set(os.listdir(tmp_path)) == {"step_000002", "step_000004", "step_999999", "step_1000000", "notes.txt"}
 
 

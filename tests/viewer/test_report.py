@@ -11,7 +11,7 @@ import pytest
 
 from flatgrpo.errors import UserError
 from flatgrpo.files import write_json
-from flatgrpo.runs import evaluation
+from flatgrpo.runs import evaluation, history
 from flatgrpo.viewer.compare import compare
 from flatgrpo.viewer.runs import Run, side_by_side
 
@@ -56,7 +56,7 @@ def test_a_real_run_shows_its_curves_advantages_and_evicted_text(tab, model_fold
     tiny.run(tiny.write_config(tmp_path, model_folder()), *flags)
     tab.open(report(tmp_path / "out"))
     assert "2 of 2 steps trained · finished" in tab.texts("#facts")[0]
-    assert {"held-out reward", "reward", "variety", "kl", "mismatch_kl"} <= set(tab.texts(".chart b"))
+    assert {"training prompts' reward", "reward", "variety", "kl", "mismatch_kl"} <= set(tab.texts(".chart b"))
     assert [e["params"]["request"]["url"][:5] for e in tab.events if e["method"].endswith("WillBeSent")] == ["file:"]
 
     tab.click("#previous")
@@ -173,10 +173,12 @@ def test_a_step_that_vanished_after_it_was_listed_is_called_pruned(tmp_path):
         (None, [".", "."], "named twice"),
         (None, ["--compare", ".", "."], "has no records"),
         (None, [".", "--output", "metrics.jsonl"], "ends in .html"),
+        (None, [".", "--output", "mine.html"], "is no report"),
     ],
 )
 def test_bad_input_gets_one_clear_line(tmp_path, config, words, message):
     tiny.write_rollouts(tmp_path, [row(1.0)])
+    (tmp_path / "mine.html").write_text("<p>mine")
     if config:
         (tmp_path / "config.json").write_text(config)
     result = tiny.script("report.py", *words, cwd=tmp_path, check=False)
@@ -264,7 +266,7 @@ def test_the_search_finds_plain_text_in_every_step_and_says_what_it_covers(tab, 
     assert tab.texts(".group h2") == ["Group 1"] and tab.texts(".prompt mark") == ["Sort."]
     go(tab, 0)
     search("and exit")
-    assert tab.evaluate("location.hash") == "#step=1"  # the nearest that has it
+    assert tab.evaluate("location.hash") == "#step=1&search=and+exit"  # the nearest that has it
     search("left out")
     assert tab.texts(".covered")[0].startswith("0 of 15") and not tab.texts(".group")
     search("")
@@ -340,7 +342,7 @@ def test_seeds_form_one_line_with_a_band_beside_other_runs_of_any_age(tab, tmp_p
     folders = [write_run(tmp_path / "a/out", [0, 1, 2, 4]), write_run(tmp_path / "b/out", [9], data={"path": HOSTILE})]
     folders += [write_run(tmp_path / "c/out", [2, 5], seed=1, steps=2, train={"ranks": 2}), old]
     for folder, scores in zip(folders, ([0, 1], [1, 1]), strict=False):
-        write_json(folder / "evals/step_000002.json", {"accuracy": sum(scores) / 2})
+        write_json(folder / "evals/step_000002.json", dict.fromkeys(["accuracy", "reward"], sum(scores) / 2))
         write_evaluation(evaluation.records_path(folder, 2), {("", HOSTILE): scores[:1], ("", "b"): scores[1:]})
     tiny.script("report.py", *folders, cwd=tmp_path)
     tab.open(tmp_path / "comparison.html")
@@ -350,12 +352,15 @@ def test_seeds_form_one_line_with_a_band_beside_other_runs_of_any_age(tab, tmp_p
     table = {cells[at]: cells[at + 1 : at + 5] for at in range(0, len(cells), 5)}
     assert table["seed"] == ["0", "1", "0", "0"] and json.loads(table["data.path"][2]) == HOSTILE
     assert "loss.kl_coef" not in table and "seed" in tab.texts(".differences .dim td")
-    assert tab.texts("#curves .chart b")[:4] == ["held-out accuracy", "held-out pass@1", "reward", "variety"]
-    reward = "#curves .chart:nth-child(3)"
-    assert tab.texts(f"{reward} .value")[:2] == ["4 at 3 (1 of 2 runs)", "9 at 0"]
+    assert tab.texts("#curves .chart b")[:3] == ["held-out reward", "reward", "variety"]  # all have that one
+    assert tab.texts(".results td")[:10] == ["a/out", "none", "0.5", "none", "2", "b/out", "none", "1", "none", "2"]
+    assert tab.texts(".pair th")[:4] == ["reward", "a/out", "b/out", "b/out \N{MINUS SIGN} a/out"]
+    assert table["data.path"][2] in tab.texts(".differences .changed")
+    reward = "#curves .chart:nth-child(2)"
+    assert tab.texts(f"{reward} .value")[:2] == ["a/out, c/out: 4 at 3 (1 of 2 runs)", "b/out: 9 at 0"]
     assert [len(tab.texts(f"{reward} {part}")) for part in ("g", "polygon", ".partial")] == [3, 1, 1]
     tab.evaluate("mark(1)")
-    assert tab.texts(f"{reward} .value")[0] == "3 at 1 (1 to 5)"
+    assert tab.texts(f"{reward} .value")[0] == "a/out, c/out: 3 at 1 (1 to 5)"
 
     assert tab.texts(".pair td") == ["all", "0.5", "1", "+0.5", "0.5", "1", "0", "1"]
     assert tab.texts(".won .prompt") == [HOSTILE] and tab.texts(".won .turn") == [f"{HOSTILE} 0", f"{HOSTILE} 1"]
@@ -373,3 +378,58 @@ def test_runs_with_other_code_or_another_schedule_are_no_seeds_of_one(tmp_path):
     assert lines(a, b, c, d) == ["abd", "c"]
     e, f = (write_run(tmp_path / name, [], steps=ord(name), train={"schedule": "cosine"}) for name in "ef")
     assert lines(e, f, tmp_path / "x", tmp_path / "y") == ["e", "f", "x", "y"]
+
+
+def in_window(tab, selector):
+    """Whether the element is what shows at its own middle."""
+    return tab.evaluate(
+        f"node = document.querySelector({json.dumps(selector)}), box = node.getBoundingClientRect(),"
+        "node.contains(document.elementFromPoint(box.x + box.width / 2, box.y + box.height / 2))"
+    )
+
+
+def test_a_link_keeps_the_filter_and_enter_brings_the_next_match_into_view(tab, tmp_path):
+    for step in range(16):
+        ending = "the end" if step in (1, 9, 15) else "more"
+        lines = "".join(f"line {number * number}\n" for number in range(80))
+        tiny.write_rollouts(tmp_path, [row(1.0, completion=lines + ending), row(0.0, completion="no")], step)
+    metrics = [{"step": step} | {f"metric/f/{n}": step for n in range(30)} for step in range(16)]
+    (tmp_path / "metrics.jsonl").write_text("".join(json.dumps(record) + "\n" for record in metrics))
+    page = report(tmp_path)
+
+    tab.open(page, "#step=7")
+    assert in_window(tab, ".group h2")
+    tab.open(page)
+    assert not in_window(tab, ".group h2")
+    tab.click(".chart svg")
+    assert in_window(tab, ".group h2")
+
+    tab.open(page, "#step=1&search=the+end&signal=1")
+    assert len(tab.texts(".episode")) == 1 and in_window(tab, "#view mark")
+    assert tab.evaluate("[$('#search').value, $('#signal').checked]") == ["the end", True]
+    tab.evaluate("$('#search').focus()")
+    for step in (9, 15, 1):
+        tab.call("Input.dispatchKeyEvent", type="keyDown", key="Enter")
+        assert tab.evaluate("location.hash") == f"#step={step}&search=the+end&signal=1" and in_window(tab, "#view mark")
+    go(tab, 999)
+    assert tab.texts("#view") == ["This run has no step 999. Its steps go from 0 to 15."]
+
+
+def test_a_graded_reward_leads_the_page_and_a_narrow_window_stays_legible(tab, tmp_path):
+    messages = json.dumps([{"role": "tool", "content": text} for text in ("Error: no", "fine")])
+    tiny.write_rollouts(tmp_path, [row(-0.0625, messages=messages, **{"reward_" + "long" * 9: -0.0625}), row(1.0)])
+    write_run(tmp_path, [0.5] * 20, environment={"kwargs": {"judge": "hunter2"}})
+    history.note(tmp_path, 10, settings={"environment.kwargs": [{"api_key": "hunter2"}, {}]})
+    for step, (accuracy, reward) in enumerate([(None, 0.2), (None, 0.7), (1.0, 1.0)]):
+        write_json(tmp_path / f"evals/step_{step:06d}.json", {"accuracy": accuracy, "reward": reward})
+    page = report(tmp_path)
+    tab.call("Emulation.setDeviceMetricsOverride", width=640, height=900, deviceScaleFactor=1, mobile=False)
+    try:
+        tab.open(page)
+        assert tab.texts("#curves .chart b")[:2] == ["held-out reward", "reward"] and "hunter2" not in page.read_text()
+        first = "#curves .chart:first-child"
+        assert tab.texts(f"{first} .tick") == ["0", "5", "10", "15"] and tab.texts(f"{first} .axis") == ["step"]
+        assert tab.texts(f"{first} .change") == ["changed after 10 steps"] and tab.texts(".error pre") == ["Error: no"]
+        assert tab.evaluate("[...document.querySelectorAll('.reward, .part')].every(x => x.offsetHeight < 25)")
+    finally:
+        tab.call("Emulation.setDeviceMetricsOverride", width=1280, height=900, deviceScaleFactor=1, mobile=False)
