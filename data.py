@@ -145,7 +145,7 @@ def _scored_episodes(samples: list[Sample]) -> list[list[Sample]]:
 
 
 def _scores_by_turn(episode: list[Sample], penalty: float) -> list[torch.Tensor]:
-    """The scores of each turn's tokens. The penalty lies on the last token, as does a reward with no such scores."""
+    """The scores of each turn's tokens. The overlong penalty goes on the last token, as does an outcome reward."""
     turns = []
     for sample in episode:
         given = np.zeros(len(sample.input_ids)) if sample.scores_by_token is None else sample.scores_by_token
@@ -180,5 +180,5 @@ def _locate_images(sample: Sample, config: Config) -> None:
         raise UserError(
             f"{sample.where} has images, which must all lie before its first masked-in token. {error}"
         ) from None
-    last = places[places < len(prompt)][-1]
+    last = places[places < len(prompt)][-1]  # the images end after this placeholder and the token that closes it
     sample.images_start, sample.images_end = int(places[0]), min(int(last) + 2, len(prompt))

@@ -42,7 +42,7 @@ def sample_step(
 ) -> tuple[list[Sample], dict[str, Any]]:
     """This worker's samples of a step, and what the curriculum wants stored with them."""
     config, infer = task.config, task.config.infer
-    # A slot is one attempt at one group. It has its own prompt and seed, whichever worker plays it.
+    # Attempt a at group g has the slot a * prompts_per_step + g. A slot has its own prompt and seed on any worker.
     picks = curriculum.pick(step)  # a row of the data for each slot
     slots = list(range(worker, infer.prompts_per_step, infer.workers))
     samples = []
@@ -63,13 +63,13 @@ def sample_step(
         played.update(zip(slots, groups, strict=True))
         if infer.resample_rounds:
             timings["resample_rounds"] = attempt
-        # Dynamic sampling (DAPO, arXiv:2503.14476). A group whose rewards are all equal has no advantages and teaches
-        # nothing, so it gets another attempt, in its next slot.
+        # Dynamic sampling (DAPO, arXiv:2503.14476). A group whose valid rewards are all equal has no advantages and
+        # teaches nothing, so it gets another attempt, in its next slot.
         slots = [slot + infer.prompts_per_step for slot in slots if len(set(valid_rewards(played[slot]))) < 2]
         if not slots:
             break
 
-    last_attempts = {slot % infer.prompts_per_step: group for slot, group in played.items()}  # whatever their rewards
+    last_attempts = {slot % infer.prompts_per_step: group for slot, group in played.items()}  # even with equal rewards
     for group_id, group in last_attempts.items():
         # With dynamic sampling, only the first attempts say how good the policy is.
         first_rewards = valid_rewards(played[group_id])
@@ -96,7 +96,7 @@ def main() -> None:
         weights.snapshot_bases(config)
         config = weights.with_snapshots(config)
         task = Task(config, check_prompts=not launch.launched())  # run.py has checked them
-        task.scorer.notes = run.stuck_notes(worker)
+        task.scorer.notes = run.stuck_notes(worker)  # counts the reward calls that hung, across restarts
         curriculum, evaluator = Curriculum(config, task.train), Evaluator(task, config)
         register_sampler(run, task.digests(), task.train + task.held_out)
         engine = load_engine(config, task.tokenizer, in_run=True, worker=worker)

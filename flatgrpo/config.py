@@ -77,8 +77,10 @@ class NamedSource(Source):
     """As `data.path`."""
     prompt_column: Text | None = None
     """If it is left out, `data.prompt_column` holds."""
-    answer_column: str | None = None
+    answer_column: Text | None = None
     """If it is left out, `data.answer_column` holds."""
+    allow_unanswered: bool | None = None
+    """If it is left out, `data.allow_unanswered` holds."""
     prompt_template: str | None = None
     """If it is left out, `data.prompt_template` holds."""
     system_prompt: str | None = None
@@ -101,8 +103,10 @@ class DataConfig(Source):
     """Empty draws prompts evenly. `"learnable"` or `"file.py:function"` weights them by how they have gone."""
     prompt_column: Text = "prompt"
     """The column with the prompt, as text or a list of messages."""
-    answer_column: str = "answer"
-    """The column that reward functions get as `answer`. `""` says that rows may go without what a reward needs."""
+    answer_column: Text = "answer"
+    """The column that reward functions get as `answer`."""
+    allow_unanswered: bool = False
+    """Use a row even if it lacks a column that a reward needs, and no other reward reads the row."""
     chat: bool = False
     """Send a text prompt as a user message through the chat template."""
     system_prompt: str = ""

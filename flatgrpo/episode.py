@@ -137,7 +137,7 @@ class Episode:
         self._new_row(prompt.text, list(prompt.ids), prompt.images)
 
     async def chat(self, engine: AsyncEngine) -> Reply:
-        """Let the model write its next turn, and record it. The episode is done if nobody could answer that turn."""
+        """Let the model write a turn and record it. One that is cut off, or calls a tool too late, ends the episode."""
         row, context = self.rows[-1], self.text
         room = self.encoder.max_tokens - len(row.ids) if self.encoder.max_tokens else None
         session = self if self.max_turns > 1 else None  # the engine keeps a session's cache between its turns

@@ -18,7 +18,7 @@ from flatgrpo.model import loading
 from flatgrpo.prompts import overlap
 from flatgrpo.prompts.source import Encoder, Prompt, load_sources
 from flatgrpo.rewards import gym
-from flatgrpo.rewards.reward import CHOICES, Reward, choose_headline, load_rewards
+from flatgrpo.rewards.reward import CHOICES, OF_FORM, Reward, choose_headline, load_rewards
 from flatgrpo.rewards.scoring import Scorer
 from flatgrpo.rollouts import Sample
 
@@ -56,7 +56,9 @@ class Task:
 
         self.train = load_sources(config, "data", self.encoder)
         self.held_out = load_sources(config, "eval", self.encoder)
-        # The names of the held-out sets that are trained on all the same, since the user has named the same rows.
+        for source in self.train + self.held_out:
+            source.task_columns = environment.task_columns(source.reward_columns)
+        # The names of the held-out sets that still overlap the training data.
         self.sets_in_training = overlap.separate(self.train, self.held_out, quiet=not check_prompts)
         for source in self.held_out:
             source.keep(range(len(source))[: config.eval.max_prompts or None])
@@ -75,8 +77,8 @@ class Task:
             if check_prompts:
                 source.check()
 
-        # An evaluation scores a batch at a time, for which a reward has its time limit, and plays several at once.
-        # But an episode holds its instance of an environment class until it is scored.
+        # An evaluation plays several batches at once, and scores them one by one, each within the rewards' time limit.
+        # With an environment class it plays only one, since each instance lives until its episode is scored.
         self.eval_scoring_size = max(1, config.infer.batch_size // config.eval.samples)
         self.eval_batch_size = self.eval_scoring_size * (1 if environment.class_name else EVAL_BATCHES_AT_ONCE)
 
@@ -95,14 +97,15 @@ class Task:
             if name:
                 raise UserError(f"The run has no reward. Give {name} a method get_reward, or add a [[rewards]] table.")
             raise UserError(f"The config has no reward. Add a [[rewards]] table whose name is {CHOICES}.")
-        if config.eval.on and not any(reward.weight for reward in self.eval_rewards):
-            if not config.eval.rewards and any(reward.per_group for reward in self.rewards):
-                raise UserError(
-                    "A reward with per_group only compares a group's samples, so it cannot say how good a model is. "
-                    "Add an [[eval.rewards]] table with one that scores a sample by itself."
-                )
-            if config.eval.keep_best:
-                raise UserError("eval.keep_best needs a reward whose weight is not 0. Add an [[eval.rewards]] table.")
+        counted = [reward for reward in self.eval_rewards if reward.weight]
+        by_group = config.eval.on and not config.eval.rewards and any(reward.per_group for reward in self.rewards)
+        if by_group and all(reward.spec in OF_FORM for reward in counted):
+            raise UserError(
+                "A reward with per_group only compares a group's samples, so it cannot say how good a model is. "
+                "Add an [[eval.rewards]] table with one that scores a sample by itself."
+            )
+        if config.eval.keep_best and not counted:
+            raise UserError("eval.keep_best needs a reward whose weight is not 0. Add an [[eval.rewards]] table.")
 
     def digests(self) -> dict[str, str]:
         """Of the training rows and the held-out ones, for a resume to compare."""
@@ -209,7 +212,7 @@ class Task:
             episode.scores |= own
 
     def evaluate(self, engine: Engine, prompts: list[Prompt], run_episode: RunEpisode) -> list[Group]:
-        """Play and score up to `eval_batch_size` held-out prompts. A reward with a schedule is judged at its end."""
+        """Play and score up to `eval_batch_size` held-out prompts. Rewards get the run's last step as `global_step`."""
         seeds = [(self.config.seed, EVAL_STREAM, 0, prompt.id) for prompt in prompts]
         with self.environment.closing():
             groups = self.play(engine, prompts, seeds, run_episode, is_eval=True)

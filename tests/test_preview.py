@@ -36,7 +36,7 @@ def test_it_warns_of_equal_rewards_cut_completions_and_a_doubled_start(tmp_path,
 def test_it_warns_of_a_reward_that_never_applies(tmp_path, capsys, model_folder):
     (tmp_path / "p.csv").write_text("prompt,answer\ncd,\n")
     flags = ["--rewards", '[{"name": "exact_match"}]', "--data.path", str(tmp_path / "p.csv")]
-    flags += ["--data.answer_column", ""]
+    flags += ["--data.allow_unanswered"]
     assert "exact_match gave None to every completion" in run_check(tmp_path, capsys, model_folder(), *flags)
 
 

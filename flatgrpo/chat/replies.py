@@ -35,7 +35,7 @@ class Syntax:
 FUNCTION_TAGS = Syntax(  # Qwen3.5
     r"<tool_call>\s*<function=\w+>\s*<parameter=x>\s*probe[\w-]+\s*</parameter>\s*</function>\s*</tool_call>",
     opening=r"<function=(?P<name>[^<>\s]+)>",
-    argument=r"<parameter=(?P<key>[^<>\n]+)>\n?(?P<value>(?:(?!</?parameter[=>]).)*?)\n?</parameter>",
+    argument=r"<parameter=(?P<key>[^<>\n]+)>\n?(?P<value>(?:(?!</?parameter[=>]|</function>\s*</tool_call>).)*?)\n?</parameter>",
     closing="</function>",
     first_tag="<function=",
 )
@@ -63,11 +63,11 @@ class Reply:
     for_template: Message  # as the model wrote it where possible, so that the next context extends this one
     answer: str  # without reasoning and calls. It is empty if the reasoning is unfinished, or a call is malformed.
     calls: Calls = field(default_factory=list)
-    parsed: Message | None = None  # for the template, if it makes other text of `for_template` than the model wrote
+    parsed: Message | None = None  # in place of `for_template`, if rendering that does not give the sampled text
     call_ids: list[str] = field(default_factory=list)  # one for each of `calls`
 
     def number_calls(self, first: int) -> None:
-        """Give each call an id, by which a template pairs it with its result. One that the model wrote stays."""
+        """Give each call an id, by which a template pairs it with its result. The model may have written one."""
         listed = iter(self.message.get("tool_calls", ()))
         for number, call in enumerate(self.calls, first):
             entry = next(listed) if call else {}
@@ -154,11 +154,12 @@ class ReplyParser:
         return {span: call for span, call in calls.items() if call}
 
     def _malformed_in(self, text: str) -> list[None]:
-        """One for each attempt at a call, in a text that has no well-formed one. JSON that names no tool is none."""
+        """One for each attempt at a call in a text that has no well-formed one. JSON must name a tool to count."""
         if not self.tools:
             return []
-        named = re.match(r"""(?s)\s*(?:```\w*\s*)?\{.*?["']name["']\s*:\s*["']([^"']*)""", text)
-        is_bare_call = named and named[1] in map(tool_name, self.tools)
+        named = re.search(r"""(?m)^ *\{[^{}]{0,200}?["']name["']\s*:\s*["']([^"']*)""", text)
+        names = list(map(tool_name, self.tools))
+        is_bare_call = (named and named[1] in names) or any(f"<function={name}>" in text for name in names)
         if self.syntax is BARE_JSON:
             return [None] if is_bare_call or (named and '"parameters"' in text) or "<|python_tag|>" in text else []
         first_tag = self.syntax.first_tag if self.syntax else "<tool_call>"
@@ -197,7 +198,7 @@ class ReplyParser:
             calls = [_checked(call["function"]) for call in message.get("tool_calls") or ()]
         except Exception:  # whatever the model wrote, the run goes on
             calls = [None]
-        if calls and not self.tools:  # nobody would run them, so they are what a reward is to judge
+        if calls and not self.tools:  # with no tools to run, the text of a call is the answer
             return Reply(written, written, answer_of(text, context))
         if not all(calls):
             return Reply(written, written, "", [None])
@@ -211,7 +212,7 @@ class ReplyParser:
     def _parse_channels(self, text: str, end: str, context: str) -> Reply:
         """A turn of gpt-oss is several messages, each with a header that names its channel and maybe a recipient.
 
-        Its template takes no turn as it was written, and no tool's result without a call to name it after.
+        Its template needs each turn as a structured message, and a call before each tool's result.
         """
         thoughts, answers, sent = [], [], []
         # The prompt may have written the first header.

@@ -113,6 +113,11 @@ class EnvironmentPool:
             await workers.call(instance.close)
         return type(instance)
 
+    def task_columns(self, columns: dict[str, str]) -> dict[str, str]:
+        """Those that `reset` or the function of chat.environment takes."""
+        functions = filter(None, (self.methods.get("reset"), self.user))
+        return {name: column for function in functions for name, column in wanted(function, columns).items()}
+
     def check_columns(self, source: Source) -> None:
         """Refuse a dataset that lacks a column which `reset` or the function of chat.environment needs."""
         columns = source.reward_columns
@@ -283,10 +288,10 @@ class Environment:
             result = f"Error: TimeoutError: {error}"
         except Exception as error:
             result = f"Error: {type(error).__name__}: {error}"
-        text = hide_known(as_text(join_parts(result, f"The tool {name}")))
+        text = hide_known(as_text(join_parts(result, f"The tool {name}")), passwords=False)
         if text.startswith("Error:"):
             self.metrics["tool_errors"] += 1
-            text = hide_likely(text)  # not in other results, where such text may be part of the task
+            text = hide_likely(hide_known(text))  # not in other results, where such text may be part of the task
         if limit and len(text) > limit:
             text = f"{text[:limit]}\n[Cut: {len(text) - limit} more characters.]"
         return {"role": "tool", "name": tokenisable(name), "content": tokenisable(text)}
@@ -308,7 +313,7 @@ class Environment:
         text = join_parts(await self._ask(name, function), name)
         if not isinstance(text, str | None):
             raise UserError(f"{name} returned {text!r:.80}. Return text for the model to read, or None.")
-        return text and tokenisable(hide_known(text))
+        return text and tokenisable(hide_known(text, passwords=False))
 
     async def _ask(self, name: str, function: Callable[[], Any]) -> Any:
         """A call that the model has not made, so that its failure is not for the model to read."""

@@ -11,7 +11,7 @@ from flatgrpo.prompts.tables import Row, as_text, split_name
 def separate(train: list[Source], held_out: list[Source], quiet: bool = False) -> list[str]:
     """Take the held-out prompts out of the training sources. Returns the names of the sets that still share some.
 
-    A source stays whole if nothing would be left of it, or if its run began with a release that left nothing out.
+    A source stays whole if nothing would be left of it, or if an older release began its run.
     """
     sets = {own: set().union(*_keys(own)) for own in held_out}
     everything, in_training = set().union(*sets.values()), set()
@@ -20,7 +20,7 @@ def separate(train: list[Source], held_out: list[Source], quiet: bool = False) -
         kept = [index for index, own in enumerate(keys) if everything.isdisjoint(own)]
         if len(kept) == len(keys):
             continue
-        if kept and not source.keeps_all_rows:
+        if any(keys[index] for index in kept) and not source.keeps_all_rows:
             if not quiet:
                 log(f"{source.path}: {len(keys) - len(kept):,} rows are also held out, and are left out of training.")
             source.keep(kept)
@@ -33,7 +33,7 @@ def separate(train: list[Source], held_out: list[Source], quiet: bool = False) -
 
 
 def _check_meant(source: Source, held_out: Source) -> None:
-    """Whoever names two splits of one source does not mean the same rows."""
+    """Refuse two splits of one source that have other names and the same prompts."""
     names = split_name(source.settings, "data"), split_name(held_out.settings, "eval")
     if source.path == held_out.path and held_out.settings.split and len(set(names)) > 1 and not source.keeps_all_rows:
         raise UserError(
@@ -43,26 +43,29 @@ def _check_meant(source: Source, held_out: Source) -> None:
 
 
 def _keys(source: Source) -> list[set[int]]:
-    """For each row, hashes of what it asks. A bad row has none, and is reported elsewhere."""
-    found: list[set[int]] = [set() for _ in range(len(source))]
+    """For each row, hashes of its prompt. A bad row has none, and is reported elsewhere."""
+    found: list[tuple[int, set[int]]] = [(0, set())] * len(source)
     for index, row in source.rows(range(len(source))):
         with suppress(BadPrompt, UserError):
             found[index] = _row_keys(source, index, row)
-    return found
+    # The system message counts only where the rows differ more in that than in the rest, so that it is the question.
+    if len({system for system, keys in found if keys}) > len({min(keys) for _, keys in found if keys}):
+        return [{hash((system, key)) for key in keys} for system, keys in found]
+    return [keys for _, keys in found]
 
 
-def _row_keys(source: Source, index: int, row: Row) -> set[int]:
-    """They are equal whatever the answer, the white space, the columns' names and data.prompt_template."""
+def _row_keys(source: Source, index: int, row: Row) -> tuple[int, set[int]]:
+    """Of the system message, and of the rest. They ignore the answer, white space and data.prompt_template."""
     content, tools, files = source.read(index, row)
     rest = [as_text(tools), *(file if isinstance(file, bytes) else file.read_bytes() for file in files)]
-    if source.has_environment:  # which makes its task from the whole row
-        cells = source.cells(row, source.reward_columns)
-        rest += [f"{name} {as_text(cells[name])}" for name in sorted(cells) if name.lower() != "split"]
-    messages = as_chat(content)
+    cells = source.cells(row, source.task_columns)
+    rest += [f"{name} {as_text(cells[name])}" for name in sorted(cells) if name.lower() != "split"]
+    system = [message["content"] for message in as_chat(content) if message["role"] == "system"]
+    messages = [message for message in as_chat(content) if message["role"] != "system"]
     said = [as_text(message["content"]) for message in messages]
     asked = [said]
     if source.has_conversations:  # each of the assistant's turns has a prompt of its own
         asked = [said[:end] for end, message in enumerate(messages) if message["role"] == "assistant"]
     elif source.template:
         asked.append([as_text(cell) for cell in source.cells(row, source.field_columns).values()])
-    return {hash((*(" ".join(text.split()) for text in texts), *rest)) for texts in asked}
+    return hash(str(system)), {hash((*(" ".join(text.split()) for text in texts), *rest)) for texts in asked}

@@ -163,6 +163,7 @@ class Source:
         self.has_environment = bool(config.environment.name)
         self.old_digests = migrate.old_digests(config.output_dir)
         self.keeps_all_rows = self.old_digests is not None and section == "data"  # so that a stored run keeps its order
+        self.task_columns: dict[str, str] = {}  # those of `reward_columns` that an environment makes its task from
         self.rewards: list[Reward] = []  # a row that they cannot score is bad
         self.has_conversations = section == "data" and bool(settings.messages_column)
 
@@ -281,8 +282,8 @@ class Source:
             why = why_unscored(self.rewards, self.cells(row, self.reward_columns))
         except UserError as error:  # a built-in grader cannot read its answer
             return f"cannot be graded. {str(error).rstrip('.')}"
-        if why and self.settings.answer_column:
-            return f'{why}. If the other rewards are enough for such rows, set answer_column to ""'
+        if why and not self.settings.allow_unanswered:
+            return f"{why}. If the other rewards are enough for such rows, set data.allow_unanswered"
         return ""
 
     def rows(self, indices: Sequence[int]) -> Iterator[tuple[int, Row]]:

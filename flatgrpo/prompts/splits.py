@@ -11,16 +11,14 @@ from flatgrpo.config import Source
 from flatgrpo.errors import UserError
 from flatgrpo.prompts.tables import split_name
 
-USUAL = {"train", "test"}
-
 
 def choose(found: Dataset | DatasetDict, settings: Source, section: str) -> tuple[Dataset, Sequence[int]]:
     """A dataset of those that `tables.load` has found, and its rows that are in the split."""
+    dataset, is_divided = found, False
     if isinstance(found, DatasetDict):
-        dataset = found[split_name(settings, section, found)]
-        is_divided = len(found) > 1 or "train" not in found  # `datasets` calls whatever has no splits "train"
-    else:
-        dataset, is_divided = found, False
+        # `datasets` calls all rows "train" if it knows of no splits. A column may still divide them.
+        is_divided = not ([*found] == ["train"] and _split_column(found["train"]))
+        dataset = found[split_name(settings, section, found) if is_divided else "train"]
     rows = np.arange(len(dataset))
     if len(dataset) and not is_divided:
         rows = rows[_in_split(dataset, settings, section)]
@@ -38,16 +36,21 @@ def choose(found: Dataset | DatasetDict, settings: Source, section: str) -> tupl
     return dataset, rows.tolist()
 
 
+def _split_column(dataset: Dataset) -> str:
+    return next((name for name in dataset.column_names if name.strip().lower() == "split"), "")
+
+
 def _in_split(dataset: Dataset, settings: Source, section: str) -> np.ndarray:
-    """[rows] whether each is, by a column named "split". Without one, all rows are one split."""
+    """[rows] a mask of those in the wanted split, by a column named "split". Without one, all rows are one split."""
     wanted, is_named = split_name(settings, section), bool(settings.split.partition("[")[0])
-    column = next((name for name in dataset.column_names if name.strip().lower() == "split"), None)
+    column = _split_column(dataset)
     if column:
         batches = dataset.select_columns([column]).iter(1000)
         as_name = getattr(dataset.features[column], "int2str", str)  # a ClassLabel holds numbers
         cells = [as_name(cell).strip().lower() for batch in batches for cell in batch[column]]
         names = dict.fromkeys(cells)
-        if is_named or (len(names) > 1 and USUAL & names.keys()):  # otherwise it is some other column of that name
+        # If no split is named, the column counts only if it has several values, with "train" or "test" among them.
+        if is_named or (len(names) > 1 and names.keys() & {"train", "test"}):
             if wanted.lower() not in names:
                 split_name(settings, section, names)
             return np.array(cells) == wanted.lower()

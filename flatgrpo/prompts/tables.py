@@ -28,7 +28,7 @@ from flatgrpo import images, pickling
 from flatgrpo.config import Source
 from flatgrpo.errors import UserError, brief, log
 from flatgrpo.rewards import gym
-from flatgrpo.user_code import load_function, required
+from flatgrpo.user_code import load_function
 
 TEXT_TYPES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv")
 FEW_ROWS = 25  # to read at a time, where they may hold images
@@ -176,7 +176,9 @@ def _call(settings: Source, section: str) -> Dataset | DatasetDict:
     signature = inspect.signature(function, follow_wrapped=False)
     split, kwargs = split_name(settings, section), dict(settings.kwargs)
     takes_split = "split" in signature.parameters
-    if takes_split and (settings.split.partition("[")[0] or "split" in required(function)):
+    if takes_split and (
+        settings.split.partition("[")[0] or signature.parameters["split"].default in (signature.empty, "train")
+    ):
         kwargs.setdefault("split", split)
         if settings.split and kwargs["split"] != split:
             raise UserError(f'{section}.split is "{split}", but its kwargs have another split. Remove one of them.')
@@ -257,7 +259,7 @@ def _open(settings: Source, section: str, expected: Sequence[str]) -> Dataset | 
         builder = datasets.load_dataset_builder(str(folder), settings.subset or None)
         # It tells by their names which files are in which split.
         splits = {str(name): files for name, files in builder.config.data_files.items()}
-        split = split_name(settings, section, splits)
+        split = "train" if [*splits] == ["train"] else split_name(settings, section, splits)  # a column may divide that
         files = [path / os.path.relpath(file, folder) for file in splits[split]]
         if all(file.suffix.lower() in TEXT_TYPES for file in files):
             return DatasetDict({split: _store(_text_rows(files, expected))})

@@ -38,7 +38,13 @@ def exact_match(
 
 
 def math_match(
-    completions: list[Any], answer: list[Any], completion_answers: Answers = None, *, strict: bool = False, **_: Any
+    completions: list[Any],
+    answer: list[Any],
+    completion_answers: Answers = None,
+    prompts: list[Any] | None = None,
+    *,
+    strict: bool = False,
+    **_: Any,
 ) -> list[float | None]:
     r"""1 if the completion's final answer is the gold, as mathematics, a choice or words. None for an empty gold.
 
@@ -46,12 +52,13 @@ def math_match(
     `strict`, which also gives 0 to several marked answers that differ. One that takes too long to judge scores 0.
     """
     texts = completion_answers or _answers(completions)
-    cases = [(text, gold_text(gold), strict) for text, gold in zip(texts, answer, strict=True)]
+    questions = map(_question, prompts or [""] * len(texts))
+    cases = [(text, gold_text(gold), strict, asked) for text, gold, asked in zip(texts, answer, questions, strict=True)]
     unique = list(dict.fromkeys(cases))
     scores = dict(zip(unique, _math_pool.map(unique, MATH_WORKERS), strict=True))
     for case, result in scores.items():
         if isinstance(result, WorkerError):  # only the completion's own doing may score 0
-            result, control = _math_pool.map([case, ("0.5", "1/2", False)])
+            result, control = _math_pool.map([case, ("0.5", "1/2", False, "")])
             if isinstance(result, WorkerError) and (result.trace or control != 1):
                 raise RuntimeError(f"The grader {result.what}\n{result.trace}")
         if isinstance(result, Exception):
@@ -153,6 +160,13 @@ def last_text(completion: Any) -> str:
 
 def _answers(completions: list[Any]) -> list[str]:
     return [answer_of(last_text(completion)) for completion in completions]
+
+
+def _question(prompt: Any) -> str:
+    """The end of the user's last message."""
+    if not isinstance(prompt, str):
+        prompt = next((message["content"] for message in reversed(prompt) if message["role"] == "user"), "")
+    return (prompt if isinstance(prompt, str) else "".join(part.get("text", "") for part in prompt))[-2000:]
 
 
 def _only_item(answer: Any) -> Any:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 import psutil
 
-from flatgrpo.rewards.math_equality import CHOICE, LONGEST, TRUTHS, choice, is_words, same
+from flatgrpo.rewards.math_equality import CHOICE, LONGEST, TRUTHS, answers, choice, is_words, same
 from flatgrpo.rewards.math_notation import plain, split_unit
 from flatgrpo.workers import cpu_limit
 
@@ -17,8 +17,10 @@ NUMBER_WITH_UNIT = re.compile(r"(-?\\?\$?\d[\d,]*(?:\.\d+)?)(?: +[A-Za-z]{2,})+"
 HEADING = re.compile(r"\d+[.)] +\S|.*(?<![\\A-Za-z])[A-Za-z]{2}")  # Markdown's "#### 1. Cost" and "#### Step 2"
 SCALE_AFTER = re.compile(r"(?:[ $*]|\\[) ,]|\\text\{){0,6}(hundred|thousand|[a-z]+illion)\b", re.I)  # \boxed{5} million
 BOX = re.compile(r"\\(?:boxed|fbox|framebox)(?:\s*\{|(?![a-z]) *(-?\d[\d,.]*(?<![,.])|\w\b|\\[a-z]+(?:\{[^{}]*\})*))")
-# Between two boxes that are one answer, without fonts and delimiters. The second may have a name, as in "or x =".
-JOINER = re.compile(r"[,;]? ?(?:(and|or)(?: maybe| perhaps)?\b,? ?)?(?:\w(?:_\S+)? ?=)?")
+# Between two boxes that are one answer, without fonts and delimiters: "cm or maybe", or ", y =".
+JOINER = re.compile(
+    r"(?:\w+ )??[,;(]? ?\(?(?:(and|or)(?: (?:maybe|perhaps|possibly|else|even))?\b,? ?|(?<!\w ))(?:\w(?:_\S+)? ?=)?"
+)
 ANSWER_IS = re.compile(r"\banswer(?: to [^.\n]{1,60}?)? ?(?:(?:is|(?:would|should|must) be)\b:?|[:=])\s*", re.I)
 NUMBER = r"(?:\d+(?:[, ]\d{3}(?!\d))*(?:\.\d+)?|\.\d+)"
 TERM = (
@@ -40,7 +42,7 @@ DOUBT_BEFORE = re.compile(
     r"\b(?:than|at least|at most|up to|n?or|over|"
     r"under|above|below|between|negative|minus|plus|twice|(?:half|root|square|third|power|out) of|"
     r"(?:divided|multiplied) by|sqrt|log|sin|cos|tan)|\d to|"
-    r"\b(?:\d+[a-z]|[a-z]\^\d|[a-z] ?[-+] ?\w+)\b(?: ?[-+] ?\w+)* ?=|"  # an equation that is not solved
+    r"(?:\b\d+[a-z]|\b[a-z] ?[-+^/] ?\d+[a-z]?|\|[a-z])\b(?: ?[-+] ?\w+)*[)|]? ?=|"  # an equation that is not solved
     r"(?<![-=<>])[<>≤≥≠±√]=?|!=|\\(?:neq?|[lg]eq?|pm|sqrt|times|cdot)|[\w)] ?[-\u2013+*/^\u00d7]|\}(?=\{))[ ({]*$",
     re.I,
 )
@@ -51,13 +53,13 @@ DOUBT_AFTER = re.compile(
 )
 
 
-def load_in_worker() -> Callable[[tuple[str, str, bool]], float | None]:
+def load_in_worker() -> Callable[[tuple[str, str, bool, str]], float | None]:
     logging.getLogger("math_verify").setLevel(logging.ERROR)  # it warns that its alarm is off
     grade("0.5", "1/2", strict=False)  # imports sympy, outside any completion's time
     return grade_within_limits
 
 
-def grade_within_limits(case: tuple[str, str, bool]) -> float | None:
+def grade_within_limits(case: tuple[str, str, bool, str]) -> float | None:
     """For a worker process, which ends when its time is up.
 
     math-verify's own alarm cannot stop arithmetic in C. And it counts wall time: a busy machine fails right answers.
@@ -72,14 +74,14 @@ def grade_within_limits(case: tuple[str, str, bool]) -> float | None:
         return 0.0
 
 
-def grade(text: str, answer: str, strict: bool) -> float | None:
+def grade(text: str, answer: str, strict: bool, question: str = "") -> float | None:
     """1 or 0, or None if `answer` is none."""
     gold = find_gold(answer)
     if not gold:
         return None
     verbal = is_words(gold) or bool(choice(gold))
     if marked := _marked(text, wordy=verbal or _is_heading(gold)):
-        return float(all(same(gold, guess) for guess in set(marked if strict else marked[-1:])))
+        return float(all(answers(question, gold, guess) for guess in set(marked if strict else marked[-1:])))
     if strict:
         return 0.0
     if text.strip() == gold:
@@ -89,7 +91,7 @@ def grade(text: str, answer: str, strict: bool) -> float | None:
     line = stated[-1].strip().partition("\n")[0] if len(stated) > 1 else parts[-1].strip()
     if verbal or plain(line) == plain(gold):
         return float(same(gold, line))
-    return float(same(gold, _mentioned(stated)))
+    return float(answers(question, gold, _mentioned(stated)))
 
 
 def find_gold(answer: str) -> str:
@@ -141,9 +143,9 @@ def _boxed(text: str) -> list[str]:
         if scale := SCALE_AFTER.match(text, end):
             box += f" {scale[1]}"
         joiner = JOINER.fullmatch(plain(between[:100].replace("$", " ").replace(".", "?")))
-        if not (phrases and joiner and (joiner[0] or "\n" not in between)):
+        if not (phrases and joiner and (joiner[1] or "," in joiner[0] or "\n" not in between)):
             phrases.append([box])
-        elif phrases[-1] != [box]:
+        elif len(phrases[-1]) > 1 or not same(phrases[-1][0], box):  # one value may be boxed in two spellings
             phrases[-1] += [f" {joiner[1]} " if joiner[1] else ", ", box]
     return ["".join(phrase) for phrase in phrases]
 

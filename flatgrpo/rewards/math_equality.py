@@ -26,13 +26,16 @@ MATH_WORD = re.compile(r"\\(?:begin|end|operatorname)\{\w+\}(?:\{[lcr|]+\})?|\\[
 LITERAL = re.compile(
     r"\d:\d\d(?!\d)|:.*:"  # a clock time, a ratio of three or more
     r"|(?<![\w.])\d+([-/.])\d+\1\d+(?![\w.])"  # a date
-    r"|(?:^|= ?)[\d.]+ ?[-\u2013] ?[\d.]+$"  # a range or a score
-    r"|[\d)][A-F]*\}?_"  # a base
+    r"|^[\d.]+ ?[%°k]? ?[-\u2013] ?[\d.]+ ?[%°k]?$"  # a range or a score
+    r"|(?<![_\w])(?<!_\{)\d[\dA-F]*[)}]?_"  # a base
+    r"|\\(?:angle|triangle)"
     r"|^(?=.*\d)(?:[A-Z][a-z]?(?:_?\{?\d+\}?)?){2,}$"  # a chemical formula
 )
 LETTER_THEN_DIGIT = re.compile(r"[A-Za-z] ?\d")  # as in 3x4, 2h30 and 10 to 20. No product is written like that.
-NOT_A_FACTOR = re.compile(r"\b(?:and|or|a?(?:sin|cos|tan)|log|ln)(?![a-z])|(?<=\d)[eE](?=-?\d)")
-UNEVALUATED = re.compile(r"\\(?:sum|prod|i+nt|lim|.?binom|det|gcd|partial)(?![a-z])|\\frac\{d")  # as in a question
+NOT_A_FACTOR = re.compile(r"\\.?frac ?\w|\b(?:and|or|a?(?:sin|cos|tan)|log|ln)(?![a-z])|(?<=\d)[eE](?=-?\d)")
+UNEVALUATED = re.compile(  # what a question would ask to have worked out
+    r"\\(?:sum|prod|i+nt|lim|.?binom|det|gcd|partial)(?![a-z])|\\frac\{d[^{}]*\}\{d|\\(?:arc)?(?:sin|cos|tan)(?![a-z])"
+)
 RELATION = re.compile(r"[<>]|\\(?:le|ge|neq?)(?![a-z])")
 # The left side of a solved equation: x, a_n, AB, Area, P(A), f(2) or an angle. Not 2x, xy, x^2 or x + y.
 NAME = re.compile(
@@ -42,6 +45,20 @@ NAME = re.compile(
 )
 CAPITAL = re.compile(r"(\\(?:Gamma|Delta|Theta|Lambda|Sigma|Phi|Psi|Omega)\b)|\\mathbb ?\{\w\}|\\[A-Za-z]+|([A-Z])")
 TINY = 1e-3
+
+
+def answers(question: str, gold: str, guess: str) -> bool:
+    """Whether the guess is the gold, and is not just copied from the question. It may name what that asks for."""
+    asked, (left, equals, _) = _tight(plain(question)), _tight(plain(guess[:LONGEST])).partition("=")
+    is_asked_for = len(left) > 1 and f"{left}=" not in asked and re.search(rf"{re.escape(left)}(?![\w^+-])", asked)
+    if equals and is_asked_for and "=" not in gold:  # as in "Find m + n"
+        guess = guess.rpartition("=")[2]
+    if not same(gold, guess):
+        return False
+    right, given = (_tight(_solution(split_unit(side[:LONGEST])[0])) for side in (gold, guess))
+    numbers = [int(digits) for digits in re.findall(r"\d+", given)]
+    is_simplest = is_finished(given) and not (re.search("frac|/", given) and math.gcd(*numbers[-2:]) > 1)
+    return right == given or is_simplest or is_words(gold) or bool(choice(gold)) or given not in asked
 
 
 def same(gold: str, guess: str) -> bool:
@@ -106,6 +123,8 @@ def _same_quantity(gold: str, guess: str) -> bool:
         if given_unit == ["%"] and not right_unit:
             return _same_math(right, scale(given + " hundredths"))
     # The letter in `2k` or `2 m` may be a variable after all.
+    if right_unit and given_unit and _only_numbers(right) and not _only_numbers(given):
+        return False
     right, given = plain(gold), plain(guess)
     return all(re.search(r"(?<![\\A-Za-z])[a-z]\b", side.rpartition("=")[2]) for side in (right, given)) and _same_math(
         right, given
@@ -151,7 +170,9 @@ def _same_math(right: str, given: str) -> bool:
         return True
     if _is_literal(right) or _is_literal(given):
         return _as_literal(right) == _as_literal(given)
-    if set(UNEVALUATED.findall(given)) - set(UNEVALUATED.findall(right)):
+    if UNEVALUATED.search(given) and not UNEVALUATED.search(right):
+        return False
+    if _solution(right).count("'") != _solution(given).count("'"):  # the parser drops a derivative's prime
         return False
 
     if bool(RELATION.search(right)) != bool(RELATION.search(given)):
@@ -161,6 +182,8 @@ def _same_math(right: str, given: str) -> bool:
     elif RELATION.search(right) and ("or" in right.split()) != ("or" in given.split()):
         return False
     expected, found = _items(right), _items(given)
+    if len(expected) == 1 < len(found) and right.startswith("(") and all("=" in item for item in found):
+        return _same_item(right, f"({', '.join(map(_solution, sorted(found)))})")  # x = 1, y = 2 is the point (1, 2)
     if len(expected) != len(found) or len(found) < 2:
         return (len(expected) == len(found) or r"\pm" in right + given) and _same_item(right, given)
     for item in expected:  # in any order, but each as often
@@ -172,7 +195,8 @@ def _same_math(right: str, given: str) -> bool:
 
 
 def _is_literal(text: str) -> bool:
-    return bool(LITERAL.search(text) or LETTER_THEN_DIGIT.search(NOT_A_FACTOR.sub("+", MATH_WORD.sub("+", text))))
+    text = _solution(text)
+    return bool(LITERAL.search(text) or LETTER_THEN_DIGIT.search(MATH_WORD.sub("+", NOT_A_FACTOR.sub("+", text))))
 
 
 def _as_literal(text: str) -> str:

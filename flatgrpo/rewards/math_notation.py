@@ -48,7 +48,7 @@ SCALES = (
 NUMBER_WORD = re.compile(rf"^([A-Za-z]+)(?:(?<=ty)[ -]({'|'.join(SMALL.split()[1:10])}))?\b(?! [A-Z])")
 DECIMAL = r"\d+(?:,\d{3})*(?:\.\d+)?|\.\d+"
 FRACTION = r"(?:\d+ ?)?\\frac\{-?\d+\}\{\d+\}|(?:\d+ )?\d+ ?/ ?\d+"  # maybe after a whole number
-SCIENTIFIC = r"[\d.]+[eE][-+]?\d+|\d(?:\.\d+)? ?(?:\\times|\\cdot|\*) ?10\^\{? ?-?\d+ ?\}?"
+SCIENTIFIC = r"[\d.]+[eE][-+]?\d+|[\d.]+ ?(?:\\times|\\cdot|\*) ?10\^\{? ?-?\d+ ?\}?|10\^\{?(?:-\d+|[5-9]|\d\d+)\}?"
 SCALED = re.compile(
     rf"(?:(?<![\d.,^/])({FRACTION}|{DECIMAL})|(?<=[\d}})]))"
     rf"[ -]?({'|'.join(SCALES)})s?\b(?!-| ?\d| (?:and )?[a-z]+ty\b)",

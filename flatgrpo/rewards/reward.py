@@ -37,6 +37,7 @@ ALWAYS_GIVEN = ("rendered_prompt", "completion_ids", "completion_answers", "grou
 TRL_ARGUMENTS = ("prompts", "completions", "trainer_state", "log_extra", "log_metric")
 VERL_ARGUMENTS = ("solution_str", "data_source", "extra_info")
 INSTANCE_ARGUMENTS = ("environments", "environment")  # in verl's shape, both name the sample's own
+OF_FORM = ("regex_format", "length")  # the built-in rewards that say nothing of whether a task is solved
 CHOICES = f'one of {", ".join(BUILT_IN)}, or "file.py:function"'
 LONGEST_NAME, LONGEST_TEXT = 100, 10_000  # characters of what a function logs
 LARGEST_NUMBER = 1e38  # TensorBoard stores float32
@@ -91,13 +92,15 @@ class Reward:
             value = row.get("answer", row.get(name)) if name == "ground_truth" else row.get(name)
             if self.function in (exact_match, math_match):
                 value = gold_text(value)
-                value = (math_answers.find_gold(value) if self.function is math_match else value) or None
+                value = math_answers.find_gold(value) if self.function is math_match else value
+            if name in ("answer", "ground_truth") and isinstance(value, str) and not value.strip():
+                return name
             if name not in self.instance_arguments and _is_missing(value):
                 return name
         return ""
 
-    def judges(self, row: dict[str, Any]) -> bool:
-        """Whether it holds a completion against something in this row, unlike a reward for length or format."""
+    def has_reference(self, row: dict[str, Any]) -> bool:
+        """Whether the row has a value in a column that it reads. A reward for length or format reads none."""
         names = [*self.reads, "answer"] if "ground_truth" in self.reads else self.reads
         is_unreadable = self.spec in BUILT_IN and self.lacks(row)
         return not is_unreadable and any(not _is_missing(row.get(name)) for name in names)
@@ -202,13 +205,16 @@ def _is_missing(cell: Any) -> bool:
 
 
 def why_unscored(rewards: Sequence[Reward], row: dict[str, Any]) -> str:
-    """Why a row would be scored on length or format alone, or "". In a mix, each task has a reward of its own."""
+    """Why a row would be scored on length or format alone, or "".
+
+    It may lack one reward's column if another reward can grade it.
+    """
     counted = [reward for reward in rewards if reward.weight]
     for reward in rewards:
         column = reward.lacks(row)
         if counted == [reward] and reward.spec not in BUILT_IN and column in row:
             continue  # the user's only function decides what an empty cell means
-        if column and reward.weight and not any(other.is_environments or other.judges(row) for other in counted):
+        if column and reward.weight and not any(other.is_environments or other.has_reference(row) for other in counted):
             return f'has nothing usable in "{column}", which the reward {reward.name} needs'
     return ""
 
@@ -219,15 +225,16 @@ def choose_headline(rewards: Sequence[Reward], rows: Sequence[dict[str, Any]]) -
     Both follow from the settings and the held-out `rows`, never from a score, so they hold for a whole run.
     """
     counted = [reward for reward in rewards if reward.weight] or list(rewards)
-    of_task = [reward for reward in counted if reward.spec not in ("regex_format", "length")] or counted
+    of_task = [reward for reward in counted if reward.spec not in OF_FORM] or counted
     for reward in of_task:
         is_grader = reward.spec in ("exact_match", "math_match", "reasoning_gym") and not reward.kwargs.get("partial")
-        if is_grader and reward.weight >= 0 and all(map(reward.judges, rows)):
+        if is_grader and reward.weight >= 0 and all(map(reward.has_reference, rows)):
             return "accuracy", f"reward_{reward.name}"
-    main = next((reward for reward in of_task if reward.is_environments), of_task[0])
-    column = f"reward_{main.name}"
-    stands_out = (main.is_environments or len(of_task) == 1) and len(counted) > 1 and main.weight > 0
-    return column if stands_out or not main.weight else "reward", column
+    main = max(of_task, key=lambda reward: (reward.is_environments, all(map(reward.has_reference, rows))))
+    column, is_the_task = f"reward_{main.name}", main.is_environments or len(of_task) == 1
+    if not main.weight or (is_the_task and main.weight > 0 and len(counted) > 1):
+        return column, column
+    return "reward", column
 
 
 def _load_function(spec: str) -> Callable[..., Any]:

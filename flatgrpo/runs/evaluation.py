@@ -83,7 +83,8 @@ class Summariser:
 
         column = self.accuracy_of or self.score_names[1]
         verdicts = scores(column)
-        if column in self.graded or set().union(*verdicts) - {0, 1}:
+        is_graded = column in self.graded and self.headline != "accuracy"  # which is of a grader that we know
+        if is_graded or set().union(*verdicts) - {0, 1}:
             verdicts = []  # it does not say right or wrong
         by_prompt = {"accuracy": list(map(fmean, verdicts))}
         by_prompt |= {name: list(map(fmean, scores(name))) for name in self.score_names}

@@ -19,7 +19,8 @@ from flatgrpo.runs.evaluation import read_records
 from flatgrpo.runs.history import Changes
 from flatgrpo.runs.run_dir import Progress, RunDir, Version
 
-TASK = ("data.", "rewards", "environment.name", "chat.tools")  # with other values, it may well be another experiment
+# With other values of these, it may well be another experiment.
+TASK = ("data.", "rewards", "environment.name", "environment.kwargs", "chat.tools", "chat.environment")
 LIBRARIES = ["torch", "transformers", "datasets", "pyarrow", "accelerate"]
 FIXED_IN_A_MIX = ("prompt_column", "prompt_template", "system_prompt")  # of a source, while it keeps its name
 # A run whose last evaluation failed may change these to get it, though it has trained all its steps.
@@ -181,6 +182,8 @@ def _refuse_another_run(config: Config, changes: Changes, other_rows: list[str])
             f'Set another output_dir. To go on from that run all the same, set it to "{out}".'
         )
     fixed = {key: values for key, values in changes.items() if key.startswith(history.FIXED)}
+    if "data.split" in changes and migrate.old_digests(out) is not None:  # such a run would ignore it
+        fixed["data.split"] = changes["data.split"]
     old_mix, new_mix = map(json.loads, changes.get("data.mix", ("[]", "[]")))
     before = {source["name"]: source for source in old_mix}
     for new in new_mix:

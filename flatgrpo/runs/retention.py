@@ -1,6 +1,7 @@
 """Delete and overwrite only what we wrote. A user's file in a folder that has to go moves to the run's kept/."""
 
 import hashlib
+import os
 import re
 from collections.abc import Container
 from itertools import count
@@ -15,11 +16,12 @@ OWN = (
     "weights checkpoints final best best_steps base abandoned trained tokens evals evaluated eval_parts curriculum "
     "stuck metrics.jsonl changes.jsonl launched.toml"
 )
-OUR_FILES = re.compile(
-    r"(\w*adapter\w*|model(-\d+-of-\d+)?)\.safetensors|model\.safetensors\.index\.json|\.metadata|__\d+_\d+\.distcp"
-    r"|(\w*config|tokenizer|vocab|\w*tokens\w*|chat_template|version|best|progress|step_\d+)\.json|metrics\.jsonl"
-    r"|(part-\d+-of-\d+|rows|samples)\.parquet|(vocab|merges)\.txt|.*\.(jinja|model|tiktoken|spm)|undivided"
-    r"|\..*\.tmp|\.nfs.*"
+OUR_FOLDERS = re.compile(r"final|best|abandoned|evals|curriculum|step_\d+(-\w+)*")
+OUR_FILES = re.compile(  # in those
+    r"((own_)?adapter\w*|model(-\d+-of-\d+)?)\.safetensors|model\.safetensors\.index\.json|\.metadata|__\d+_\d+\.distcp"
+    r"|((adapter|generation|tokenizer|\w*processor)_)?config\.json|(version|best|progress|step_\d+)\.json|undivided"
+    r"|(tokenizer|vocab|merges|spiece|sentencepiece\.bpe|added_tokens|special_tokens_map|chat_template)\.\w+"
+    r"|(part-\d+-of-\d+|rows|samples)\.parquet|metrics\.jsonl|\..*\.tmp|\.nfs.*"
 )
 CARD, SECOND_CARD = "README.md", "README.flatgrpo.md"
 SIGNATURE = "# flatgrpo "  # starts the line of a model card that has the digest of all the others
@@ -42,6 +44,8 @@ def signed(card: str) -> str:
 
 
 def is_ours(file: Path) -> bool:
+    if file.is_symlink() or not OUR_FOLDERS.fullmatch(file.parent.name):
+        return file.parent.name == "additional_chat_templates" or file.parent.name.endswith(".tmp")
     if file.name not in (CARD, SECOND_CARD):
         return bool(OUR_FILES.fullmatch(file.name))
     text = file.read_text(encoding="utf-8", errors="replace")
@@ -51,14 +55,13 @@ def is_ours(file: Path) -> bool:
 def carry_over(old: Path, new: Path, run: Path) -> None:
     """Before `new` replaces the model folder `old`, give it the files that the user has added there.
 
-    The user may also have edited one of our small files. So one that the new folder has otherwise goes to kept/.
+    A .json or .jinja file that differs from its replacement may have been edited, and is copied to kept/.
     """
     for file in _files(old):
         target = new / file.relative_to(old)
         if not (is_ours(file) or target.exists() or (file.name == CARD and migrate.is_old_card(file))):
-            target.parent.mkdir(parents=True, exist_ok=True)
-            link_or_copy(str(file), str(target))
-            log(f"{file} is yours, and stays. It is from before these weights.")
+            _copy(file, target)
+            log(f"Kept your file {file}, which was made for the previous weights.")
         elif not is_ours(file) or _is_replaced(file, target):
             _keep(file, run)
 
@@ -90,13 +93,20 @@ def discard(paths: list[Path], run: Path) -> None:
 
 
 def _files(path: Path) -> list[Path]:
-    return [file for file in [path, *path.rglob("*")] if file.is_file()]
+    return [file for file in [path, *path.rglob("*")] if file.is_file() or file.is_symlink()]
+
+
+def _copy(file: Path, target: Path) -> None:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    if file.is_symlink():
+        target.symlink_to(file.readlink())
+    else:
+        link_or_copy(str(file), str(target))
 
 
 def _keep(file: Path, run: Path) -> None:
     target = run / "kept" / str(file.relative_to(run)).removeprefix("abandoned/")
     names = (target.with_name(f"{file.name}.{number}") if number else target for number in count())
-    target = next(name for name in names if not name.exists())
-    target.parent.mkdir(parents=True, exist_ok=True)
-    link_or_copy(str(file), str(target))
+    target = next(name for name in names if not os.path.lexists(name))
+    _copy(file, target)
     log(f"{file} may be yours, so it is kept as {target}.")

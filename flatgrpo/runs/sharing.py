@@ -98,10 +98,10 @@ tags: {json.dumps(tags)}
     if changed := _changed_along_the_run(run.path):
         text += f"\nChanged during the run, and so between its results: {', '.join(map(_code, changed))}.\n"
     path = folder / retention.CARD
-    if path.exists() and migrate.is_old_card(path):
-        retention.discard([path], run.path)  # which keeps it
-    if path.exists() and not retention.is_ours(path):
+    if path.exists() and not (retention.is_ours(path) or migrate.is_old_card(path)):
         path = folder / retention.SECOND_CARD  # the user has edited the card, and theirs stays
+    if path.exists() and not retention.is_ours(path):
+        retention.discard([path], run.path)  # which keeps a copy
     write_text(path, retention.signed(text))
 
 

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from flatgrpo.chat.reasoning import answer_of
 from flatgrpo.errors import UserError
 from flatgrpo.rewards import exact_match, math_match
 
@@ -36,6 +37,11 @@ def test_graders_that_are_called_directly_skip_the_reasoning():
     for grader in (math_match, exact_match):
         assert grader(REASONED * 2, ["15"] * 5 + ["12"] * 5) == [1] * 5 + [0] * 5
         assert grader(UNFINISHED, ["12"] * 5) == [0] * 5
+
+
+def test_a_text_prompt_may_open_the_reasoning_a_few_words_before_its_end():
+    assert answer_of("15", "Assistant: <think>\nLet me see.") == ""
+    assert answer_of("15", "Use <think> tags.") == answer_of("15", "user: <think> is a tag\nassistant:") == "15"
 
 
 @pytest.mark.parametrize("flags", [[], NO_TOOLS], ids=["tools", "none"])

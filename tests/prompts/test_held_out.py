@@ -33,14 +33,17 @@ def rows_of(sources):
     return [prompt.row for source in sources for prompt in source.take(range(len(source)))]
 
 
-@pytest.mark.parametrize("path", ["p.jsonl", "p.parquet", "saved", "p.py:whole", "p.py:by_name"])
+@pytest.mark.parametrize("path", ["p.jsonl", "p.parquet", "saved", "d", "p.py:whole", "p.py:by_name"])
 def test_a_split_is_honoured_by_column_slice_or_argument(load, tmp_path, path):
     write("p.jsonl", ROWS)
+    (tmp_path / "d").mkdir()
+    write("d/all.jsonl", ROWS)
     datasets.Dataset.from_list(ROWS).to_parquet("p.parquet")
     datasets.Dataset.from_list(ROWS).save_to_disk("saved")
     (tmp_path / "p.py").write_text(
         f"def whole():\n    return {ROWS}\n"
-        "def by_name(split):\n    return [{'prompt': x['prompt']} for x in whole() if x['Split'].lower() == split]"
+        "def by_name(split='train'):\n"
+        "    return [{'prompt': x['prompt']} for x in whole() if x['Split'].lower() == split]"
     )
     both = f"--data.path {path} --eval.path {path}"
     for flags in (both, f"{both} --data.split train --eval.split test"):
@@ -71,7 +74,7 @@ def test_held_out_prompts_leave_training_in_whatever_form_they_are_there(load, t
     (tmp_path / "d").mkdir()
     write("d/all.jsonl", [{"prompt": text} for text in ("a", "b  c", "d", "e")])
     write("d/holdout.jsonl", [{"prompt": "b c "}, {"prompt": "f"}])
-    write("chat.jsonl", [{"q": [{"role": "user", "content": "d"}], "answer": "other"}])
+    write("chat.jsonl", [{"q": [{"role": role, "content": "d"} for role in ("system", "user")], "answer": "other"}])
     sets = [{"name": "x", "path": "d/holdout.jsonl"}, {"name": "y", "path": "chat.jsonl", "prompt_column": "q"}]
     sets[1]["prompt_template"] = ""
     task = load(
@@ -82,9 +85,10 @@ def test_held_out_prompts_leave_training_in_whatever_form_they_are_there(load, t
 
 
 def test_the_very_same_rows_are_labelled_and_an_environments_rows_count_whole(load, tmp_path):
-    assert load("--eval.path prompts.jsonl").sets_in_training == [""]
+    write("p.jsonl", [{"prompt": "a"}, {"prompt": ""}])
+    assert load("--data.path p.jsonl --eval.path p.jsonl --data.bad_prompts skip").sets_in_training == [""]
     (tmp_path / "game.py").write_text("class Game:\n    def reset(self, seed):\n        return 'a'")
-    write("train.jsonl", [{"prompt": "a", "seed": seed} for seed in range(4)])
+    write("train.jsonl", [{"prompt": "a", "seed": seed, "id": 7} for seed in range(4)])
     (tmp_path / "held.csv").write_text("prompt,seed\na,2\na,9")
     task = load("--data.path train.jsonl --eval.path held.csv --environment.name game.py:Game")
     assert rows_of(task.train) == [0, 1, 3]
@@ -126,7 +130,7 @@ def test_a_source_without_the_column_needs_a_reward_of_its_own_or_to_say_so(load
     flags = ["--data.path=", *GRADED, "--data.mix", json.dumps(mix)]
     with pytest.raises(UserError, match=r"other\.jsonl has bad prompts: 1 unanswered"):
         load("", *flags)
-    assert len(load("", *flags, "--data.mix.1.answer_column=").train) == 2
+    assert len(load("", *flags, "--data.mix.1.allow_unanswered=true").train) == 2
     (tmp_path / "own.py").write_text("def own(completions, solution):\n    return solution")
     assert len(load("", *flags, "--rewards.1.name", "own.py:own").train) == 2
 

@@ -105,6 +105,11 @@ SAME = [
     (r"\sin 2x", r"\sin(2x)"),
     ("2 1/2 million", "2500000"),
     ("1.50", "1.5"),
+    ("10^{-3}", "0.001"),
+    (r"12.5 \times 10^{3}", "12500"),
+    (r"\frac{d}{v}", "d/v"),
+    (r"\frac x2", "0.5x"),
+    (r"\frac{1}{R_1C_1}", r"\frac{1}{C_{1} R_{1}}"),
     ("(1, 2)", r"\left(1,2\right)"),
     (r"\begin{pmatrix} 1 \\ 2 \end{pmatrix}", r"\begin{pmatrix}1\\2.0\end{pmatrix}"),
 ]
@@ -193,6 +198,10 @@ DIFFERENT = [
     ("0.0000002x", "0.0000001x"),
     ("x = 2^{-2000}", "x = 2^{-2001}"),
     ("0.9999999", "1"),
+    (r"20\%-30\%", r"10\%-20\%"),
+    ("20k-30k", "10k-20k"),
+    (r"\angle BAC", r"\angle ABC"),
+    ("f'(x)", "f(x)"),
 ]
 FORMS = [r"\boxed{%s}", "Some work.\n#### %s"]
 
@@ -220,6 +229,10 @@ def test_a_pair_scores_alike_under_either_mark_and_on_either_side(one, other, sc
         (r"3 \times 4 \text{ apples}", "12 apples"),
         ("x = 2 + 2", "4"),
         ("2x = 4", "x = 2"),
+        ("x/2 = 4", "4"),
+        ("2(x+1) = 4", "4"),
+        (r"17*23 \text{ m}", r"391 \text{ m}"),
+        (r"\cos\frac{\pi}{6}", r"\frac{\sqrt3}{2}"),
         ("(1 + 2, 4)", "(3, 4)"),
         (r"\frac{d}{dx} x^2", "2x"),
     ],
@@ -318,6 +331,12 @@ def test_an_unmarked_answer_counts_with_the_words_around_it(text, gold, score):
         (r"\(x = \boxed{2}\) or \(x = \boxed{1}\)", "1, 2", 1, 1),
         (r"\boxed{1} or \boxed{2} or \boxed{3}", "3", 0, 0),
         (r"\boxed{A} \boxed{B}", "B", 0, 0),
+        (r"\boxed{1} cm or possibly \boxed{3} cm", "3", 0, 0),
+        (r"\boxed{1} (or \boxed{3})", "3", 0, 0),
+        (r"\boxed{1} so \boxed{3}", "3", 1, 0),
+        (r"\boxed{\dfrac34} \text{or} \boxed{0.75}", "3/4", 1, 1),
+        ("\\[ x = \\boxed{3} \\]\n\\[ y = \\boxed{18} \\]", "18", 1, 0),
+        (r"\boxed{x=1, y=2}", "(1, 2)", 1, 1),
         (r"\boxed{3}. No, it is \boxed{4}", "4", 1, 0),
         (r"\boxed{N/A}", r"\text{n/a}", None, None),
         (r"\boxed{}", r"\boxed{}", None, None),
@@ -343,3 +362,17 @@ def test_a_long_completion_takes_little_time(piece):
 def test_the_reward_gives_the_same_scores():
     texts = [r"\boxed{5 million}", r"\boxed{72 clips}", "#### yes", "#### no"]
     assert math_match(texts, [5, "72 clips", True, "N/A"]) == [0, 1, 1, None]
+
+
+@pytest.mark.parametrize(
+    ("question", "copied", "gold", "right"),
+    [
+        (r"Simplify $\sqrt{50}$.", r"\sqrt{50}", r"5\sqrt2", r"5 \sqrt{2}"),
+        ("Expand $(x+1)(x+2)$.", "(x + 1)(x + 2)", "x^2+3x+2", "2 + 3x + x^2"),
+        (r"Simplify $\frac{3}{12}$, or 1/4.", r"\frac{3}{12}", r"\frac14", "1/4"),
+        ("If $mn = 25$, find $m+n$.", "mn = 25", "25", "m + n = 25"),
+    ],
+)
+def test_a_copy_of_the_question_is_no_answer(question, copied, gold, right):
+    prompts = [[{"role": "user", "content": question}]] * 2
+    assert math_match([FORMS[0] % copied, FORMS[0] % right], [gold] * 2, prompts=prompts) == [0, 1]

@@ -14,6 +14,9 @@ FUNCTIONS = """
 def tidy(completions):
     return [1] * len(completions)
 
+def correct(completions, answer):
+    return [0] * len(completions)
+
 def rank(completions, group_ids):
     assert len(completions) == 4 and len(set(group_ids)) == 1
     counts = [text.count("a") for text in completions]
@@ -54,7 +57,7 @@ def flags(model_folder, tmp_path):
         (["@tidy"], ["--environment.name", "@Game"], "reward_Game", "reward_Game"),
         ([{"name": "exact_match", "weight": 0}, "@count_a"], [], "reward", "reward_count_a"),
         ([{"name": "@rank", "per_group": True}, "@count_a"], [], "reward", "reward_count_a"),
-        (["@tidy", "@count_a"], [], "reward", "reward_tidy"),
+        (["@tidy", "@correct"], [], "reward", "reward_correct"),
     ],
 )
 def test_the_headline_follows_from_the_settings(flags, rewards, more, headline, accuracy_of):
@@ -64,7 +67,11 @@ def test_the_headline_follows_from_the_settings(flags, rewards, more, headline, 
 @pytest.mark.parametrize(
     ("rewards", "more", "message"),
     [
-        ([{"name": "@rank", "per_group": True}, {"name": "@tidy", "weight": 0}], [], r"Add an \[\[eval\.rewards"),
+        (
+            [{"name": "@rank", "per_group": True}, {"name": "@tidy", "weight": 0}, "regex_format"],
+            [],
+            r"Add an \[\[eval\.rewards",
+        ),
         ([{"name": "@count_a", "weight": 0}], ["--eval.keep_best"], "weight is not 0"),
         (["@count_a"], ["--eval.rewards", '[{"name": "@rank", "per_group": true}]'], "Remove per_group"),
     ],

@@ -6,7 +6,7 @@ import pytest
 
 from flatgrpo.config import load_config
 from flatgrpo.errors import UserError, printable
-from flatgrpo.redact import redact
+from flatgrpo.redact import hide_known, redact
 from flatgrpo.runs.resume import Resume
 from flatgrpo.runs.run_dir import RunDir
 
@@ -66,6 +66,7 @@ def test_more_steps_and_a_new_key_lose_no_file_and_show_no_key(model_folder, tmp
     flags = [config, "--eval.path", tmp_path / "prompts.jsonl", "--eval.keep_best", "--weights.keep_last", 1]
     printed = tiny.run(*flags, "--steps", 1, "--rewards.0.kwargs.api_key", KEY).stdout
     mine = {"final/model.gguf": b"a", "final/README.md": b"b", "weights/step_000001/notes/1.txt": b"c"}
+    mine |= {"final/awq/config.json": b"d", "final/eval_config.json": b"e", "final/my_adapter.safetensors": b"f"}
     for name, content in mine.items():
         (out / name).parent.mkdir(exist_ok=True)
         (out / name).write_bytes(content)
@@ -93,9 +94,16 @@ def test_more_steps_and_a_new_key_lose_no_file_and_show_no_key(model_folder, tmp
 def test_keys_are_told_from_other_settings():
     keys = {"apiKey": "x", "openai_api_key": "y", "password": KEY, "headers": {"Authorization": "Bearer z"}}
     keys |= {"HF_TOKEN": "abc", "judge": IN_FILE, "url": f"https://me:{KEY}@host/v1?key={NEW_KEY}&n=1"}
+    keys |= {"pwd": "a b", "token": "abc", "api_keys": {"a": "b"}, "dsn": "host=db password=hunter2", "my_key": KEY}
     hidden = json.dumps(redact(keys, "kwargs"))
-    assert hidden.count("(hidden)") == 8 and "@host/v1?key=(hidden)&n=1" in hidden
-    others = {"sort_key": "level", "stop_token": "</s>", "secret": "elephant", "max_tokens": 5, "key_file": "a-1.json"}
+    assert hidden.count("(hidden)") == 13 and "@host/v1?key=(hidden)&n=1" in hidden
+    others = {
+        "sort_key": "level",
+        "stop_token": "</s>",
+        "answer_key": "solution_v2",
+        "max_tokens": 5,
+        "key_file": "a-1.json",
+    }
     assert redact(others, "kwargs") == others
 
 
@@ -108,6 +116,11 @@ def test_a_tools_error_reaches_the_model_without_its_key(tmp_path, monkeypatch):
     task = dialects.load(tmp_path, chatty.TEMPLATE, "--chat.tools", json.dumps([f"{tmp_path}/web.py:look"]))
     _, (result,) = chatty.answers(task, '<tool_call>{"name": "look"}</tool_call>')
     assert result["content"] == "Error: OSError: 429 for url: https://host/?q=a&api_key=(hidden), (hidden)"
+
+
+def test_a_secret_that_the_model_is_to_find_stays_in_a_result():
+    redact({"secret": "treasure-1", "api_key": "not-for-the-model"}, "kwargs")
+    assert hide_known("treasure-1 not-for-the-model", passwords=False) == "treasure-1 (hidden)"
 
 
 def test_text_cannot_turn_the_terminals_direction():
