@@ -8,7 +8,7 @@ from itertools import count
 from pathlib import Path
 
 from flatgrpo.errors import UserError, log
-from flatgrpo.files import link_or_copy, listing, numbered, remove
+from flatgrpo.files import link_or_copy, listing, numbered, remove, retried
 from flatgrpo.runs import migrate
 
 # A run deletes or replaces these, or what they hold. Not rollouts/, which another program may fill.
@@ -43,6 +43,7 @@ def signed(card: str) -> str:
     return card.replace("\n", f"\n{SIGNATURE}{hashlib.sha256(card.encode()).hexdigest()[:16]}\n", 1)
 
 
+@retried
 def is_ours(file: Path) -> bool:
     if file.is_symlink() or not OUR_FOLDERS.fullmatch(file.parent.name):
         return file.parent.name == "additional_chat_templates" or file.parent.name.endswith(".tmp")
@@ -52,6 +53,7 @@ def is_ours(file: Path) -> bool:
     return SIGNATURE in text and text == signed(re.sub(f"{SIGNATURE}.*\n", "", text, count=1))
 
 
+@retried
 def carry_over(old: Path, new: Path, run: Path) -> None:
     """Before `new` replaces the model folder `old`, give it the files that the user has added there.
 
@@ -92,6 +94,7 @@ def discard(paths: list[Path], run: Path) -> None:
             log(f"warning: could not delete {path}: {error}")
 
 
+@retried
 def _files(path: Path) -> list[Path]:
     return [file for file in [path, *path.rglob("*")] if file.is_file() or file.is_symlink()]
 

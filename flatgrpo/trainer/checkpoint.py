@@ -145,7 +145,8 @@ class WeightWriter:
             if merge:
                 merge_adapters(folder)
             weights.add_files(folder, version, self.tokenizer_files)
-            carry_over(path, folder, self.run.path)
+            if path.name == "final":  # the only folder that we write over
+                carry_over(path, folder, self.run.path)
 
         world, written = self.world, Written()
         with self._shared_folder(path, durable) as folder:

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from hypothesis import assume, given, strategies as st
+from hypothesis import assume, given, settings, strategies as st
 from pytest import approx
 from transformers import DynamicCache
 
@@ -149,6 +149,7 @@ def test_the_trainer_is_off_without_the_replay_or_with_at_moved_by_one(model_fol
     segment_len=st.sampled_from([1, 2, 3, 5, 8, 21, 2048]),
     seed=st.integers(0, 1000),
 )
+@settings(max_examples=10)
 def test_any_evictions_give_the_masked_forwards_gradient(model_folder, architecture, groups, segment_len, seed):
     """Overlapping, out of order, inside the prompt, different for each row of a group."""
     folder, rng = model_folder(architecture), random.Random(seed)

@@ -87,7 +87,7 @@ def test_overrides_merge_in_every_form_and_leave_the_callers_tables_alone(load):
     dotted = {"rewards.0.kwargs.a": None, "loss.kl_coef": np.float32(0.5), "data.system_prompt": text}
     config = load(given, steps=np.int64(5), train={"lr": 1e-5}, data={"kwargs": {"a.b": {"c": (1, True)}}}, **dotted)
     assert (config.steps, config.train.lr, config.train.warmup_steps, config.loss.kl_coef) == (5, 1e-5, 2, 0.5)
-    assert config.rewards[0].model_dump() == {"name": "length", "weight": 2, "kwargs": {"a": None}}
+    assert config.rewards[0].model_dump(exclude_unset=True) == {"name": "length", "weight": 2, "kwargs": {"a": None}}
     assert (config.data.kwargs, config.data.system_prompt) == ({"a.b": {"c": [1, True]}}, text) and given == before
 
 
@@ -100,7 +100,8 @@ def test_a_none_takes_no_other_setting_onto_the_command_line(tmp_path):
 
 def test_every_shipped_config_arrives_as_it_is_and_finds_its_examples_from_any_folder(load, tmp_path, monkeypatch):
     for path in tiny.ROOT.glob("configs/*.toml"):
-        assert load(path) == load(tomllib.loads(path.read_text())) == load_config([str(path)])
+        found = load(path), load(tomllib.loads(path.read_text())), load_config([str(path)])
+        assert found[0].model_dump() == found[1].model_dump() == found[2].model_dump()
     monkeypatch.chdir(tmp_path)
     assert load("configs/quickstart.toml").data.path == f"{tiny.ROOT}/examples/facts.py:training"
 
@@ -152,7 +153,7 @@ def test_functions_come_with_all_that_they_use_and_mix_with_names_and_tables(loa
     one, two = (lambda completions: [1, 1]), (lambda completions, factor: [factor] * 2)
     config = load(rewards=[(defined(), 0.5), one, {"name": two, "kwargs": {"factor": 7}}, ("exact_match", 3)])
     columns = {"prompts": ["q", "q"], "completions": ["two", "six"], "answer": ["two", "two"]}
-    scores = Scorer(load_rewards(config.rewards), config.infer).score(columns, [[1], [1]], None)
+    scores = Scorer(load_rewards(config.rewards), config.infer).score(columns | {"group_ids": [0, 0]}, [[1], [1]], None)
     assert [x["reward_reward"] for x in scores] == [22.25, 20.25] and scores[0]["reward"] == 22.25 / 2 + 1 + 7 + 3
     assert [*scores[0]] == ["reward", "reward_reward", "reward_lambda", "reward_lambda_3", "reward_exact_match"]
 

@@ -114,7 +114,7 @@ def test_the_example_resumes_stops_at_an_interrupt_and_ends_in_a_new_kernel(cell
     without_launcher(stopped + 1)
     with kernel(tmp_path, imports, f"# On other lines.\n{definitions}") as (execute, process):
         outputs = execute(last := last.replace("steps=20", f"steps={stopped + 1}"))
-        assert printed(outputs).startswith(f"outputs/notebook is finished after {stopped + 1} steps")
+        assert printed(outputs).splitlines()[-1].startswith(f"outputs/notebook is finished after {stopped + 1} steps")
         assert "image/png" in outputs[-1].data
         shown = "import json; print(json.dumps([result.metrics, result.evals, str(result.model)]))"
         metrics, evals, model = json.loads(printed(execute(shown)))

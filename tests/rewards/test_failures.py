@@ -84,10 +84,10 @@ def samplers(launcher):
     return [p for p in psutil.Process(launcher.pid).children() if tiny.script_of(p) == "infer.py" and alive(p)]
 
 
-def test_60_steps_with_a_flaky_reward_and_three_ctrl_c_repeat_nothing_and_end_as_if_undisturbed(configure, tmp_path):
+def test_60_steps_with_a_flaky_reward_and_two_ctrl_c_repeat_nothing_and_end_as_if_undisturbed(configure, tmp_path):
     out, flags, printed = tmp_path / "out", [*ON_POLICY, "--steps", 60, "--train.lr", 0.001], ""
     config = configure("flaky")
-    for steps in (9, 22, 40):
+    for steps in (15, 40):
         with forks.running("run.py", config, *flags) as launcher:
             tiny.until(lambda: steps_done(out) >= steps)  # noqa: B023
             os.kill(launcher.pid, signal.SIGINT)

@@ -53,6 +53,7 @@ def test_a_rank_waits_until_the_name_leads_to_the_file_that_rank_zero_sees(model
     (part,) = tiny.write_rollouts(out, [row | {"reward": 1 - row["reward"]} for row in rows])
     (new,) = tiny.write_rollouts(tmp_path / "new", rows)
     shutil.copytree(tmp_path / "new", local := tmp_path / "local")
+    (out / "locks").mkdir()  # the folder is a run's already
     (script := tmp_path / "saw_it.py").write_text(
         f"""
 import os, runpy, subprocess, time
