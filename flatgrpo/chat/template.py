@@ -158,7 +158,8 @@ class ChatTemplate:
         head, mark, _ = self._render([*history, assistant(MARK)], preserved, where, tools).partition(MARK)
         text, is_open = unreasoned.removeprefix(_common_prefix(head, unreasoned)), open_mark(context)
         if mark and is_open == "<think>":
-            return f"{reasoning}\n</think>\n\n{text.lstrip()}".lstrip()
+            closing = re.search(r"</think>\s*\Z", head)  # as the template writes it, if it does
+            return f"{reasoning}\n{closing[0] if closing else '</think>'}{text}".lstrip()
         if mark and not (is_open or reasoning):
             return text
         advice = "Remove it from the data, or turn thinking on" if reasoning else "Turn thinking off"

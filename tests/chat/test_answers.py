@@ -143,7 +143,7 @@ EMPTY_THOUGHT = TURNS.replace("BEFORE", "").replace("OPENING", "<|channel>though
         (
             TURNS.replace("BEFORE", "{{ '<think></think>' if m.role == 'assistant' }}").replace("OPENING", "<think>\n"),
             "user:q</s>assistant:<think>\n",
-            "</think>\n\nFour.</s>",
+            "</think>Four.</s>",
         ),
         (
             TURNS.replace("BEFORE", "{{ 'Be kind. ' if m.role == 'user' and loop.last }}").replace("OPENING", ""),
