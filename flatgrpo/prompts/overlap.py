@@ -2,10 +2,14 @@
 
 from contextlib import suppress
 
+import numpy as np
+
 from flatgrpo.errors import UserError, log
 from flatgrpo.prompts.messages import BadPrompt, as_chat
 from flatgrpo.prompts.source import Source
 from flatgrpo.prompts.tables import Row, as_text, split_name
+
+Keys = tuple[int, ...]  # the hashes of one row
 
 
 def separate(train: list[Source], held_out: list[Source], quiet: bool = False) -> list[str]:
@@ -42,19 +46,23 @@ def _check_meant(source: Source, held_out: Source) -> None:
         )
 
 
-def _keys(source: Source) -> list[set[int]]:
+def _keys(source: Source) -> list[Keys]:
     """For each row, hashes of its prompt. A bad row has none, and is reported elsewhere."""
-    found: list[tuple[int, set[int]]] = [(0, set())] * len(source)
+    found: list[Keys] = [()] * len(source)
+    systems = np.zeros(len(source), np.int64)
     for index, row in source.rows(range(len(source))):
         with suppress(BadPrompt, UserError):
-            found[index] = _row_keys(source, index, row)
+            systems[index], found[index] = _row_keys(source, index, row)
     # The system message counts only where the rows differ more in that than in the rest, so that it is the question.
-    if len({system for system, keys in found if keys}) > len({min(keys) for _, keys in found if keys}):
-        return [{hash((system, key)) for key in keys} for system, keys in found]
-    return [keys for _, keys in found]
+    instructions = len(np.unique(systems[systems != 0]))
+    if instructions > 1 and instructions > len(set(filter(None, found))):
+        return [
+            tuple(hash((system, key)) for key in keys) for system, keys in zip(systems.tolist(), found, strict=True)
+        ]
+    return found
 
 
-def _row_keys(source: Source, index: int, row: Row) -> tuple[int, set[int]]:
+def _row_keys(source: Source, index: int, row: Row) -> tuple[int, Keys]:
     """Of the system message, and of the rest. They ignore the answer, white space and data.prompt_template."""
     content, tools, files = source.read(index, row)
     rest = [as_text(tools), *(file if isinstance(file, bytes) else file.read_bytes() for file in files)]
@@ -68,4 +76,4 @@ def _row_keys(source: Source, index: int, row: Row) -> tuple[int, set[int]]:
         asked = [said[:end] for end, message in enumerate(messages) if message["role"] == "assistant"]
     elif source.template:
         asked.append([as_text(cell) for cell in source.cells(row, source.field_columns).values()])
-    return hash(str(system)), {hash((*(" ".join(text.split()) for text in texts), *rest)) for texts in asked}
+    return hash(str(system)), tuple(hash((*(" ".join(text.split()) for text in texts), *rest)) for texts in asked)

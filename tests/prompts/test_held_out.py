@@ -84,6 +84,13 @@ def test_held_out_prompts_leave_training_in_whatever_form_they_are_there(load, t
     assert capsys.readouterr().out.count("d: 4 rows are also held out, and are left out of training.") == 1
 
 
+def test_a_question_in_the_system_message_tells_rows_apart(load):
+    rows = [{"prompt": [{"role": "system", "content": text}, {"role": "user", "content": "go"}]} for text in "abcde"]
+    write("train.jsonl", rows[:4])
+    write("held.jsonl", rows[3:])
+    assert rows_of(load("--data.path train.jsonl --eval.path held.jsonl").train) == [0, 1, 2]
+
+
 def test_the_very_same_rows_are_labelled_and_an_environments_rows_count_whole(load, tmp_path):
     write("p.jsonl", [{"prompt": "a"}, {"prompt": ""}])
     assert load("--data.path p.jsonl --eval.path p.jsonl --data.bad_prompts skip").sets_in_training == [""]
