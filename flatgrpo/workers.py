@@ -88,7 +88,7 @@ def _settle(future: Future[Any], function: Callable[[], Any]) -> None:
     if not future.set_running_or_notify_cancel():
         return
     try:
-        future.set_result(function())
+        result = function()
     except KeyboardInterrupt:
         future.set_exception(asyncio.CancelledError())
         raise
@@ -96,6 +96,8 @@ def _settle(future: Future[Any], function: Callable[[], Any]) -> None:
         future.set_exception(RuntimeError("StopIteration"))
     except BaseException as error:
         future.set_exception(error)
+    else:  # outside the `try`, where Ctrl-C at this moment would settle the future twice
+        future.set_result(result)
 
 
 @cache
@@ -127,13 +129,15 @@ def run(coroutine: Coroutine[Any, Any, T], background: bool = False) -> T:
     if background:
         MAIN.jobs.put(loop_thread.start)
     interrupt = None
-    while not task.done():
+    while True:
         try:
-            if background or not MAIN.jobs.empty():
-                MAIN.jobs.get()()
-            else:
-                with suppress(SystemExit):
-                    loop.run_forever()  # until the task is done or MAIN has a job
+            while not task.done():
+                if background or not MAIN.jobs.empty():
+                    MAIN.jobs.get()()
+                else:
+                    with suppress(SystemExit):
+                        loop.run_forever()  # until the task is done or MAIN has a job
+            break
         except KeyboardInterrupt as error:
             if interrupt is None:
                 interrupt = error

@@ -43,7 +43,7 @@ def test_a_run_learns_and_records_what_it_did(model_folder, tmp_path):
     config, out = tiny.write_config(tmp_path, model_folder()), tmp_path / "out"
     flags = ["--steps", "25", "--infer.group_size", "8", "--infer.temperature", "0.7", "--weights.keep_last", "25"]
     flags += ["--eval.path", tmp_path / "prompts.jsonl", "--eval.every", "10"]
-    assert "step 25/25" in tiny.script("run.py", config, *flags).stdout
+    assert "step 25/25" in tiny.run(config, *flags).stdout
 
     metrics = tiny.read_metrics(out)
     assert [m["step"] for m in metrics] == list(range(25))
@@ -114,7 +114,6 @@ def test_a_sampler_runs_ahead_by_max_staleness_and_no_further(model_folder, tmp_
 @pytest.mark.parametrize(
     ("victim", "ranks", "number", "status", "last_line"),
     [
-        ("run.py", 1, signal.SIGINT, 130, "Stopped by SIGINT."),
         ("run.py", 1, signal.SIGTERM, 143, "Stopped by SIGTERM."),
         ("train.py", 2, signal.SIGTERM, 143, "Stopped by SIGTERM."),
         ("run.py", 1, signal.SIGKILL, -9, None),
@@ -143,12 +142,6 @@ def test_when_one_process_ends_all_do(model_folder, tmp_path, victim, ranks, num
         assert RunDir(load_config([config])).checkpointed_step() == len(tiny.read_metrics(tmp_path / "out"))
     if last_line:
         assert launcher.output().splitlines()[-1].startswith(last_line)
-
-
-def test_a_reward_that_raises_is_the_last_thing_printed(model_folder, tmp_path):
-    result = tiny.script("run.py", tiny.write_config(tmp_path, model_folder(), reward="broken"), check=False)
-    assert result.returncode == 1 and "return [1 / 0]" in result.stdout
-    assert result.stdout.splitlines()[-1].endswith("the reward broken raised ZeroDivisionError: division by zero")
 
 
 def test_a_sampler_that_exits_quietly_stops_the_run(model_folder, tmp_path):

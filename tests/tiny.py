@@ -136,7 +136,6 @@ def write_config(folder, model, prompts=("a cat", "the dog: ", "b", "why? so."),
     (folder / "prompts.jsonl").write_text("".join(json.dumps({"prompt": p, "answer": "a"}) + "\n" for p in prompts))
     (folder / "rewards.py").write_text(
         "def count_a(completions, **_):\n    return [text.count('a') / 6 for text in completions]\n"
-        "def broken(completions, **_):\n    return [1 / 0]\n"
         "def by_step(prompts, trainer_state):\n"
         "    return [trainer_state.max_steps - trainer_state.global_step] * len(prompts)\n"
         "def quits(completions, **_):\n    import os; os._exit(0)\n"

@@ -93,6 +93,7 @@ def test_60_steps_with_a_flaky_reward_and_two_ctrl_c_repeat_nothing_and_end_as_i
             os.kill(launcher.pid, signal.SIGINT)
             launcher.join(25)
         assert launcher.exitcode == 130 and checkpointed_step(out) == steps_done(out) < 60
+        assert launcher.output().endswith("Stopped by SIGINT.\n")
         printed += launcher.output()
     printed += tiny.run(config, *flags).stdout
     assert [int(step) for step in re.findall(r"step +(\d+)/60", printed)] == list(range(1, 61))
@@ -108,6 +109,7 @@ def test_a_reward_that_keeps_failing_stops_the_run_with_a_checkpoint(configure, 
     result = tiny.script("run.py", *flags, check=False)
     assert result.returncode == 1 and result.stdout.endswith("ends_at_3 raised ConnectionError: the judge is down\n")
     assert checkpointed_step(tmp_path / "out") == 3 and "retry 2 of 2" in result.stdout
+    assert 'raise ConnectionError("the judge is down")' in result.stdout  # the traceback comes before that last line
     (tmp_path / "mended").touch()
     assert "resuming after step 3" in tiny.run(*flags).stdout
 

@@ -156,3 +156,20 @@ def test_the_pause_doubles_and_a_users_error_is_not_tried_again(capsys):
     assert capsys.readouterr().out == "down; retry 1 of 2 in 0.01 s.\ndown; retry 2 of 2 in 0.02 s.\n"
     with pytest.raises(UserError):
         workers.run(workers.retry(partial(attempt, UserError("wrong")), 2, 0))
+
+
+def test_ctrl_c_just_as_a_call_ends_leaves_the_loop_free_for_cleaning_up():
+    def interrupt_soon():
+        def profile(frame, event, _):
+            if (frame.f_code.co_name, event) == ("set_result", "return"):
+                raise KeyboardInterrupt  # which also ends the profiling
+
+        sys.setprofile(profile)
+
+    async def play():
+        await workers.call(interrupt_soon)
+        await asyncio.sleep(60)
+
+    with pytest.raises(KeyboardInterrupt):
+        workers.run(play(), background=True)
+    assert workers.run(workers.call(int)) == 0
