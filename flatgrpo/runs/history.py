@@ -219,6 +219,11 @@ def changes_user_files(note: dict[str, Any]) -> bool:
     return any(name.startswith("user/") for name in note.get("files", ()))
 
 
+def task_changed_since(folder: Path, step: int) -> bool:
+    """Whether the rows or the user's files have. A resume then has the rollouts that are waiting sampled again."""
+    return any(ROWS.keys() & note or changes_user_files(note) for note in notes(folder) if note["step"] >= step)
+
+
 def last_evaluation_change(folder: Path) -> int:
     """The step of the last change that may have made held-out results be of something else, or -1."""
     step = -1

@@ -111,11 +111,7 @@ class Resume:
 
     def _roll_back(self, version: Version, changes: Changes, other_rows: bool) -> None:
         run, out, step = self.run, self.run.path, version.number
-        # After new rows or an edit to the user's files, the rollouts that are waiting are of the old ones.
-        later = [note for note in history.notes(out) if note["step"] >= step]
-        task_changed = other_rows or any(
-            history.ROWS.keys() & note or history.changes_user_files(note) for note in later
-        )
+        task_changed = other_rows or history.task_changed_since(out, step)
         sample_again = task_changed or any(key.startswith(history.SAMPLING) for key in changes)
         run.point_latest(step)  # first, so that no sampler takes up the later weights any more
         for name in ("weights", "checkpoints", "code"):

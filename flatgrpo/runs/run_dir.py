@@ -285,7 +285,8 @@ class RunDir:
             return None
         if step >= config.steps:
             # Stay while a resume could still ask for some steps again, and for the last evaluation.
-            is_over = checkpointed >= version.number and (version.number >= config.steps or not config.eval.on)
+            will_be_asked = config.eval.on or history.task_changed_since(self.path, version.number)
+            is_over = checkpointed >= version.number and (version.number >= config.steps or not will_be_asked)
             return "exit" if is_over else None
         # An evaluation is of exactly its step's weights. The trainer cannot pass them before it has our rollouts.
         max_lag = 0 if self._is_eval_step(step) else config.infer.max_staleness
