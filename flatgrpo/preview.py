@@ -24,7 +24,7 @@ MEASURED_PROMPTS = 32  # of each source
 def check_task(config: Config) -> tuple[dict[str, str], list[int]]:
     """Refuse whatever is wrong with the data or the user's files. Returns the data's digests and `prompt_lengths`."""
     task = Task(config)
-    Curriculum(config, task.train)
+    Curriculum(config, task.train)  # for its checks alone
     return task.digests(), prompt_lengths(task)
 
 

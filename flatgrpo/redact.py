@@ -13,9 +13,8 @@ HIDDEN = "(hidden)"
 KEY_NAME = re.compile(
     r"((api|access|secret|private|subscription)_?keys?|(api|access|auth|hf)_?tokens?|^token|authorization|bearer)(_\d+)?$"
 )
-PASSWORD_NAME = re.compile(
-    r"(^|_)(secret|pass(word|wd|phrase)?|pwd?|credential|auth|cookie)s?$"
-)  # or a game's solution
+# A value under one of these names may also be a game's solution.
+PASSWORD_NAME = re.compile(r"(^|_)(secret|pass(word|wd|phrase)?|pwd?|credential|auth|cookie)s?$")
 # Such a name counts only if it is none of the usual settings, and its value is more than a word.
 MAYBE_KEY_NAME = re.compile(r"(^|_)(keys?|token|sig)$|_signature$")
 USUAL_NAME = re.compile(

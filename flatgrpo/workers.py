@@ -24,7 +24,7 @@ import threading
 import time
 import traceback
 import weakref
-from collections.abc import Awaitable, Callable, Coroutine, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
@@ -234,6 +234,15 @@ def _interrupt(_: int, frame: Any) -> None:
         if time.monotonic() > limit.deadline:
             limit.variables = [value for outer, _ in traceback.walk_stack(frame) for value in outer.f_locals.values()]
             raise Interrupted
+
+
+async def gather(calls: Iterable[Awaitable[T]]) -> list[T]:
+    """The calls' results. An error is raised only once all have ended, so that none is left running at a retry."""
+    results: list[Any] = await asyncio.gather(*calls, return_exceptions=True)
+    for result in results:
+        if isinstance(result, BaseException):
+            raise result
+    return results
 
 
 async def retry(attempt: Callable[[int], Awaitable[T]], retries: int, pause: float) -> T:

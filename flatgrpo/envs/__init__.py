@@ -137,12 +137,7 @@ class EnvironmentPool:
     async def get_rewards(self, environments: list[Any]) -> list[Any]:
         """The class's `get_reward` as a reward function, which is given the instances."""
         by_instance = {id(env.instance): env for env in self.environments.values()}
-        calls = (by_instance[id(instance)].get_reward() for instance in environments)
-        results = await asyncio.gather(*calls, return_exceptions=True)  # none is left running when we retry
-        for result in results:
-            if isinstance(result, BaseException):
-                raise result
-        return results
+        return await workers.gather(by_instance[id(instance)].get_reward() for instance in environments)
 
     @contextmanager
     def closing(self) -> Iterator[None]:

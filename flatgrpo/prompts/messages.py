@@ -14,6 +14,7 @@ from typing import Any
 from flatgrpo.chat.replies import Message, Schema, add_call_ids, tool_name
 from flatgrpo.chat.template import ChatTemplate
 from flatgrpo.errors import UserError
+from flatgrpo.rewards.reward import is_missing
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
 TEXT_PARTS = ("text", "input_text", "output_text")
@@ -80,11 +81,6 @@ def as_chat(content: Content) -> list[Message]:
 
 def as_list(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]
-
-
-def is_missing(cell: Any) -> bool:
-    """pandas writes NaN for an empty cell."""
-    return cell is None or (isinstance(cell, float) and cell != cell)
 
 
 def is_blank(cell: Any) -> bool:

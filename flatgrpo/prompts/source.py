@@ -21,9 +21,9 @@ from flatgrpo.config import Config, DataConfig, Source as SourceConfig
 from flatgrpo.errors import UserError, log
 from flatgrpo.model import loading, vision
 from flatgrpo.prompts import images, messages, splits, tables
-from flatgrpo.prompts.messages import BadPrompt, Content, Schema, as_chat, is_blank, is_missing
+from flatgrpo.prompts.messages import BadPrompt, Content, Schema, as_chat, is_blank
 from flatgrpo.prompts.tables import Row, get_cell
-from flatgrpo.rewards.reward import Reward, why_unscored
+from flatgrpo.rewards.reward import Reward, is_missing, why_unscored
 from flatgrpo.runs import migrate
 
 CHECK_ROWS, CHECK_BYTES = 10_000, 10_000_000  # the most that is tokenised before a run

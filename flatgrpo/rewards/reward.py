@@ -95,7 +95,7 @@ class Reward:
                 value = math_answers.find_gold(value) if self.function is math_match else value
             if name in ("answer", "ground_truth") and isinstance(value, str) and not value.strip():
                 return name
-            if name not in self.instance_arguments and _is_missing(value):
+            if name not in self.instance_arguments and is_missing(value):
                 return name
         return ""
 
@@ -103,7 +103,7 @@ class Reward:
         """Whether the row has a value in a column that it reads. A reward for length or format reads none."""
         names = [*self.reads, "answer"] if "ground_truth" in self.reads else self.reads
         is_unreadable = self.spec in BUILT_IN and self.lacks(row)
-        return not is_unreadable and any(not _is_missing(row.get(name)) for name in names)
+        return not is_unreadable and any(not is_missing(row.get(name)) for name in names)
 
     def check_columns(self, columns: list[str], source: str, has_environment: bool) -> None:
         """Refuse a dataset that lacks a column which the function requires."""
@@ -200,7 +200,8 @@ def load_rewards(settings: Sequence["RewardConfig"]) -> list[Reward]:
     return rewards
 
 
-def _is_missing(cell: Any) -> bool:
+def is_missing(cell: Any) -> bool:
+    """pandas writes NaN for an empty cell."""
     return cell is None or (isinstance(cell, float) and math.isnan(cell))
 
 

@@ -10,7 +10,7 @@ the sampler that run.py starts next counts on from there.
 import asyncio
 import hashlib
 import inspect
-from collections.abc import Awaitable, Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import groupby
@@ -79,17 +79,10 @@ class Scorer:
         return sample
 
 
-async def _together(calls: Iterable[Awaitable[None]]) -> None:
-    """An error is raised only once all have ended, so that none is left running."""
-    for error in await asyncio.gather(*calls, return_exceptions=True):
-        if error:
-            raise error
-
-
 async def _run_jobs(jobs: list["Job"]) -> None:
     """The first attempts on whole batches are made together, so that async functions overlap. All else runs alone."""
     batched = [job for job in jobs if job.is_batched]
-    await _together(job.attempt([job.all_rows]) for job in batched)
+    await workers.gather(job.attempt([job.all_rows]) for job in batched)
     # A function that had to be interrupted was blocking the event loop. The others that are late may be innocent.
     late = [(job, error.variables) for job in batched if isinstance(error := job.errors.get(0), Overdue)]
     if any(interrupted for _, interrupted in late):
@@ -133,7 +126,7 @@ class Job:
                 was_fatal = self.notes is not None and (self.notes / reward.name).exists()
                 await self._salvage(parts, can_use_workers and was_fatal)
         elif reward.per_group and inspect.iscoroutinefunction(reward.function):
-            await _together(self._retry([group]) for group in groups)
+            await workers.gather(self._retry([group]) for group in groups)
         elif reward.per_sample and can_use_workers and self.infer.reward_concurrency > 1:
             await self._retry(singles, in_workers=True)
         else:
