@@ -6,7 +6,7 @@ With `infer.workers` above 1, start one for each I from 0. A sampler reads from 
 it can be killed and started again at any time, and it follows a trainer that goes back to a checkpoint.
 
 `main` is the loop. Edit `run_episode` to change how an episode goes, in training and in evaluation. Edit `sample_step`
-to change which groups a step trains on.
+to change which groups a step trains on. With `agent.name`, your agent takes the place of `run_episode`.
 """
 
 import argparse
@@ -15,9 +15,9 @@ from typing import Any
 
 from flatgrpo import launch, supervised
 from flatgrpo.config import check_sampling, load_config
-from flatgrpo.engine import Engine, gpu_turn, load_engine
+from flatgrpo.engine import AsyncEngine, Engine, gpu_turn, load_engine
 from flatgrpo.envs import Environment
-from flatgrpo.episode import AsyncEngine, Episode
+from flatgrpo.episode import Episode
 from flatgrpo.errors import UserError
 from flatgrpo.evaluator import Evaluator
 from flatgrpo.files import Metrics, timed
@@ -65,7 +65,7 @@ def sample_step(
             timings["resample_rounds"] = attempt
         # Dynamic sampling (DAPO, arXiv:2503.14476). A group whose valid rewards are all equal has no advantages and
         # teaches nothing, so it gets another attempt, in its next slot.
-        slots = [slot + infer.prompts_per_step for slot in slots if len(set(valid_rewards(played[slot]))) < 2]
+        slots = [slot + infer.prompts_per_step for slot in slots if not has_signal(played[slot])]
         if not slots:
             break
 
@@ -79,7 +79,14 @@ def sample_step(
 
 
 def valid_rewards(group: Group) -> list[float]:
-    return [episode.reward for episode in group if episode.reward is not None]
+    """If an agent has several roles, those of the first."""
+    return [episode.reward for episode in group if episode.reward is not None and episode.role == group[0].role]
+
+
+def has_signal(group: Group) -> bool:
+    """Whether some role has two rewards that differ."""
+    distinct = {(episode.role, episode.reward) for episode in group if episode.reward is not None}
+    return len(distinct) > len({role for role, _ in distinct})
 
 
 def main() -> None:

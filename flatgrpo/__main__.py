@@ -3,6 +3,7 @@
     flatgrpo run [CONFIG] [--section.key VALUE ...]    sample and train; with no CONFIG, the quickstart
     flatgrpo train | infer | eval [CONFIG] [...]       one trainer rank, one sampler, or an evaluation
     flatgrpo eval [CONFIG] --step N [--export DIR]     evaluate or export a step that the run has kept
+    flatgrpo serve OUTPUT_DIR [--step N] [--port P]    a run's weights behind OpenAI's and Anthropic's APIs
     flatgrpo report OUTPUT_DIR [OUTPUT_DIR ...]        one HTML page of a run's curves and rollouts, or of several runs
     flatgrpo report --compare A B                      two evaluations, prompt by prompt
     flatgrpo repetition INPUT --output REPORT.json     find responses that loop
@@ -20,7 +21,7 @@ from pathlib import Path
 
 from flatgrpo import INSTALLED, PACKAGE, ROOT, SCRIPTS
 
-COMMANDS = ("run", "train", "infer", "eval", "report", "repetition")
+COMMANDS = ("run", "train", "infer", "eval", "serve", "report", "repetition")
 
 
 def main() -> None:

@@ -3,14 +3,17 @@
 A type here checks one setting. The functions at the end check several at once, and load nothing.
 """
 
+import json
 import re
 import sys
 from collections.abc import Sequence
+from operator import attrgetter
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
 
 from pydantic import (
     BaseModel,
+    BeforeValidator,
     ConfigDict,
     Field,
     NonNegativeFloat as Float0,
@@ -27,6 +30,7 @@ QUICKSTART = Path("configs/quickstart.toml")
 Text = Annotated[str, Field(min_length=1)]
 Name = Annotated[str, Field(pattern=r"^[\w.-]+$")]  # it becomes part of a metric's name
 Share = Annotated[float, Field(gt=0, le=1)]
+Table = Annotated[dict[str, Any], BeforeValidator(lambda x: json.loads(x) if isinstance(x, str) else x)]
 MAX_STEP_SAMPLES, MAX_STEP_TOKENS = 2**20, 2**32  # a sampler holds an object for each, and a random number for each
 TERM_CHOICES = {
     "function": ("rl", "sft", "opd"),
@@ -184,6 +188,32 @@ class EnvironmentConfig(Section):
     plain functions."""
 
 
+class AgentConfig(Section):
+    """A program that plays each episode, and calls the model through OpenAI's or Anthropic's API. See agents.md."""
+
+    name: str = ""
+    """A `"file.py:function"`, plain or async. It may name `base_url`, `api_key` and any columns."""
+    command: list[Text] = []
+    """A program and its arguments, in place of `agent.name`."""
+    timeout: PositiveFloat = 1800.0
+    """Seconds for one episode, with the time that it waits for the model."""
+    max_calls: PositiveInt = 64
+    """Most replies of the model in an episode. A further call gets an error."""
+    concurrency: PositiveInt = 64
+    """Episodes at once in each sampler. Each is a process."""
+    host: Text = "127.0.0.1"
+    """The address that the endpoint listens on."""
+
+    @property
+    def on(self) -> bool:
+        return bool(self.name or self.command)
+
+    @property
+    def label(self) -> str:
+        """Its name in messages, and that of its reward."""
+        return self.name.rpartition(":")[2] or ("agent" if self.command else "")
+
+
 class InferConfig(Section):
     """The sampler. See how-it-works.md."""
 
@@ -201,6 +231,8 @@ class InferConfig(Section):
     """Of the top k, keep the fewest tokens whose probabilities add up to this."""
     stop: list[Text] = []
     """Stop strings. The token that completes one stays in the completion. End tokens always stop."""
+    json_schema: Table = {}
+    """A JSON schema, as a table or as JSON text, that every completion has to fit. Evaluation uses it too."""
     batch_size: PositiveInt = 128
     """The most sequences that are decoded at once, whatever the group size."""
     cache_gb: Float0 = 0.0
@@ -468,6 +500,7 @@ class Config(Section):
     rewards: list[RewardConfig] = []
     chat: ChatConfig = ChatConfig()
     environment: EnvironmentConfig = EnvironmentConfig()
+    agent: AgentConfig = AgentConfig()
     infer: InferConfig = InferConfig()
     train: TrainConfig = TrainConfig()
     loss: LossConfig = LossConfig()
@@ -480,6 +513,10 @@ class Config(Section):
     rollouts: RolloutsConfig = RolloutsConfig()
     log: LogConfig = LogConfig()
     _file_mode: int = 0o666  # for the files that hold these settings: no more readable than the config file
+
+    @property
+    def may_have_reward(self) -> bool:
+        return bool(self.rewards or self.environment.name or self.agent.on)
 
     @property
     def eval_rewards(self) -> list[RewardConfig]:
@@ -588,8 +625,11 @@ def check_sampling(config: Config) -> None:
             "vLLM would not sample with the trainer's quantised weights. "
             'Set infer.engine to "hf", or remove model.quantize.'
         )
-    scored = config.rewards or config.environment.name  # which may have `get_reward`
-    if config.infer.resample_rounds and (given or not scored or config.infer.group_size < 2):
+    if config.infer.json_schema and config.infer.engine == "vllm":
+        raise UserError('infer.json_schema is trained exactly only on our own engine. Set infer.engine to "hf".')
+    if config.agent.on:
+        _check_agent(config)
+    if config.infer.resample_rounds and (given or not config.may_have_reward or config.infer.group_size < 2):
         raise UserError(
             "infer.resample_rounds compares the rewards of a sampled group, so it needs a reward, an infer.group_size "
             "above 1 and no data.messages_column. Set it to 0."
@@ -601,6 +641,17 @@ def check_sampling(config: Config) -> None:
             f"chat.max_tokens is {config.chat.max_tokens}, too few for a prompt and a first turn of "
             f"{config.infer.max_new_tokens} tokens. Raise it, or lower infer.max_new_tokens."
         )
+
+
+def _check_agent(config: Config) -> None:
+    if config.agent.name and config.agent.command:
+        raise UserError("agent.name and agent.command are both set. Remove one.")
+    ours = ["chat.tools", "chat.environment", "environment.name", "data.messages_column", "infer.json_schema"]
+    taken = [key for key in ours if attrgetter(key)(config)]
+    for source in (config.data, *config.data.mix, *config.eval.sets):
+        taken += [f"data.{key}" for key in ("system_prompt", "prompt_template") if getattr(source, key)]
+    if taken:
+        raise UserError(f"An agent writes its own requests, so {taken[0]} would have no effect. Remove it.")
 
 
 def truncates(settings: InferConfig | EvalConfig) -> bool:

@@ -14,6 +14,8 @@ OUT_OF_MEMORY = {  # what an error's type or text has in it, by the kind of memo
 # Control characters, those that turn the direction of text, and half a surrogate pair
 UNPRINTABLE = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
+_logged: set[str] = set()
+
 
 class UserError(Exception):
     """A fault in settings or input. The scripts print its message without a traceback."""
@@ -48,3 +50,10 @@ def log(message: str) -> None:
         sys.stdout.flush()
     except OSError:  # Ctrl-C also ends a `tee`, and the checkpoint is still to be saved
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def log_once(message: str, kind: str = "") -> None:
+    """Only the first time that this process has this message, or one of this `kind`."""
+    if (kind or message) not in _logged:
+        _logged.add(kind or message)
+        log(message)

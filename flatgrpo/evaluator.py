@@ -35,7 +35,7 @@ class Evaluator:
         self.task, self.config = task, config
         self.headline, self.accuracy_of = task.headline() if config.eval.on else ("", "")
         scoring = Config(model=config.model, output_dir=config.output_dir, rewards=config.rewards)
-        scoring.chat, scoring.environment = config.chat, config.environment
+        scoring.chat, scoring.environment, scoring.agent = config.chat, config.environment, config.agent
         self.code = {name: x for name, x in history.digests(scoring).items() if name.startswith("user/")}
         # The hash covers all but the weights that a result depends on, in whatever order the sets come and wherever
         # they lie. Results with equal hashes can be compared. Stored runs hold such hashes, so keep the formula.
@@ -83,8 +83,8 @@ class Evaluator:
         # The key is equal for the same question and answer, in whatever row, set or chat template.
         said = [prompt.content] if isinstance(prompt.content, str) else [x.get("content") for x in prompt.content]
         images = [hashlib.sha256(file).hexdigest() for file in prompt.images]
-        # An environment makes its task from the whole row.
-        judged_by = prompt.columns if self.config.environment.name else as_text(prompt.columns.get("answer"))
+        # An environment or an agent makes its task from the whole row.
+        judged_by = prompt.columns if self.task.held_out[0].has_environment else as_text(prompt.columns.get("answer"))
         logged = {name: value for name, value in scores.items() if rollouts.is_metric(name) or name.startswith("text/")}
         return scores | {
             "set": prompt.source,
@@ -94,7 +94,7 @@ class Evaluator:
             "prompt": as_text(prompt.text),
             "answer": prompt.answer,
             "completion": as_text(episode.completion),
-            "messages": as_text(episode.messages) if self.task.multi_turn else None,
+            "messages": as_text(episode.messages) if self.task.multi_turn or self.task.agent else None,
             "finish_reason": episode.finish_reason,
             "tokens": len(episode.completion_ids),
             "logged": as_text(logged) if logged else None,

@@ -223,8 +223,8 @@ class Estimate:
         group_size, completion = infer.group_size, infer.max_new_tokens
         if config.data.messages_column:
             group_size = completion = 1
-        elif chat.tools or chat.environment or config.environment.name:
-            episode = chat.max_tokens or prompt + chat.max_turns * completion
+        elif chat.tools or chat.environment or config.environment.name or config.agent.on:
+            episode = chat.max_tokens or prompt + chat.max_turns * completion  # for an agent, that is only a guess
             completion = max(completion, min(episode, model.context or episode) - prompt)
         self.prompt, self.longest_prompt = prompt, max(prompt, sizing.longest_prompt)
         self.group_size, self.completion = group_size, completion

@@ -22,7 +22,7 @@ from flatgrpo.errors import UserError, log, printable
 
 ROW_KEYS = {"data.path": "dataset", "eval.path": "eval_dataset", "data.mix.path": "mix", "eval.sets.path": "set"}
 FUNCTION_KEYS = re.compile(
-    r"(eval\.)?rewards\.name|chat\.(tools|environment)|environment\.name|data\.curriculum"
+    r"(eval\.)?rewards\.name|chat\.(tools|environment)|(environment|agent)\.name|data\.curriculum"
     r"|loss\.(primary|overlays)\.(function|mask|weight)|(data|data\.mix|eval|eval\.sets)\.path"
 )
 
@@ -94,7 +94,7 @@ def _merged(settings: Settings, overrides: Mapping[str, Any], within: tuple[str,
     for key, value in overrides.items():
         parts = [*within, *([key] if in_kwargs else flags.key_parts(str(key)))]
         is_table = isinstance(value, Mapping) and all(isinstance(name, str) for name in value)
-        if is_table and parts[-1] != "path" and (value or len(parts) == 1):
+        if is_table and parts[-1] not in ("path", "json_schema") and (value or len(parts) == 1):
             settings = _merged(settings, value, tuple(parts))
         else:
             settings = flags.assigned(settings, parts, value)

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from itertools import groupby
 from typing import Any
@@ -11,9 +11,9 @@ from flatgrpo import images, memory, rollouts, supervised
 from flatgrpo.config import Config, check_sampling
 from flatgrpo.engine import load_engine
 from flatgrpo.errors import UserError, log
-from flatgrpo.model import vision
 from flatgrpo.prompts.curriculum import Curriculum
 from flatgrpo.prompts.source import Source
+from flatgrpo.rewards.reward import AGENTS_OWN
 from flatgrpo.rollouts import Sample
 from flatgrpo.runs import weights
 from flatgrpo.task import Task
@@ -64,28 +64,35 @@ def show(samples: list[Sample], source: Source, task: Task) -> None:
     first = samples[0]
     if source.name:
         log(f'\nSource "{source.name}"')
-    log(f"Prompt, as the model gets it ({source.where_in_file(first.extra['prompt_id'])}, {first.prompt_len} tokens):")
-    ids = first.input_ids[: first.prompt_len].tolist()
-    text = str(task.tokenizer.decode(ids))
-    if first.image_files:  # a run of an image's placeholders is shown as one, with their number
-        placeholder = vision.load_processor(task.config.model.name, task.config.model.processor_kwargs).placeholder
-        token = str(task.tokenizer.decode([placeholder]))
-        text = re.sub(f"({re.escape(token)})+", lambda run: f"[{token} x {run[0].count(token)}]", text)
-        sizes = ", ".join("{} x {}".format(*images.decoded(file).size) for file in first.image_files)
-        text += f"\n\nImages: {sizes} pixels, in {ids.count(placeholder)} tokens."
-    log(text)
+    where, ids = source.where_in_file(first.extra["prompt_id"]), first.input_ids[: first.prompt_len].tolist()
+    if task.agent:
+        log(f"The agent's episodes on {where}:")
+    else:
+        log(f"Prompt, as the model gets it ({where}, {first.prompt_len} tokens):")
+        log(_prompt_text(ids, first.image_files, task))
 
     # An episode whose history was rewritten has several rows, which share its scores.
-    episodes = [list(rows) for _, rows in groupby(samples, lambda sample: sample.episode_id)]
+    episodes = [list(rows) for _, rows in groupby(samples, lambda sample: sample.episode)]
     for number, rows in enumerate(episodes, 1):
         _show_episode(number, rows)
     warnings = _warnings([rows[0] for rows in episodes], ids, task)
     log("\n" + ("\n".join(f"Warning: {warning}" for warning in warnings) or "No warnings."))
 
 
+def _prompt_text(ids: list[int], files: Sequence[bytes], task: Task) -> str:
+    text = str(task.tokenizer.decode(ids))
+    if files:  # a run of an image's placeholders is shown as one, with their number
+        placeholder = task.encoder.processor().placeholder
+        token = str(task.tokenizer.decode([placeholder]))
+        text = re.sub(f"({re.escape(token)})+", lambda run: f"[{token} x {run[0].count(token)}]", text)
+        sizes = ", ".join("{} x {}".format(*images.decoded(file).size) for file in files)
+        text += f"\n\nImages: {sizes} pixels, in {ids.count(placeholder)} tokens."
+    return text
+
+
 def _show_episode(number: int, rows: list[Sample]) -> None:
     first, columns = rows[0], rows[0].extra
-    title = f"\nCompletion {number}: "
+    title = f"\nCompletion {number}: " if first.role is None else f"\nEpisode {first.episode_id} as {first.role}: "
     each = [f"{name[7:]} {_shown(value)}" for name, value in columns.items() if name.startswith("reward_")]
     if each:  # a supervised conversation has no reward
         title += f"reward {_shown(first.reward)} ({', '.join(each)}); "
@@ -100,11 +107,25 @@ def _show_episode(number: int, rows: list[Sample]) -> None:
     if "scoring_error" in columns:
         log(f"  not scored: {_shown(columns['scoring_error'])}")
 
-    if "messages" in columns:
+    if "calls" in columns:
+        _show_calls(json.loads(columns["calls"]), first.role)
+    elif "messages" in columns:
         for message in json.loads(columns["messages"]):
             log(f"[{message['role']}] {message.get('content') or ''}{message.get('tool_calls') or ''}")
     else:
         log(columns["completion"])
+
+
+def _show_calls(calls: list[dict[str, Any]], role: str | None) -> None:
+    """As a tree: a call stands to the right of the one that it branches off."""
+    depths: dict[int | None, int] = {None: 0}
+    for number, call in enumerate(calls, 1):
+        depths[number] = depths[call["parent"]] + bool(call["why"])
+        indent = "  " * depths[number]
+        log(indent + rollouts.call_title(number, call))
+        if role in (None, call["model"]):  # another role's texts are under that role
+            for verb in ("read", "wrote"):
+                log(f"{indent}  {verb}: " + call[verb].strip("\n").replace("\n", f"\n{indent}    | "))
 
 
 def _shown(value: float | str | None) -> str:
@@ -114,10 +135,11 @@ def _shown(value: float | str | None) -> str:
 def _warnings(episodes: list[Sample], prompt_ids: list[int], task: Task) -> Iterator[str]:
     """`episodes` has one row of each."""
     count, rewards = len(episodes), {episode.reward for episode in episodes} - {None}
-    if len(rewards) == 1:
+    by_role = {(episode.role, episode.reward) for episode in episodes if episode.reward is not None}
+    if rewards and len(by_role) == len({role for role, _ in by_role}):
         lesson = "only by where the scores lie" if any(episode.scores_by_token for episode in episodes) else "nothing"
         yield (
-            f"all rewards are equal ({rewards.pop():g}), so this group teaches {lesson}. If other values of --seed "
+            f"all rewards are equal ({', '.join(f'{x:g}' for x in sorted(rewards))}), so this group teaches {lesson}. If other values of --seed "
             "give the same, check the reward, or use prompts that the model solves some of the time."
         )
     failed = sum("scoring_error" in episode.extra for episode in episodes)
@@ -125,7 +147,7 @@ def _warnings(episodes: list[Sample], prompt_ids: list[int], task: Task) -> Iter
         yield f"{failed} of {count} completions could not be scored. See why above."
     for reward in task.rewards:
         values = {episode.extra.get(f"reward_{reward.name}") for episode in episodes}
-        if values == {None} and failed < count and not task.config.data.messages_column:
+        if values == {None} and failed < count and not task.config.data.messages_column and reward.spec != AGENTS_OWN:
             yield f"{reward.name} gave None to every completion. Check that it can read this row's answer."
     cut = sum(episode.finish_reason in ("length", "turns") for episode in episodes)
     if cut > count / 2:

@@ -30,10 +30,15 @@ def guard(variable: str) -> Iterator[Path]:
 
 
 def reap(variable: str, folder: str) -> None:
-    """Kill the marked processes, wait until they are gone, and delete the folder."""
+    kill_marked(variable, folder)
+    shutil.rmtree(folder, ignore_errors=True)
+
+
+def kill_marked(variable: str, mark: str) -> None:
+    """Kill the processes whose environment has this entry, and wait until they are gone."""
     deadline = time.monotonic() + 10
     while time.monotonic() < deadline:
-        marked = [p for p in psutil.process_iter(["environ"]) if (p.info["environ"] or {}).get(variable) == folder]
+        marked = [p for p in psutil.process_iter(["environ"]) if (p.info["environ"] or {}).get(variable) == mark]
         if not marked:
             break
         for process in marked:
@@ -41,7 +46,6 @@ def reap(variable: str, folder: str) -> None:
                 process.kill()
         while any(map(alive, marked)) and time.monotonic() < deadline:
             time.sleep(0.02)
-    shutil.rmtree(folder, ignore_errors=True)
 
 
 def alive(process: psutil.Process) -> bool:

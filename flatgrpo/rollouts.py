@@ -9,10 +9,12 @@ Axes: L the tokens of a sample. Entry i of a per-token column describes token i.
 import json
 import math
 import re
+import zlib
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import lru_cache
 from itertools import chain
 from numbers import Integral, Real
 from pathlib import Path
@@ -47,12 +49,20 @@ COLUMNS = {
     "image_indices": (INT32_LIST, "list of int or list of null"),
     "scores_by_token": (pa.list_(pa.float64()), "list of float or list of int"),
     "kept_counts": (INT32_LIST, "list of int"),
+    "allowed_sets": (pa.list_(pa.large_binary()), "list of binary or list of null"),
+    "allowed_indices": (INT32_LIST, "list of int or list of null"),
+    "role": (None, "string"),
 }
 # A column that changes what a row means takes a new format, so that an older trainer refuses the file. In a file of an
 # older format, a column of that name is the user's own.
 SINCE_FORMAT = {"image_files": 2, "image_indices": 2, "scores_by_token": 3, "kept_counts": 4}
-FIELDS = [name for name in COLUMNS if name != "image_indices"]  # the columns that are attributes of a Sample
+SINCE_FORMAT |= {"allowed_sets": 5, "allowed_indices": 5, "role": 5}
+NEWEST_FORMAT = max(SINCE_FORMAT.values())
+# A value of these columns is stored in the first row that has it. A row names its values by their order in the file.
+STORED_ONCE = {"image_files": "image_indices", "allowed_sets": "allowed_indices"}
+FIELDS = [name for name in COLUMNS if name not in STORED_ONCE.values()]  # the columns that are attributes of a Sample
 RECORD_BATCH_ROWS = 64
+METRIC_PREFIXES = ("extra/", "metric/", "role/")
 
 
 @dataclass(frozen=True)
@@ -86,6 +96,8 @@ class Sample:
     image_files: Sequence[bytes] = ()  # in the order of their placeholders
     scores_by_token: Any = None  # [L] process rewards
     kept_counts: Any = None  # [L] how many tokens top-k and top-p left to sample each from; 0 is all
+    allowed_sets: Sequence[bytes] = ()  # [L] what a grammar allowed each to be; see `pack_allowed`
+    role: str | None = None  # if the episodes have several players, each with its own reward
     extra: dict[str, Any] = field(default_factory=dict)  # all other columns, such as completion and reward_<name>
 
     # The rest is not stored. The trainer fills it in.
@@ -113,13 +125,14 @@ class Sample:
 
     def columns(self) -> dict[str, Any]:
         """The row by the names of its columns, less the attributes that are null."""
-        values = {name: getattr(self, name) for name in FIELDS} | {"image_files": self.image_files or None}
+        values = {name: getattr(self, name) for name in FIELDS}
+        values |= {name: values[name] or None for name in STORED_ONCE}
         return {name: value for name, value in values.items() if value is not None} | self.extra
 
     @property
     def group(self) -> Hashable:
-        """A sample without a `group_id` stands alone."""
-        return self.where if self.group_id is None else self.group_id
+        """Equal for the samples that are compared with each other. One without a `group_id` stands alone."""
+        return self.where if self.group_id is None else (self.group_id, self.role)
 
     @property
     def episode(self) -> Hashable:
@@ -175,6 +188,12 @@ class Sample:
                 fits = (values >= 0) & (values <= vocab_size)
                 _require(fits[mask].all(), f"{name} is null or outside 0 to {vocab_size} at a masked-in token")
             _require((np.isfinite(values) | ~mask).all(), f"{name} is not finite at a masked-in token")
+        if self.allowed_sets:
+            count = len(self.allowed_sets)
+            _require(count == length, f"allowed_indices has {count} entries for {length} input_ids")
+            for place, allowed in enumerate(self.allowed_sets):
+                if allowed and not (mask[place] and unpack_allowed(allowed, vocab_size)[ids[place]]):
+                    raise ValueError(f"token {place} has an allowed set, and is masked out or not in that set")
         if self.temperature is None:
             self.temperature = limits.temperature
         _require(0 < self.temperature < math.inf, f"temperature is {self.temperature}, not above 0")
@@ -200,13 +219,40 @@ def _require(condition: Any, problem: str) -> None:
         raise ValueError(problem)
 
 
+@lru_cache(maxsize=256)
+def pack_allowed(bitmask: bytes) -> bytes:
+    """A set of tokens as it is stored. In `bitmask`, token t is bit t % 8 of byte t // 8."""
+    return zlib.compress(bitmask, 1)
+
+
+@lru_cache(maxsize=256)
+def unpack_allowed(allowed: bytes, vocab_size: int) -> np.ndarray:
+    """[vocab_size] true for the tokens of a stored set. Empty bytes are the whole vocabulary."""
+    if not allowed:
+        return np.ones(vocab_size, bool)
+    try:
+        bitmask = zlib.decompressobj().decompress(allowed, vocab_size // 8 + 1)
+    except zlib.error:
+        raise ValueError("an allowed set is not compressed with zlib") from None
+    return np.unpackbits(np.frombuffer(bitmask + b"\0", np.uint8), count=vocab_size, bitorder="little").view(bool)
+
+
 def is_metric(column: str) -> bool:
     """Whether its mean over episodes is a metric of the same name. Reward functions log the ones with a prefix."""
-    return column in ("turns", "tool_calls", "tool_errors", "tool_timeouts") or column.startswith(("extra/", "metric/"))
+    return column in ("turns", "tool_calls", "tool_errors", "tool_timeouts") or column.startswith(METRIC_PREFIXES)
 
 
 def _is_of_episode(column: str) -> bool:
     return column.startswith("reward_") or is_metric(column)
+
+
+def call_title(number: int, call: dict[str, Any]) -> str:
+    """One entry of the `calls` column in words, without its texts."""
+    parts = [f"call {number} to {call['model'] or 'the model'}", f"{call['tokens']} tokens"]
+    parts += ["cut off"] if call["finish_reason"] == "length" else []
+    parts += [f"goes on from call {call['parent']}"] if call["parent"] else []
+    parts += [f"new row: {call['why']}"] if call["why"] else []
+    return "; ".join(parts + call["overridden"])
 
 
 def turns(loss_mask: np.ndarray) -> list[slice]:
@@ -218,12 +264,13 @@ def turns(loss_mask: np.ndarray) -> list[slice]:
 def write(path: Path, samples: Sequence[Sample], metadata: dict[str, Any] | None = None) -> None:
     """Write one part atomically, in the lowest format that holds it. Metadata values are stored as JSON."""
     rows = [sample.columns() for sample in samples]
-    if any(sample.image_files for sample in samples):
-        # An image is stored in the first row that has it. Every row names its images by their order in the file.
-        numbers: dict[bytes, int] = {}
-        for row, sample in zip(rows, samples, strict=True):
-            row["image_files"] = [file for file in dict.fromkeys(sample.image_files) if file not in numbers]
-            row["image_indices"] = [numbers.setdefault(file, len(numbers)) for file in sample.image_files]
+    for name, indices in STORED_ONCE.items():
+        if any(name in row for row in rows):
+            numbers: dict[bytes, int] = {}
+            for row in rows:
+                values = row.get(name, ())
+                row[name] = [value for value in dict.fromkeys(values) if value not in numbers]
+                row[indices] = [numbers.setdefault(value, len(numbers)) for value in values]
 
     arrays = {}
     # A reader needs these three, even if all their values are null.
@@ -259,7 +306,7 @@ def _open(path: Path, way_out: str = "Write it again, then rename it into place.
 def read(path: Path, limits: Limits | None = None, all_columns: bool = False) -> list[Sample]:
     """One file's samples, checked if there are `limits`. By default `extra` has only what the step's metrics need."""
     samples: list[Sample] = []
-    images: list[bytes] = []  # those of the rows so far
+    stored: dict[str, list[bytes]] = defaultdict(list)  # by column, the values of the rows so far
     with _open(path) as file:
         kinds = {column.name: _kind(column.type) for column in file.schema_arrow}
         fields = _check_schema(path, file, kinds)
@@ -270,8 +317,8 @@ def read(path: Path, limits: Limits | None = None, all_columns: bool = False) ->
                 row = {name: x for name, x in zip(batch.column_names, cells, strict=True) if x is not None}
                 where = f"{path}, row {len(samples)}"
                 try:
-                    if "image_files" in fields:
-                        row["image_files"] = _images_of(row, images)
+                    for name in STORED_ONCE.keys() & fields:
+                        row[name] = _resolved(row, name, stored[name])
                     sample = Sample.from_columns(row, fields)
                     if limits:
                         sample.check(limits)
@@ -288,8 +335,8 @@ def _check_schema(path: Path, file: pq.ParquetFile, kinds: dict[str, str]) -> li
     """Returns the columns that the file's format defines."""
     stated = (file.metadata.metadata or {}).get(b"format_version")
     version = (stated or b"1").decode(errors="replace")
-    if version not in ("1", "2", "3", "4"):
-        raise UserError(f"{path} is in rollout format {version}, and this flatgrpo reads 1 to 4. Upgrade it.")
+    if version not in map(str, range(1, NEWEST_FORMAT + 1)):
+        raise UserError(f"{path} is in rollout format {version}, and we read 1 to {NEWEST_FORMAT}. Upgrade flatgrpo.")
     if file.metadata.num_rows == 0:
         return []
     if "input_ids" not in kinds or not ("advantages" in kinds or {"reward", "group_id"} <= kinds.keys()):
@@ -297,8 +344,9 @@ def _check_schema(path: Path, file: pq.ParquetFile, kinds: dict[str, str]) -> li
             f'{path} needs "input_ids" with either "advantages", or "reward" and "group_id". '
             f"Its columns: {', '.join(kinds)}."
         )
-    if version == "1" and kinds.get("image_files") == "list of binary":
-        raise UserError(f'{path} has image_files. Set "format_version" to 2 in its metadata.')
+    for name in STORED_ONCE:
+        if int(version) < SINCE_FORMAT[name] and kinds.get(name) == "list of binary":
+            raise UserError(f'{path} has {name}. Set "format_version" to {SINCE_FORMAT[name]} in its metadata.')
     if not stated and kinds.get("scores_by_token", "null") != "null":
         raise UserError(
             f'{path} has scores_by_token. Set "format_version" to 3 in its metadata to train on them, '
@@ -330,14 +378,14 @@ def _cells(column: pa.Array) -> list[Any]:
     return column.to_pylist()
 
 
-def _images_of(row: dict[str, Any], images: list[bytes]) -> tuple[bytes, ...]:
-    """Add the images that the row stores to the file's, and return the ones that it uses."""
-    before = len(images)
-    images.extend(row.pop("image_files", ()))
-    indices = row.pop("image_indices", range(before, len(images)))
-    found = all(isinstance(i, Integral) and int(i) in range(len(images)) and images[i] for i in indices)
-    _require(found, f"an image is null, or image_indices names none of the {len(images)} so far")
-    return tuple(images[i] for i in indices)
+def _resolved(row: dict[str, Any], name: str, stored: list[bytes]) -> tuple[bytes, ...]:
+    """For a column of STORED_ONCE: add the values that the row stores to the file's, and return those that it uses."""
+    before = len(stored)
+    stored.extend(row.pop(name, ()))
+    indices = row.pop(STORED_ONCE[name], range(before, len(stored)))
+    found = all(isinstance(i, Integral) and 0 <= int(i) < len(stored) and stored[i] is not None for i in indices)
+    _require(found, f"{name} holds a null, or {STORED_ONCE[name]} names none of the {len(stored)} so far")
+    return tuple(stored[i] for i in indices)
 
 
 @retried

@@ -2,9 +2,11 @@
 
 import json
 
+import numpy as np
 from transformers import PreTrainedTokenizerBase as Tokenizer
 
 from flatgrpo.chat.template import encode_after
+from flatgrpo.engine import Request, SamplingParams
 from flatgrpo.episode import Episode
 from flatgrpo.errors import UserError, log
 from flatgrpo.prompts import images
@@ -51,8 +53,11 @@ def _replay(source: Source, index: int, stop: list[str]) -> Episode:
         context, text = encoder.template.render_turn(messages[: turn + 1], prompt.where, prompt.tools)
         encoder.check_text(context + text)
         text = _with_end(text, encoder.tokenizer, stop)
-        episode.set_context(context, prompt.images[: images.count(messages[:turn])])
-        episode.record(encode_after(context, text, encoder.tokenizer), text, text)
+        read = episode.trajectory.context(context, prompt.images[: images.count(messages[:turn])], exact=True)
+        written = Request(
+            read.ids, SamplingParams(), np.empty(0, np.float32), ids=encode_after(context, text, encoder.tokenizer)
+        )
+        episode.trajectory.record(read, written, text, text)
 
     for row in episode.rows:
         if encoder.max_tokens and len(row.ids) > encoder.max_tokens:

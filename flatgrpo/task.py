@@ -1,24 +1,26 @@
-"""What the policy is asked and how it is judged: prompts, chat template, environment and rewards."""
+"""What the policy is asked and how it is judged: prompts, chat template, environment or agent, and rewards."""
 
 import asyncio
 import hashlib
 import json
 from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
-from itertools import chain
+from itertools import chain, groupby
 
 from flatgrpo import supervised, workers
-from flatgrpo.chat.template import ChatTemplate
+from flatgrpo.agents.agent import Agent
+from flatgrpo.chat.grammar import Grammars
 from flatgrpo.config import Config, RewardConfig
-from flatgrpo.engine import Engine, SamplingParams, draw_uniforms
+from flatgrpo.engine import AsyncEngine, Engine, draw_uniforms
+from flatgrpo.engine.engine import eos_token_ids
 from flatgrpo.envs import Environment, EnvironmentFailed, EnvironmentPool
-from flatgrpo.episode import AsyncEngine, Episode
+from flatgrpo.episode import Episode
 from flatgrpo.errors import UserError, log, printable
-from flatgrpo.model import loading
 from flatgrpo.prompts import overlap
 from flatgrpo.prompts.source import Encoder, Prompt, load_sources
 from flatgrpo.rewards import gym
-from flatgrpo.rewards.reward import CHOICES, OF_FORM, Reward, choose_headline, load_rewards
+from flatgrpo.rewards.reward import AGENTS_OWN, CHOICES, OF_FORM, Reward, agents_own, choose_headline, load_rewards
 from flatgrpo.rewards.scoring import Scorer
 from flatgrpo.rollouts import Sample
 
@@ -37,7 +39,9 @@ class Task:
     def __init__(self, config: Config, check_prompts: bool = True):
         self.config = config
         self.environment = environment = EnvironmentPool(config)
+        self.agent = Agent(config) if config.agent.on else None
         self.multi_turn = bool(environment.tools or environment.user or environment.class_name)
+        self.imitates = config.data.messages_column or config.loss.primary.function in ("sft", "opd")  # needs no reward
         self.rewards = self._load_rewards(config.rewards)
         self.eval_rewards = self._load_rewards(config.eval_rewards)
         self._check_rewards()
@@ -45,19 +49,16 @@ class Task:
         if check_prompts and any(reward.name == "reasoning_gym" for reward in config.rewards + config.eval.rewards):
             gym.check_sources([config.data, *config.data.mix, config.eval, *config.eval.sets])
 
-        model_config = loading.load_model_config(config.model.name)
-        self.tokenizer = loading.load_chat_tokenizer(config)
-        schemas = [tool.schema for tool in environment.tools.values()]
-        self.template = ChatTemplate(self.tokenizer, schemas, config.data.chat_template_kwargs, config.chat)
-        if schemas:
-            self.template.check_tools(f"{config.data.system_prompt} {config.data.prompt_template}")
-        max_tokens = min(filter(None, (loading.context_length(model_config), config.chat.max_tokens)), default=None)
-        self.encoder = Encoder(config, self.template, max_tokens, model_config.get_text_config().vocab_size)
+        self.encoder = Encoder.load(config, [tool.schema for tool in environment.tools.values()])
+        self.tokenizer, self.template = self.encoder.tokenizer, self.encoder.template
+        if check_prompts and config.infer.json_schema:
+            end_tokens = self.template.stop_token_ids(eos_token_ids(self.tokenizer))
+            Grammars(self.template, end_tokens).matcher("", config.infer.json_schema, [], is_chat=False)
 
         self.train = load_sources(config, "data", self.encoder)
         self.held_out = load_sources(config, "eval", self.encoder)
         for source in self.train + self.held_out:
-            source.task_columns = environment.task_columns(source.reward_columns)
+            source.task_columns = (self.agent or environment).task_columns(source.reward_columns)
         # The names of the held-out sets that still overlap the training data.
         self.sets_in_training = overlap.separate(self.train, self.held_out, quiet=not check_prompts)
         for source in self.held_out:
@@ -73,7 +74,7 @@ class Task:
             columns = list(dict.fromkeys([*source.reward_columns, *self.mix_columns]))
             for reward in source.rewards:
                 reward.check_columns(columns, source.path, bool(environment.class_name))
-            environment.check_columns(source)
+            (self.agent or environment).check_columns(source)
             if check_prompts:
                 source.check()
 
@@ -88,12 +89,15 @@ class Task:
             if any(reward.name == name for reward in rewards):
                 name += "_own"
             rewards.append(Reward(name, self.environment.get_rewards, is_environments=True))
+        if self.agent:
+            name = self.config.agent.label
+            name += "_own" if any(reward.name == name for reward in rewards) else ""
+            rewards.append(Reward(name, agents_own, spec=AGENTS_OWN))
         return rewards
 
     def _check_rewards(self) -> None:
         config, name = self.config, self.environment.class_name
-        imitates = config.data.messages_column or config.loss.primary.function in ("sft", "opd")
-        if not (self.rewards or imitates) or (config.eval.on and not self.rewards + self.eval_rewards):
+        if not (self.rewards or self.imitates) or (config.eval.on and not self.rewards + self.eval_rewards):
             if name:
                 raise UserError(f"The run has no reward. Give {name} a method get_reward, or add a [[rewards]] table.")
             raise UserError(f"The config has no reward. Add a [[rewards]] table whose name is {CHOICES}.")
@@ -134,27 +138,24 @@ class Task:
         config, pool = self.config, self.environment
         settings = config.eval if is_eval else config.infer
         group_size = config.eval.samples if is_eval else config.infer.group_size
-        stop_token_ids = frozenset(self.template.stop_token_ids(engine.end_tokens))
-        params = SamplingParams(
-            settings.temperature, settings.top_k, settings.top_p, tuple(config.infer.stop), stop_token_ids
-        )
         max_turns = config.chat.max_turns if self.multi_turn else 1
         groups = []
         for prompt, seed in zip(prompts, seeds, strict=True):
             members = enumerate(draw_uniforms(seed, group_size, config.infer.max_new_tokens))
-            groups.append(
-                [
-                    Episode(prompt, self.encoder, max_turns, (*seed, i), uniforms, self.multi_turn)
-                    for i, uniforms in members
-                ]
-            )
-        episodes = list(chain(*groups))
-        async_engine = AsyncEngine(engine, params, len(episodes), lockstep=not pool.concurrent)
+            options = self.multi_turn, config.infer.json_schema
+            groups.append([Episode(prompt, self.encoder, max_turns, (*seed, i), x, *options) for i, x in members])
+        episodes, concurrent = list(chain(*groups)), pool.concurrent or self.agent is not None
+        async_engine = AsyncEngine(engine, self.template, settings, config.infer.stop, len(episodes), not concurrent)
+        players = {episode: [episode] for episode in episodes}  # an agent may make one of each role
+        needs_number = len(self.eval_rewards if is_eval else self.rewards) == 1 and (is_eval or not self.imitates)
 
         async def play_one(episode: Episode) -> None:
-            env = pool.environments[episode] = Environment(pool, episode)
             try:
-                await run_episode(async_engine, env, episode)
+                if self.agent:
+                    players[episode] = await self.agent.play(async_engine, episode, needs_number)
+                else:
+                    env = pool.environments[episode] = Environment(pool, episode)
+                    await run_episode(async_engine, env, episode)
             except EnvironmentFailed as error:
                 if config.infer.on_reward_error == "stop":
                     raise
@@ -162,34 +163,39 @@ class Task:
             async_engine.end_episode(episode)
 
         async def play_all() -> None:
-            async with asyncio.TaskGroup() as tasks:  # the first error cancels the others
+            endpoint = self.agent.endpoint.serving() if self.agent else nullcontext()
+            async with endpoint, asyncio.TaskGroup() as tasks:  # the first error cancels the others
                 for episode in episodes:
                     tasks.create_task(play_one(episode))
                 await async_engine.serve()
 
         try:
-            workers.run(play_all(), background=pool.concurrent)
+            workers.run(play_all(), background=concurrent)
         except ExceptionGroup as errors:
             first = errors.exceptions[0]
             if isinstance(first, EnvironmentFailed):
-                log('To go on without the episodes whose environment fails, set infer.on_reward_error = "invalid".')
+                log('To go on without the episodes that fail, set infer.on_reward_error = "invalid".')
             raise first from first.__cause__
         failures = [episode.error for episode in episodes if episode.error]
         if failures:
-            log(f"warning: the environment failed in {len(failures)} of {len(episodes)} episodes. {failures[0]}")
-        return groups
+            who = "agent" if self.agent else "environment"
+            log(f"warning: the {who} failed in {len(failures)} of {len(episodes)} episodes. {failures[0]}")
+        if is_eval:  # it measures the first role
+            return [[players[episode][0] for episode in group] for group in groups]
+        return [_by_role([x for episode in group for x in players[episode] if x.rows]) for group in groups]
 
     def score(self, groups: list[Group], step: int, is_eval: bool = False) -> None:
         """Fill in the episodes' `scores`: their rewards, and their metrics."""
         environments, episodes = self.environment.environments, []
         scorer = replace(self.scorer, rewards=self.eval_rewards) if is_eval else self.scorer
-        group_ids = {episode: number for number, group in enumerate(groups) for episode in group}
+        compared = (list(same) for group in groups for _, same in groupby(group, lambda episode: episode.role))
+        group_ids = {episode: number for number, same in enumerate(compared) for episode in same}
         for episode in chain(*groups):
             if self.multi_turn:
-                episode.scores |= {"turns": len(episode.turn_lengths)} | environments[episode].metrics
+                episode.scores |= {"turns": len(episode.calls)} | environments[episode].metrics
             if episode.error:
                 episode.scores |= {"reward": None, "scoring_error": episode.error}
-            elif scorer.rewards:
+            elif any(reward.spec != AGENTS_OWN for reward in scorer.rewards) or episode.agent_reward is not None:
                 episodes.append(episode)
             else:  # the loss needs no reward
                 episode.scores["advantages"] = 0.0
@@ -205,7 +211,10 @@ class Task:
             "completion_answers": [episode.reply.answer for episode in episodes],
             "completion_ids": [episode.completion_ids for episode in episodes],
         }
-        turns = [episode.turn_lengths for episode in episodes]
+        if self.agent:
+            columns["completions"] = [episode.completion for episode in episodes]
+            columns["agent_reward"] = [episode.agent_reward for episode in episodes]
+        turns = [[len(call.sampled.ids) for call in episode.calls] for episode in episodes]
         instances = [environments[episode].instance for episode in episodes] if self.environment.class_name else None
         scores = scorer.score(columns, turns, instances, global_step=step, max_steps=self.config.steps)
         for episode, own in zip(episodes, scores, strict=True):
@@ -223,8 +232,15 @@ class Task:
     def samples(self, group: Group, group_id: int, **columns: float | None) -> Iterator[Sample]:
         """A scored group as the trainer gets it, with these further columns."""
         infer = self.config.infer
-        for episode_id, episode in enumerate(group, group_id * infer.group_size):
+        for episode in group:
+            episode_id = group_id * infer.group_size + episode.seed[-1]
             messages = json.dumps(episode.messages, default=str) if self.multi_turn else None
             yield from episode.samples(
                 group_id=group_id, episode_id=episode_id, temperature=infer.temperature, messages=messages, **columns
             )
+
+
+def _by_role(group: Group) -> Group:
+    """Each role's episodes together, since a reward that compares them takes a run of neighbours. Failed ones last."""
+    roles = list(dict.fromkeys(episode.role for episode in sorted(group, key=lambda episode: bool(episode.error))))
+    return sorted(group, key=lambda episode: roles.index(episode.role))

@@ -271,11 +271,8 @@ class WorkerError(Exception):
     trace: str = ""  # if it raised
 
 
-class ProcessPool:
-    """Worker processes for one function. They start as they are needed, stay for the next call, and die with us.
-
-    Threads would not do. math-verify and many graders bound their time with signals, which fail off the main thread,
-    and a grader that catches the failure scores 0 without a word. A thread that hangs cannot be stopped, either.
+class ForkServer:
+    """Starts worker processes for one function. Each answers the items that it is sent, and dies with us.
 
     Forking this process is not safe, since it has threads and may have CUDA. So a fresh Python, the fork server, calls
     `load` to get the function, and the workers are forks of that. They share its imports and start in milliseconds.
@@ -284,9 +281,52 @@ class ProcessPool:
 
     def __init__(self, load: Callable[[], Callable[[Any], Any]], **environment: str) -> None:
         self.load, self.environment = load, environment
-        self.lock = threading.Lock()
         self.server: subprocess.Popen[bytes] | None = None
         self.workers: dict[Connection, int] = {}  # with their process ids
+
+    def start_worker(self) -> Connection:
+        """It raises EOFError or OSError if the server cannot load the function, which has then printed why."""
+        if not self.server:
+            self.control, theirs = Pipe()
+            # A clone has no install. Once the package is found, the server takes over our sys.path.
+            code = f"import sys; sys.path.insert(0, {str(PACKAGE.parent)!r}); import {__name__} as w; w.serve_forks()"
+            with theirs:
+                self.server = subprocess.Popen(
+                    [sys.executable, "-u", "-P", "-c", code],
+                    stdin=theirs.fileno(),
+                    env=os.environ | self.environment,
+                    start_new_session=True,  # Ctrl-C is for us
+                )
+            self.control.send(sys.path)
+            self.control.send(self.load)
+        self.control.send(None)
+        pid = self.control.recv()
+        worker = Connection(recv_handle(self.control))
+        self.workers[worker] = pid
+        return worker
+
+    def stop_worker(self, worker: Connection) -> int:
+        """Kill it and its process group. Returns its exit status."""
+        self.control.send(self.workers.pop(worker))
+        return self.control.recv()
+
+    def close(self) -> None:
+        """The server kills its workers and ends. The next worker starts another."""
+        if self.server:
+            self.control.close()
+        self.server, self.workers = None, {}
+
+
+class ProcessPool(ForkServer):
+    """Workers that start as they are needed, and stay for the next call.
+
+    Threads would not do. math-verify and many graders bound their time with signals, which fail off the main thread,
+    and a grader that catches the failure scores 0 without a word. A thread that hangs cannot be stopped, either.
+    """
+
+    def __init__(self, load: Callable[[], Callable[[Any], Any]], **environment: str) -> None:
+        super().__init__(load, **environment)
+        self.lock = threading.Lock()
 
     def map(
         self, items: Sequence[Any], concurrency: int = 1, timeout: float = math.inf, keep_going: bool = True
@@ -307,7 +347,7 @@ class ProcessPool:
                 while waiting or busy:
                     for worker in self.workers.keys() - busy:
                         if worker.poll():  # it has died, since an idle one has nothing to say
-                            self._ask_server(self.workers.pop(worker))
+                            self.stop_worker(worker)
                     idle = self.workers.keys() - busy
                     can_start = idle or not busy or (stalled and self._spare_core())
                     if waiting and len(busy) < concurrency and can_start:
@@ -330,41 +370,14 @@ class ProcessPool:
                 raise
         return results
 
-    def close(self) -> None:
-        """The fork server kills its workers and ends. The next call starts another."""
-        if self.server:
-            self.control.close()
-        self.server, self.workers = None, {}
-
     def _start_worker(self) -> Connection:
-        if not self.server:
-            self.control, theirs = Pipe()
-            # A clone has no install. Once the package is found, the server takes over our sys.path.
-            code = f"import sys; sys.path.insert(0, {str(PACKAGE.parent)!r}); import {__name__} as w; w.serve_forks()"
-            with theirs:
-                self.server = subprocess.Popen(
-                    [sys.executable, "-u", "-P", "-c", code],
-                    stdin=theirs.fileno(),
-                    env=os.environ | self.environment,
-                    start_new_session=True,  # Ctrl-C is for us
-                )
-            self.control.send(sys.path)
-            self.control.send(self.load)
         try:
-            pid = self._ask_server(None)
+            return self.start_worker()
         except (EOFError, OSError):
             raise UserError(
                 "A reward's worker process could not start, as printed above. It imports the reward's file again. "
                 "To keep your own function in the sampler, set infer.reward_concurrency = 1."
             ) from None
-        worker = Connection(recv_handle(self.control))
-        self.workers[worker] = pid
-        return worker
-
-    def _ask_server(self, pid: int | None) -> int:
-        """With None, it starts a worker and gives its process id. With an id, it stops that and gives its status."""
-        self.control.send(pid)
-        return self.control.recv()
 
     def _receive(self, worker: Connection) -> Any:
         """The reply of a worker that is ready or late. One that has no reply is stopped."""
@@ -372,7 +385,7 @@ class ProcessPool:
         if in_time:
             with suppress(EOFError, OSError):
                 return worker.recv()
-        status = self._ask_server(self.workers.pop(worker))
+        status = self.stop_worker(worker)
         if not in_time or status == -signal.SIGPROF:  # that is `cpu_limit`
             return Overdue()
         return WorkerError(f"ended its process with status {status}")
@@ -384,7 +397,7 @@ class ProcessPool:
 
 
 def serve_forks() -> None:
-    """The fork server of a ProcessPool. It answers `ProcessPool._ask_server`."""
+    """The process of a `ForkServer`. It gets None to start a worker, or a worker's process id to stop it."""
     control = Connection(os.dup(0))
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     workers: set[int] = set()

@@ -113,8 +113,8 @@ def test_a_bad_file_is_named_with_its_cause(tmp_path):
         read(tiny.write_rollouts(tmp_path, [{"input_ids": [1, 2], "reward": 1}]))
     with pytest.raises(UserError, match='"reward" holds string'):
         read(tiny.write_rollouts(tmp_path, [GOOD | {"reward": "1"}]))
-    path = stepping.write_records(tmp_path / "new.parquet", [GOOD], {"format_version": 5})
-    with pytest.raises(UserError, match="format 5"):
+    path = stepping.write_records(tmp_path / "new.parquet", [GOOD], {"format_version": 6})
+    with pytest.raises(UserError, match="format 6"):
         read([path])
     path.write_bytes(path.read_bytes()[:-20])
     with pytest.raises(UserError, match=r"new\.parquet is not a whole parquet file"):

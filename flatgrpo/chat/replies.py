@@ -12,7 +12,7 @@ from typing import Any
 
 from transformers.utils.chat_parsing import parse_response
 
-from flatgrpo.chat.reasoning import answer_of, answer_start
+from flatgrpo.chat.reasoning import REASONING_KEYS, answer_of, answer_start, open_mark
 
 Message = dict[str, Any]
 Schema = dict[str, Any]  # a tool, described as a chat template takes it
@@ -139,6 +139,21 @@ class ReplyParser:
         return Reply(
             message, written, answer, calls, message if calls and all(calls) and not self.drops_calls else None
         )
+
+    def served(self, reply: Reply, end: str, context: str, knows_think: bool) -> Message:
+        """The reply as an API gives it, with reasoning apart. Unless the template `knows_think`, that tag is text."""
+        message = reply.for_template if self.tokenizer_parses and not reply.calls else reply.message
+        content = str(message["content"] or "").removesuffix(end)
+        reasoning = next(filter(None, map(message.get, REASONING_KEYS)), "")
+        is_split = self.syntax is CHANNELS or self.tokenizer_parses or (self.syntax and self.tools)
+        thinks = open_mark(context) == "<think>" or (knows_think and content.lstrip().startswith("<think>"))
+        if thinks and not is_split:
+            reasoning, _, content = content.lstrip().removeprefix("<think>").partition("</think>")
+            content = content.lstrip()
+        served = assistant(content, reasoning_content=reasoning.strip())
+        if any(reply.calls):
+            served["tool_calls"] = [call | {"function": _checked(call["function"])} for call in message["tool_calls"]]
+        return served
 
     def find_calls(self, text: str) -> dict[tuple[int, int], ToolCall]:
         """The well-formed calls in a text, by where they start and end."""

@@ -46,6 +46,7 @@ class ChatTemplate:
         self.tools = tools
         self.kwargs = ({"tools": tools} if tools else {}) | (kwargs or {})
         self.settings = settings or ChatConfig()
+        self.abridges = True  # see `render_next`. Its probes do not cover all that an agent may send.
 
         # The form in which the template reads a message. Each probe is adapted to what the ones before it found.
         self.needs_parts = self.needs_json_arguments = False
@@ -100,7 +101,13 @@ class ChatTemplate:
         return text
 
     def render_next(
-        self, context: str, turn: str, history: list[Message], answers: list[Message], where: str, tools: list[Schema]
+        self,
+        context: str,
+        turn: str,
+        history: list[Message],
+        answers: list[Message],
+        where: str,
+        tools: Sequence[Schema],
     ) -> str:
         """The same text as rendering `history + answers`, without the cost of rendering all of a long history.
 
@@ -112,7 +119,7 @@ class ChatTemplate:
         starts = [i for i, message in enumerate(history) if i and message["role"] == "assistant"]
         if answers[-1]["role"] == "user":
             starts = [i for i in starts if history[i - 1]["role"] == "user"]
-        if len(starts) > FEW_EXCHANGES and self._writes_exchanges_alike:
+        if self.abridges and len(starts) > FEW_EXCHANGES and self._writes_exchanges_alike:
             abridged = history[: starts[0]] + history[starts[-2] :]
             before = self.render(abridged[:-1], where, tools) + turn
             after = self.render(abridged + answers, where, tools)
@@ -187,14 +194,17 @@ class ChatTemplate:
 
     def check_tools(self, opening: str) -> None:
         """Refuse a template that ignores tools or their results. `opening` is text that every prompt has."""
-        question = {"role": "user", "content": opening}
-        self.render([question], "chat.tools", self.tools)
-        name = tool_name(self.tools[0])
+        self.render([{"role": "user", "content": opening}], "chat.tools", self.tools)
+        self.check_calls(self.tools[0], opening)
+
+    def check_calls(self, tool: Schema, opening: str) -> None:
+        """Refuse a template that ignores a tool's result, or whose calls we could not read."""
+        question, name = {"role": "user", "content": opening}, tool_name(tool)
         call = {"name": name, "arguments": {"x": PROBE}}
         # With reasoning in the turn, flags that cannot preserve a channel are refused now and not at the first call.
         turn = assistant("", [call], thinking="why" if self.syntax is replies.CHANNELS else "")
         result = {"role": "tool", "name": name, "content": "probe-result"}
-        text = self.render(add_call_ids([question, turn, result]), "chat.tools")
+        text = self.render(add_call_ids([question, turn, result]), "A tool call", [tool])
         if "probe-result" not in text:
             raise UserError('The chat template leaves out messages of the role "tool". Set chat.template to another.')
         if PROBE not in text:  # it writes no calls, but it or the system prompt may tell the model how to

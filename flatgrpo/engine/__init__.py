@@ -11,6 +11,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from flatgrpo import launch, memory
 from flatgrpo.config import CompactionConfig, Config, InferConfig
+from flatgrpo.engine.async_engine import AsyncEngine
 from flatgrpo.engine.engine import NO_SUPPORT_SIZES, Engine, Request, SamplingParams, draw_uniforms
 from flatgrpo.engine.hf import HFEngine
 from flatgrpo.engine.scheduler import PagedEngine
@@ -18,7 +19,7 @@ from flatgrpo.engine.vllm import VLLMEngine
 from flatgrpo.model import loading, lora
 from flatgrpo.model.attention import on_fast_path, require_fast_path
 
-__all__ = ["NO_SUPPORT_SIZES", "Engine", "Request", "SamplingParams", "draw_uniforms"]
+__all__ = ["NO_SUPPORT_SIZES", "AsyncEngine", "Engine", "Request", "SamplingParams", "draw_uniforms"]
 
 # On a CPU, compiling takes a minute or two, and saves some 20 ms for each token of a last row.
 COMPILE_FROM_TOKENS, COMPILE_FROM_PARAMETERS = 50_000, 50e6

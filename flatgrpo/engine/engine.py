@@ -19,6 +19,7 @@ from numpy.typing import NDArray
 from transformers import PreTrainedTokenizerBase
 
 from flatgrpo import memory
+from flatgrpo.chat.grammar import Matcher
 from flatgrpo.errors import UserError
 
 NO_SUPPORT_SIZES = (
@@ -46,12 +47,15 @@ class Request:
     images: tuple[bytes, ...] = ()  # the files of the prompt's images
     session: Hashable = None  # the same for all calls of a conversation; see `Engine.end_session`
     window_start: int | None = None  # compaction evicts nothing before this position; None is the end of the prompt
+    matcher: Matcher | None = None  # for structured output
 
     ids: list[int] = field(default_factory=list)  # as sampled, the stop token included
     logprobs: list[float] = field(default_factory=list)
     support_sizes: list[int] = field(default_factory=list)  # how many tokens top-k and top-p left; empty without them
+    allowed_sets: list[bytes] = field(default_factory=list)  # what the matcher allowed each token to be
     evictions: list[dict[str, int]] = field(default_factory=list)  # those within the prompt too
     finish_reason: str = ""  # "stop" or "length"; empty until then
+    aborted: bool = False
 
     @property
     def protected(self) -> int:
@@ -62,6 +66,13 @@ class Request:
     def prompt_key(self) -> Hashable:
         """Equal for the requests of a group."""
         return tuple(self.prompt_ids), self.images
+
+    def next_allowed(self) -> bytes:
+        """The set that the token after `ids` is to be sampled from, which it notes. Empty is the whole vocabulary."""
+        if not self.matcher or self.finish_reason:
+            return b""
+        self.allowed_sets[len(self.ids) :] = [self.matcher.allowed_after(self.ids)]
+        return self.allowed_sets[-1]
 
 
 def draw_uniforms(seed: Sequence[int], group_size: int, max_new_tokens: int) -> NDArray[np.float32]:
@@ -101,6 +112,10 @@ class Engine:
         else:
             self.waiting.append(request)
 
+    def abort(self, request: Request) -> None:
+        """Nobody waits for it any longer. It finishes with its next token, and leaves nothing in the cache."""
+        request.aborted, request.session = True, None
+
     def step(self) -> list[Request]:
         """Make progress on the requests, and return those that have finished."""
         raise NotImplementedError
@@ -135,7 +150,7 @@ class Engine:
 
         if token in self.end_tokens or token in request.params.stop_token_ids or self._ends_with_stop_string(request):
             request.finish_reason = "stop"
-        elif len(request.ids) == len(request.uniforms):
+        elif len(request.ids) == len(request.uniforms) or request.aborted:
             request.finish_reason = "length"
         else:
             return False

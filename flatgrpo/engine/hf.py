@@ -19,7 +19,7 @@ from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerB
 from flatgrpo.engine.engine import Engine, Request, eos_token_ids
 from flatgrpo.engine.sampling import sample_tokens
 from flatgrpo.errors import UserError, brief, lacking_memory, log
-from flatgrpo.model import attention, loading, vision
+from flatgrpo.model import attention, lm_head, loading, vision
 
 CHECKED_TOKENS = 64  # at the end of a sequence
 
@@ -100,6 +100,7 @@ class HFEngine(Engine):
     def _sample(self, batch: list[Request], logits: Tensor) -> Tensor:
         """logits [R, V] -> tokens [R, 1], which are added to the requests that have not finished."""
         uniforms = [request.uniforms[0 if request.finish_reason else len(request.ids)] for request in batch]
+        logits = lm_head.restrict(logits, [request.next_allowed() for request in batch])
         result = sample_tokens(logits, uniforms, [request.params for request in batch])
         for request, sampled in zip(batch, result.tolist(), strict=True):
             if not request.finish_reason:

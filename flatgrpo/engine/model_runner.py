@@ -195,6 +195,7 @@ class ModelRunner:
     def sample(self, sequences: list[Sequence], logits: Tensor) -> Tensor:
         """Sample each sequence's next token, and start to copy the result of `sample_tokens` to the host."""
         uniforms = [sequence.request.uniforms[sequence.completion_length] for sequence in sequences]
+        logits = lm_head.restrict(logits, [sequence.request.next_allowed() for sequence in sequences])
         result = sample_tokens(logits, uniforms, [sequence.request.params for sequence in sequences])
         self.last_tokens[self.to_device([sequence.slot for sequence in sequences])] = result[:, 0].long()
         return result.to("cpu", non_blocking=True)

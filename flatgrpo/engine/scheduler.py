@@ -6,7 +6,8 @@ dropped, and then the youngest sequence is preempted, to be prefilled again late
 same calls give the same passes.
 
 On a GPU the engine runs one pass ahead: it launches the next pass before it reads this one's tokens, so that the GPU
-never idles. A sequence that ends then keeps its batch slot for one more pass.
+never idles. A sequence that ends then keeps its batch slot for one more pass. With structured output it cannot
+run ahead, since a token decides which ones may follow it.
 
 Speculative decoding, with drafts from a group's other sequences, was measured on a CPU and did not pay.
 """
@@ -68,7 +69,8 @@ class PagedEngine(HFEngine):
             return super().step()
         launched = self._admit() or self._decode()
         finished = []
-        while len(self.unread) > (1 if self.on_gpu and launched and self.running else 0):
+        runs_ahead = self.on_gpu and launched and not any(seq.request.matcher for seq in self.running.values())
+        while len(self.unread) > (1 if runs_ahead and self.running else 0):
             finished += self._read()
         self._shrink_if_unused()
         return finished

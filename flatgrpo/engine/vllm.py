@@ -84,6 +84,8 @@ class VLLMEngine(Engine):
     def submit(self, request: Request) -> None:
         if request.images:
             raise UserError('A prompt has images, which are not passed to vLLM. Remove infer.engine = "vllm".')
+        if request.matcher:
+            raise UserError('Structured output is trained exactly only on our own engine. Set infer.engine to "hf".')
         needed, most = len(request.prompt_ids) + len(request.uniforms), self.llm.model_config.max_model_len
         if needed > most:
             raise UserError(

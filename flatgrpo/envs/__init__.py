@@ -27,9 +27,10 @@ from flatgrpo.chat.replies import Message, Reply, ToolCall, tool_name
 from flatgrpo.chat.template import tokenisable
 from flatgrpo.config import Config
 from flatgrpo.envs.seeding import Resets
-from flatgrpo.envs.tools import Tool, as_text, join_parts
+from flatgrpo.envs.tools import Tool, as_text, image_parts, join_parts
 from flatgrpo.episode import Episode
 from flatgrpo.errors import UserError, log
+from flatgrpo.prompts import messages
 from flatgrpo.prompts.source import BadPrompt, Prompt, Source
 from flatgrpo.redact import hide_known, hide_likely
 from flatgrpo.user_code import load_function, required, wanted
@@ -266,7 +267,7 @@ class Environment:
 
     async def _run_tool(self, call: ToolCall | None) -> Message:
         """The tool's result as a message. Whatever goes wrong is text for the model to read."""
-        pool, limit = self.pool, self.pool.max_result_chars
+        pool = self.pool
         self.metrics["tool_calls"] += 1
         if call is None:
             self.metrics["tool_errors"] += 1
@@ -283,25 +284,33 @@ class Environment:
             result = f"Error: TimeoutError: {error}"
         except Exception as error:
             result = f"Error: {type(error).__name__}: {error}"
-        text = hide_known(as_text(join_parts(result, f"The tool {name}")), passwords=False)
+        message: Message = {"role": "tool", "name": tokenisable(name)}
+        if parts := image_parts(result):
+            parts = [part | {"text": self._readable(part["text"])} if "text" in part else part for part in parts]
+            return message | messages.join_parts(parts, "tool", f"The tool {name}")
+        text = as_text(join_parts(result, f"The tool {name}"))
         if text.startswith("Error:"):
             self.metrics["tool_errors"] += 1
             text = hide_likely(hide_known(text))  # not in other results, where such text may be part of the task
+        return message | {"content": self._readable(text)}
+
+    def _readable(self, text: str) -> str:
+        text, limit = hide_known(text, passwords=False), self.pool.max_result_chars
         if limit and len(text) > limit:
             text = f"{text[:limit]}\n[Cut: {len(text) - limit} more characters.]"
-        return {"role": "tool", "name": tokenisable(name), "content": tokenisable(text)}
+        return tokenisable(text)
 
     async def _users_turn(self) -> list[Message]:
         pool, prompt = self.pool, self.episode.prompt
         if not (pool.user or "reply" in pool.methods):
             return []
         # The user's code gets a copy that it may change. For a long conversation, pickle is far faster than deepcopy.
-        messages = pickle.loads(pickle.dumps([*prompt.content, *self.episode.messages]))
+        copy = pickle.loads(pickle.dumps([*prompt.content, *self.episode.messages]))
         if pool.user:
             columns = deepcopy(wanted(pool.user, prompt.columns | {"rendered_prompt": prompt.text}))
-            text = await self._ask_for_text("chat.environment", partial(pool.user, **columns | {"messages": messages}))
+            text = await self._ask_for_text("chat.environment", partial(pool.user, **columns | {"messages": copy}))
         else:
-            text = await self._ask_for_text(f"{pool.class_name}.reply", partial(self.instance.reply, messages))
+            text = await self._ask_for_text(f"{pool.class_name}.reply", partial(self.instance.reply, copy))
         return [] if text is None else [{"role": "user", "content": text}]
 
     async def _ask_for_text(self, name: str, function: Callable[[], Any]) -> str | None:

@@ -7,6 +7,7 @@ from contextlib import suppress
 from copy import deepcopy
 from typing import Any, get_type_hints
 
+from PIL.Image import Image
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
 from transformers.utils.chat_template_utils import get_json_schema
 
@@ -57,15 +58,27 @@ def _is_json(value: Any) -> bool:
     return value is None or type(value) in (str, int, float, bool)
 
 
+def image_parts(result: Any) -> list[dict[str, Any]]:
+    """A tool's result as a message's parts if it has images, and otherwise nothing."""
+    parts = []
+    for item in result if isinstance(result, list | tuple) else [result]:
+        match item:
+            case {"type": "image", "image": image} | (Image() as image):
+                parts.append({"type": "image", "image": image})
+            case {"type": "text", "text": text} | text:
+                parts.append({"type": "text", "text": as_text(text)})
+    return parts if any(part["type"] == "image" for part in parts) else []
+
+
 def join_parts(result: Any, who: str) -> Any:
-    """TRL lets a tool or `reset` return a message's parts. They become their text, and all else stays as it is."""
+    """TRL lets `reset` or a tool return a message's parts. They become their text, and all else stays as it is."""
     if not isinstance(result, list):
         return result
     texts = []
     for part in result:
         match part:
             case {"type": "image", "image": _}:
-                raise UserError(f"{who} returned an image, and the model gets only those of the dataset. Return text.")
+                raise UserError(f"{who} returned an image, which only a tool or the dataset may give. Return text.")
             case {"type": "text", "text": text} if len(part) == 2:
                 texts.append(str(text))
     return "".join(texts) if 0 < len(texts) == len(result) else result

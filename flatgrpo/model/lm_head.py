@@ -3,13 +3,15 @@
 Axes: N scored tokens, V vocabulary.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from flatgrpo import rollouts
 from flatgrpo.model import layers
 from flatgrpo.model.attention import cap
 
@@ -34,6 +36,16 @@ def logits(model: PreTrainedModel, hidden: Tensor) -> Tensor:
     """[N, hidden] -> [N, V], with no gradient."""
     layer = model.get_output_embeddings()
     return _scale_and_cap(model, layers.linear(hidden, layer.weight, layer.bias))
+
+
+def restrict(logits: Tensor, allowed_sets: Sequence[bytes]) -> Tensor:
+    """Structured output, for the sampler and the trainer alike: logits [n, V] with -inf outside each row's set."""
+    if not any(allowed_sets):
+        return logits
+    distinct: dict[bytes, int] = {}
+    rows = [distinct.setdefault(allowed, len(distinct)) for allowed in allowed_sets]
+    banned = ~np.stack([rollouts.unpack_allowed(allowed, logits.shape[1]) for allowed in distinct])
+    return logits.masked_fill(torch.from_numpy(banned).to(logits.device)[rows], -torch.inf)
 
 
 def chunked_loss(model: PreTrainedModel, hidden: Tensor, chunk_loss: ChunkLoss) -> Tensor:

@@ -38,6 +38,8 @@ from flatgrpo.model.source import (
 SAFETENSORS: dict[str, Any] = {"use_safetensors": True, "output_loading_info": True}
 TEMPLATE_FILES = ("chat_template.json", "processor_config.json")  # where older processors keep their chat template
 NEED_A_TEMPLATE = (
+    "agent.name",
+    "agent.command",
     "chat.tools",
     "chat.environment",
     "chat.preserve_all_thinking",

@@ -108,7 +108,7 @@ class Curriculum:
         self.weights_id = "base"  # of the newest weights when those steps were read
 
         spec = config.data.curriculum
-        if spec == "learnable" and (not (config.rewards or config.environment.name) or config.infer.group_size < 2):
+        if spec == "learnable" and (not config.may_have_reward or config.infer.group_size < 2):
             raise UserError(
                 'data.curriculum = "learnable" compares the rewards of a group, so it needs a reward and an '
                 "infer.group_size above 1. Remove it."

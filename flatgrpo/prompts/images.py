@@ -150,16 +150,10 @@ class SourceImages:
 
     def _file(self, given: Any) -> File:
         """Nothing is fetched."""
-        match given:
-            case bytes(file) | Unopened(file):
-                return file
-            case Image.Image():
-                return encoded(given)
-            case str() if given.startswith("data:") or BASE64_IMAGE.match(given):
-                with suppress(ValueError):
-                    return base64.b64decode(given.rpartition(";base64,")[2])
-            case str() if path := self._path(given):
-                return path
+        if (file := _in_memory(given)) is not None:
+            return file
+        if isinstance(given, str) and (path := self._path(given)):
+            return path
         raise BadPrompt(
             f"has {given!r:.200} as an image, which is no file in the data's folder or the working one, and no whole "
             "data: URI. Give a path, bytes or a PIL image, and download a URL first; if the column is not for the "
@@ -258,6 +252,40 @@ def count(conversation: list[Message]) -> int:
     return sum(as_list(message["content"]).count({"type": "image"}) for message in conversation)
 
 
+def take(conversation: list[Message], max_pixels: int) -> tuple[bytes, ...]:
+    """Place the images of messages that come during an episode, and return their files. No path or URL is opened."""
+    files = []
+    for given in _place(conversation, []):
+        file = _in_memory(given)
+        if file is None:
+            raise BadPrompt(f"has {given!r:.80} as an image. Give the image itself, such as in a data: URI")
+        try:
+            pixels(file, max_pixels, decode=True)
+        except BadImage as error:
+            raise BadPrompt(str(error)) from None
+        files.append(file)
+    return tuple(files)
+
+
+def _in_memory(given: Any) -> bytes | None:
+    match given:
+        case bytes(file) | Unopened(file):
+            return file
+        case Image.Image():
+            return encoded(given)
+        case str() if given.startswith("data:") or BASE64_IMAGE.match(given):
+            with suppress(ValueError):
+                return base64.b64decode(given.rpartition(";base64,")[2])
+    return None
+
+
+def reserved(processor: Processor) -> str:
+    """The pattern of the tokens that a processor takes for the place of an image, a video or a sound."""
+    named = [getattr(processor.hf, name, None) for name in ("video_token", "audio_token")]
+    placeholder = processor.hf.tokenizer.convert_ids_to_tokens(processor.placeholder)
+    return "|".join(re.escape(str(token)) for token in [processor.marker, placeholder, *named] if token)
+
+
 def encode(processor: Processor, text: str, files: Sequence[bytes], where: str, exact: bool) -> list[int]:
     """The tokens of a text in which the template has marked the images.
 
@@ -269,11 +297,9 @@ def encode(processor: Processor, text: str, files: Sequence[bytes], where: str, 
             f"{where}: the chat template writes {marker} {text.count(marker)} times for {len(files)} images. "
             'Set chat.template to one that reads the parts of a message, and writes it for {"type": "image"}.'
         )
-    others = [str(getattr(processor.hf, name, None) or marker) for name in ("video_token", "audio_token")]
-    reserved = "|".join(map(re.escape, [marker, tokenizer.convert_ids_to_tokens(processor.placeholder), *others]))
 
     rest = ""  # from the first reserved token after the last image on. The processor does not get it.
-    for position, token in enumerate(re.finditer(reserved, text)):
+    for position, token in enumerate(re.finditer(reserved(processor), text)):
         if position == len(files) and not exact:
             rest = text[token.start() :]
             break

@@ -114,7 +114,7 @@ def _message(given: Message, template: ChatTemplate, where: str) -> Message:
     role = message["role"] = _role(given.get("role"), template, where)
     content = message.setdefault("content", "")
     if not isinstance(content, str):
-        message |= _join_parts(content, role, where)
+        message |= join_parts(content, role, where)
     calls = data(message.pop("tool_calls", None) or message.pop("function_call", None), where, "tool_calls")
     if calls:
         message["tool_calls"] = [_call(call, where) for call in as_list(calls)]
@@ -124,7 +124,7 @@ def _message(given: Message, template: ChatTemplate, where: str) -> Message:
     return message
 
 
-def _join_parts(content: Any, role: str, where: str) -> Message:
+def join_parts(content: Any, role: str, where: str) -> Message:
     """The keys that take the place of content which is not text: one text, and any reasoning and images."""
     parts = as_list(content)
     if isinstance(content, int | float) or (role == "tool" and not (parts and all(map(_is_part, parts)))):
@@ -138,7 +138,7 @@ def _join_parts(content: Any, role: str, where: str) -> Message:
                 joined["content"] += text
             case {"type": "thinking", "thinking": thought} if role == "assistant":
                 earlier = joined.get("reasoning_content", "")
-                joined["reasoning_content"] = earlier + _join_parts(thought, role, where)["content"]
+                joined["reasoning_content"] = earlier + join_parts(thought, role, where)["content"]
             case {"type": kind} if kind in IMAGE_PARTS and role != "assistant":
                 if not _is_part(part):
                     raise UserError(

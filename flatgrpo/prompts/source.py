@@ -6,6 +6,7 @@ says whether that ends the run or the row is skipped. One `Encoder` serves all s
 can read.
 """
 
+import json
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -21,7 +22,7 @@ from flatgrpo.config import Config, DataConfig, Source as SourceConfig
 from flatgrpo.errors import UserError, log
 from flatgrpo.model import loading, vision
 from flatgrpo.prompts import images, messages, splits, tables
-from flatgrpo.prompts.messages import BadPrompt, Content, Schema, as_chat, is_blank
+from flatgrpo.prompts.messages import BadPrompt, Content, Message, Schema, as_chat, is_blank
 from flatgrpo.prompts.tables import Row, get_cell
 from flatgrpo.rewards.reward import Reward, is_missing, why_unscored
 from flatgrpo.runs import migrate
@@ -71,6 +72,7 @@ class Encoder:
         name = config.model.name
         has_tower = vision.takes_images(loading.load_model_config(name))
         self.sees_images = has_tower and bool(vision.processor_files(name, {}))
+        self.max_image_pixels = config.data.max_image_pixels
         self.max_tokens = max_tokens  # of a prompt and all that follows it
         self.vocab_size = vocab_size  # the model's, which may be less than the tokenizer's
         self.max_new_tokens = config.infer.max_new_tokens
@@ -79,6 +81,16 @@ class Encoder:
         # Of the special tokens around a text, those before it (such as BOS) belong in a prompt, and those after do not.
         probe = self.tokenizer("a", return_special_tokens_mask=True)
         self.start_ids = probe.input_ids[: probe.special_tokens_mask.index(0)]
+
+    @classmethod
+    def load(cls, config: Config, tools: Sequence[Schema] = ()) -> "Encoder":
+        """For a run's model and chat template. Every conversation has the `tools`."""
+        model_config, tokenizer = loading.load_model_config(config.model.name), loading.load_chat_tokenizer(config)
+        template = ChatTemplate(tokenizer, tools, config.data.chat_template_kwargs, config.chat)
+        if tools:
+            template.check_tools(f"{config.data.system_prompt} {config.data.prompt_template}")
+        max_tokens = min(filter(None, (loading.context_length(model_config), config.chat.max_tokens)), default=None)
+        return cls(config, template, max_tokens, model_config.get_text_config().vocab_size)
 
     def processor(self) -> vision.Processor:
         return vision.load_processor(self.model.name, self.model.processor_kwargs)
@@ -99,6 +111,16 @@ class Encoder:
         if files:
             return images.encode(self.processor(), text, files, where, exact)
         return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
+
+    def take_images(self, conversation: list[Message]) -> tuple[bytes, ...]:
+        """See `images.take`."""
+        if images.parts(conversation) and not self.sees_images:
+            raise BadPrompt(f'has an image, but "{self.model.name}" takes none, or lacks its processor\'s files')
+        return images.take(conversation, self.max_image_pixels)
+
+    def without_markers(self, conversation: list[Message]) -> list[Message]:
+        """A copy in whose text nothing passes for the place of an image."""
+        return json.loads(re.sub(images.reserved(self.processor()), "", json.dumps(conversation, default=str)))
 
     def check_text(self, text: str) -> None:
         """JSON can spell half of a surrogate pair, which no tokenizer takes."""
@@ -158,9 +180,9 @@ class Source:
         self.settings = settings = config.data.model_copy(update=own)
         self.name: str = getattr(table, "name", "")
         self.weight: float = getattr(table, "weight", 1.0)
-        self.path = settings.path or config.environment.name
+        self.path = settings.path or config.environment.name or config.agent.label
         self.encoder = encoder
-        self.has_environment = bool(config.environment.name)
+        self.has_environment = bool(config.environment.name or config.agent.on)  # either may write all of the prompt
         self.old_digests = migrate.old_digests(config.output_dir)
         self.keeps_all_rows = self.old_digests is not None and section == "data"  # so that a stored run keeps its order
         self.task_columns: dict[str, str] = {}  # those of `reward_columns` that an environment makes its task from
@@ -190,7 +212,7 @@ class Source:
         except UserError as error:
             hint = f' The source "{self.name}" can have such a key in its own table.' if self.name else ""
             raise UserError(f"{error}{hint}") from None
-        needs_chat = config.chat.tools or config.chat.environment or self.has_environment or self.images.column
+        needs_chat = config.chat.tools or config.chat.environment or config.environment.name or self.images.column
         self.is_chat = settings.chat or settings.system_prompt or needs_chat  # text becomes a user's message
 
     def keep(self, indices: Sequence[int]) -> None:
@@ -208,7 +230,7 @@ class Source:
                 self.field_columns[name] = column
             elif self.template:
                 raise self.no_column(name, f"Fix data.prompt_template, where {{{{{name}}}}} gives the text {{{name}}}.")
-            elif not (self.has_environment and name == "prompt"):  # an environment's `reset` may write all of it
+            elif not (self.has_environment and name == "prompt"):
                 setting = "messages_column" if self.has_conversations else "prompt_column"
                 raise self.no_column(name, f"Set data.{setting}.")
         self.tools_column = "" if self.settings.tools_column in self.fields else self.column_of("tools_column")

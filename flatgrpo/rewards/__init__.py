@@ -112,8 +112,10 @@ def reward_model(
     for prompt, completion, answer in zip(
         prompts, completions, completion_answers or _answers(completions), strict=True
     ):
-        if isinstance(completion, str):
-            samples.append(prompt + answer)
+        if isinstance(completion, str):  # an agent's is text, even if its row has messages
+            samples.append(
+                prompt + answer if isinstance(prompt, str) else [*prompt, {"role": "assistant", "content": answer}]
+            )
             continue
         messages = [
             {key: value for key, value in message.items() if key not in REASONING_KEYS} for message in completion

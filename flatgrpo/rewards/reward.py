@@ -38,6 +38,7 @@ TRL_ARGUMENTS = ("prompts", "completions", "trainer_state", "log_extra", "log_me
 VERL_ARGUMENTS = ("solution_str", "data_source", "extra_info")
 INSTANCE_ARGUMENTS = ("environments", "environment")  # in verl's shape, both name the sample's own
 OF_FORM = ("regex_format", "length")  # the built-in rewards that say nothing of whether a task is solved
+AGENTS_OWN = "agent"  # the `spec` of what an agent returns as its reward
 CHOICES = f'one of {", ".join(BUILT_IN)}, or "file.py:function"'
 LONGEST_NAME, LONGEST_TEXT = 100, 10_000  # characters of what a function logs
 LARGEST_NUMBER = 1e38  # TensorBoard stores float32
@@ -200,6 +201,10 @@ def load_rewards(settings: Sequence["RewardConfig"]) -> list[Reward]:
     return rewards
 
 
+def agents_own(agent_reward: Sequence[float | None] = ()) -> Sequence[float | None]:
+    return agent_reward
+
+
 def is_missing(cell: Any) -> bool:
     """pandas writes NaN for an empty cell."""
     return cell is None or (isinstance(cell, float) and math.isnan(cell))
@@ -210,7 +215,7 @@ def why_unscored(rewards: Sequence[Reward], row: dict[str, Any]) -> str:
 
     It may lack one reward's column if another reward can grade it.
     """
-    counted = [reward for reward in rewards if reward.weight]
+    counted = [reward for reward in rewards if reward.weight and reward.spec != AGENTS_OWN]
     for reward in rewards:
         column = reward.lacks(row)
         if counted == [reward] and reward.spec not in BUILT_IN and column in row:
@@ -226,6 +231,8 @@ def choose_headline(rewards: Sequence[Reward], rows: Sequence[dict[str, Any]]) -
     Both follow from the settings and the held-out `rows`, never from a score, so they hold for a whole run.
     """
     counted = [reward for reward in rewards if reward.weight] or list(rewards)
+    if any(reward.spec not in (*OF_FORM, AGENTS_OWN) for reward in counted):  # the agent may return text for that one
+        counted = [reward for reward in counted if reward.spec != AGENTS_OWN]
     of_task = [reward for reward in counted if reward.spec not in OF_FORM] or counted
     for reward in of_task:
         is_grader = reward.spec in ("exact_match", "math_match", "reasoning_gym") and not reward.kwargs.get("partial")

@@ -26,6 +26,7 @@ from flatgrpo.user_code import SCRIPT_NAMES, with_imports
 
 LOCK = "sampler-settings"
 DIGESTS = "digests.json"
+PROGRAM_FILES = (".js", ".mjs", ".cjs", ".ts", ".sh", ".rb")  # in agent.command, beside Python's
 KEY_IN_CODE = re.compile(rb"""[\w"'-]{0,40} ?[=:]? ?["'][^"'\n]*["']""")  # a text, with any name before it
 
 # What a changed setting means. Each entry is the start of a key.
@@ -37,18 +38,19 @@ FIXED = (
     "seed", "infer.prompts_per_step", "infer.resample_",
 )
 # After a change of these, rollouts that have not been trained on are sampled again.
-SAMPLING = (*FIXED, "data.", "rewards", "infer.", "chat.", "environment.", "compaction.")
+SAMPLING = (*FIXED, "data.", "rewards", "infer.", "chat.", "environment.", "agent.", "compaction.")
 # These change how a run is carried out and what it keeps, but not what it learns.
 INCIDENTAL = (
     "steps", "train.ranks", "train.shard", "train.export_tokens", "train.max_bad_gradients",
     "infer.workers", "infer.batch_size", "infer.cache_gb", "infer.compile", "infer.engine", "infer.reward_",
-    "chat.concurrency", "environment.concurrency", "eval.keep_best",
+    "chat.concurrency", "environment.concurrency", "agent.concurrency", "agent.host", "eval.keep_best",
     "repetition.", "weights.", "checkpoint.", "rollouts.", "log.",
 )
 # Held-out results cannot be compared across a change of how they are sampled and scored.
 EVAL_SCORING = (
     "rewards", "chat.", "environment.", "compaction.", "eval.temperature", "eval.top_", "eval.samples",
     "infer.max_new_tokens", "infer.stop", "infer.on_reward_error", "data.tools_column", "data.bad_prompts",
+    "agent.name", "agent.command", "agent.max_calls", "agent.timeout", "infer.json_schema",
 )
 # fmt: on
 
@@ -191,10 +193,12 @@ def code_files(config: Config) -> dict[str, Path]:
             ours[f"scripts/{path.relative_to(PACKAGE.parent)}"] = path
 
     specs = [reward.name for reward in config.rewards + config.eval.rewards]
-    specs += [*config.chat.tools, config.chat.environment, config.environment.name, config.data.curriculum]
+    specs += [*config.chat.tools, config.chat.environment, config.environment.name, config.agent.name]
+    specs += [config.data.curriculum, *(f"{word}:" for word in config.agent.command if word.endswith(".py"))]
     specs += [source.path for source in (config.data, config.eval, *config.data.mix, *config.eval.sets)]
     specs += [str(getattr(term, field)) for term in config.loss.terms().values() for field in TERM_CHOICES]
     named, theirs, notebook = dict(ours), {Path(config.chat.template).expanduser()}, pickling.folder()
+    theirs |= {Path(word) for word in config.agent.command if word.endswith(PROGRAM_FILES)}
     for spec in specs:
         if ".py:" in spec:
             path = Path(spec.rpartition(":")[0]).expanduser()

@@ -20,7 +20,10 @@ from flatgrpo.runs.history import Changes
 from flatgrpo.runs.run_dir import Progress, RunDir, Version
 
 # With other values of these, it may well be another experiment.
-TASK = ("data.", "rewards", "environment.name", "environment.kwargs", "chat.tools", "chat.environment")
+TASK = (
+    "data.", "rewards", "environment.name", "environment.kwargs", "chat.tools", "chat.environment", "agent.name",
+    "agent.command",
+)  # fmt: skip
 LIBRARIES = ["torch", "transformers", "datasets", "pyarrow", "accelerate"]
 FIXED_IN_A_MIX = ("prompt_column", "prompt_template", "system_prompt")  # of a source, while it keeps its name
 # A run whose last evaluation failed may change these to get it, though it has trained all its steps.

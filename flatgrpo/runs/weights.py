@@ -217,8 +217,8 @@ class SavedStep:
     checkpoint: Path | None = None
 
     @staticmethod
-    def find(config: Config, step: int) -> "SavedStep":
-        """Look in weights/, best_steps/, checkpoints/ and final/, in that order."""
+    def find(config: Config, step: int | None) -> "SavedStep":
+        """Look in weights/, best_steps/, checkpoints/ and final/, in that order. None is the newest."""
         out = config.output_dir
         checkpoints = numbered(out / "checkpoints")
         folders = [*numbered(out / "weights").values(), *sorted(out.glob("best_steps/step_*"))]
@@ -229,6 +229,7 @@ class SavedStep:
             version = Version.read(folder)
             if version and (folder / ADAPTER_CONFIG).exists() == bool(config.lora.rank):  # not if it has been merged
                 found.setdefault(version.number, SavedStep(config, version, folder))
+        step = max(found | checkpoints) if step is None else step
         if step in found:
             return found[step]
         if step in checkpoints:

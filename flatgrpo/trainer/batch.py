@@ -20,7 +20,7 @@ class Scores(NamedTuple):
 
     logprobs: Tensor  # with top-k or top-p, normalised over the tokens that were kept, like the sampler's
     entropy: Tensor
-    full_logprobs: Tensor  # normalised over the whole vocabulary
+    full_logprobs: Tensor  # normalised over the whole vocabulary, or over all that a grammar allowed
 
 
 class Batch:
@@ -47,6 +47,11 @@ class Batch:
         if any(sample.kept_counts is not None for sample in samples):
             self.support_sizes = self._per_token((s.kept_counts for s in samples), float).where(was_sampled, 0)
             self.support_sizes = self.support_sizes.nan_to_num().long()
+        # With structured output, the tokens that each could have been. Every model is normalised over those.
+        self.allowed_sets: list[bytes] = []
+        if any(sample.allowed_sets for sample in samples):
+            for sample, scored in zip(samples, self.scored, strict=True):
+                self.allowed_sets += [sample.allowed_sets[i] if sample.allowed_sets else b"" for i in scored.tolist()]
 
         # [K, N], both 0 at the tokens that a term does not take.
         self.weights = self.advantages.new_zeros(len(term_names), len(self.targets))

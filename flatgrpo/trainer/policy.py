@@ -45,7 +45,7 @@ class Policy(nn.Module):
         self.sharded_over: World | None = None
 
     def logprobs(self, batch: Batch, segment_len: int) -> Tensor:
-        """[N] over the whole vocabulary, without gradients."""
+        """[N] with no top-k or top-p, and no gradients."""
         untruncated = copy.copy(batch)
         untruncated.support_sizes = None
         return self.score(untruncated, segment_len).logprobs
@@ -111,6 +111,8 @@ class Policy(nn.Module):
 
         def chunk_loss(slots: Tensor, logits: Tensor, rows: slice) -> Tensor:  # [n], and [rows, V]
             slots = slots[rows]
+            if batch.allowed_sets:
+                logits = lm_head.restrict(logits, [batch.allowed_sets[slot] for slot in slots.tolist()])
             sizes = None if batch.support_sizes is None else batch.support_sizes[slots]
             logprobs, entropy, *full = lm_head.token_scores(
                 logits, batch.targets[slots], batch.temperature[slots], sizes

@@ -9,7 +9,7 @@ import io
 import json
 import math
 from collections import Counter, defaultdict
-from collections.abc import Hashable
+from collections.abc import Hashable, Sized
 from contextlib import suppress
 from functools import lru_cache
 from itertools import pairwise
@@ -130,14 +130,16 @@ class GroupView:
             ],
             texts=[[name, marked(_as_text(text), [], limit // len(texts))] for name, text in texts.items()],
             by_turn=by_turn,
+            role=last.role,
         )
 
     def _turns(self, rows: Rows) -> tuple[list[tuple[str, str, list[Span]]], list[str]]:
         """An episode's (role, text, marked spans), and notes on its evictions.
 
-        These are its messages if it has any. Otherwise, and wherever tokens were evicted, each row's completion.
+        These are its calls or its messages, if it has any. Otherwise, and wherever tokens were evicted, each row's completion.
         """
         messages = max((_messages(row.extra.get("messages", [])) for row in rows), key=len)
+        messages = _calls(rows[0].extra.get("calls")) or messages
         turns, notes = [(role, text, list[Span]()) for role, text in messages], []
         for number, row in enumerate(rows, 1):
             expiry = row.expiry()
@@ -200,7 +202,7 @@ def _term_notes(rows: Rows) -> list[str]:
     return [f"{name}: weight {weight:.3g} on {tokens} tokens" for name, (tokens, weight) in taken.items()]
 
 
-def _without_empty(**lists: list[Any]) -> dict[str, Any]:
+def _without_empty(**lists: Sized | None) -> dict[str, Any]:
     return {name: values for name, values in lists.items() if values}
 
 
@@ -227,6 +229,18 @@ def _advantages(row: Sample) -> np.ndarray:
 def _as_text(value: Any) -> str:
     value = value.tolist() if isinstance(value, np.ndarray) else value
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+
+
+def _calls(calls: Any) -> list[tuple[str, str]]:
+    """(title, text) for what each call of an agent read and wrote. A column of the user's by that name gives none."""
+    turns = []
+    try:
+        for number, call in enumerate(json.loads(calls), 1):
+            turns.append((f"context of {rollouts.call_title(number, call)}", _as_text(call["read"])))
+            turns.append((f"{call['model'] or 'the model'} wrote", _as_text(call["wrote"])))
+    except (ValueError, TypeError, KeyError):
+        return []
+    return turns
 
 
 def _messages(messages: Any) -> list[tuple[str, str]]:

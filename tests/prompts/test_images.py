@@ -306,9 +306,9 @@ def test_a_rewritten_history_has_its_images_tokens_and_keeps_sampled_placeholder
     episode = Episode(prompt, loaded.encoder)
     episode.start(prompt)
     context = f"<s>user: {pictured.FAMILIES['qwen3_vl']['image']}what is it?\nassistant: <|video_pad|><|image_pad|>"
-    assert episode.set_context(context, (ONE,), exact=False)
-    assert episode.rows[1].ids == [*pictured.prompt(folder, [ONE]), pictured.PLACEHOLDER + 1, pictured.PLACEHOLDER]
-    assert episode.rows[1].images == (ONE,)
+    read = episode.trajectory.context(context, (ONE,))
+    assert read.ids == [*pictured.prompt(folder, [ONE]), pictured.PLACEHOLDER + 1, pictured.PLACEHOLDER]
+    assert read.images == (ONE,)
 
 
 def test_a_supervised_conversation_starts_a_row_at_each_further_image(folder, tmp_path):
