@@ -1,7 +1,7 @@
-"""An agent on the `openai` client that solves word problems with a calculator. It imports nothing of flatgrpo.
+"""An agent on the `openai` client that does arithmetic with a calculator. It imports nothing of flatgrpo.
 
 The model picks a tool and its arguments, reads the result, and gives the answer. Both replies are structured output, so
-it has no format to learn. The held-out problems have other wordings, names and things than those for training.
+it has no format to learn. The held-out questions have other numbers than those for training, in other sentences.
 """
 
 import json
@@ -41,51 +41,22 @@ def solve(question: str, answer: int, base_url: str, api_key: str) -> float:
     return float(json.loads(last.choices[0].message.content or "")["answer"] == answer)
 
 
-WORDINGS = {  # the last two of each are held out
-    "add": [
-        "{name} has {a} {things} and gets {b} more. How many are there now?",
-        "{name} finds {a} {things} today and {b} tomorrow. How many is that altogether?",
-        "There are {a} {things} in a box. {name} puts in another {b}. How many are in the box?",
-        "{name} buys {a} red {things} and {b} blue ones. How many in total?",
-        "{name} collected {a} {things}, and a friend brought {b} more. How many do they have together?",
-        "A shelf holds {a} {things}. {name} adds {b}. What is the new total?",
-    ],
-    "subtract": [
-        "{name} has {a} {things} and loses {b}. How many are left?",
-        "{name} had {a} {things} and gave {b} away. How many remain?",
-        "There are {a} {things} in a box. {name} takes out {b}. How many are in the box?",
-        "{name} owns {a} {things} and sells {b} of them. How many are still there?",
-        "{name} collected {a} {things}, but {b} broke. How many good ones are left?",
-        "A shelf holds {a} {things}. {name} removes {b}. How many stay on it?",
-    ],
-    "multiply": [
-        "{name} has {a} bags with {b} {things} in each. How many {things} is that?",
-        "{name} makes {a} {things} a day for {b} days. How many is that altogether?",
-        "There are {a} rows of {b} {things}. How many does {name} count?",
-        "Each box holds {a} {things}. {name} buys {b} boxes. How many in total?",
-        "{name} fills {a} baskets, each with {b} {things}. How many {things} are there?",
-        "One pack has {a} {things}. How many are in the {b} packs of {name}?",
-    ],
-    "divide": [
-        "{name} shares {a} {things} equally among {b} friends. How many does each get?",
-        "{name} splits {a} {things} into {b} equal piles. How many are in one pile?",
-        "There are {a} {things}. {name} packs them in boxes of {b}. How many boxes is that?",
-        "{name} makes {a} {things} in {b} days. How many is that per day?",
-        "{name} spreads {a} {things} evenly over {b} baskets. How many go into each?",
-        "{name} hands out {a} {things} to {b} children, the same number to all. How many per child?",
-    ],
+PHRASES = {
+    "add": ["{a} plus {b}", "the sum of {a} and {b}", "{b} added to {a}"],
+    "subtract": ["{a} minus {b}", "the difference between {a} and {b}", "{a} reduced by {b}"],
+    "multiply": ["{a} times {b}", "the product of {a} and {b}", "{a} multiplied by {b}"],
+    "divide": ["{a} divided by {b}", "the quotient of {a} and {b}", "{a} over {b}"],
 }
+TRAINING = ["What is {}?", "Find {}.", "Please work out {}.", "I need to know {}."]
+HELD_OUT = ["Can you tell me {}?", "My homework asks for {}. Help me."]
 
 
 def problems(count: int, held_out: bool = False) -> list[dict[str, Any]]:
     rng, rows = random.Random(held_out), []
-    names = ["Ivan", "Rosa", "Ken"] if held_out else ["Anna", "Tom", "Mia", "Omar", "Lena", "Sam"]
-    things = ["cups", "shells", "toys"] if held_out else ["apples", "coins", "books", "pens", "eggs", "cards"]
     for index in range(count):
         tool = list(FUNCTIONS)[index % 4]
-        a, b = rng.randint(41, 99), rng.randint(11, 39)
+        a, b = rng.randrange(41 + held_out, 100, 2), rng.randint(11, 39)
         a *= b if tool == "divide" else 1
-        wording = rng.choice(WORDINGS[tool][4:] if held_out else WORDINGS[tool][:4])
-        question = wording.format(name=rng.choice(names), things=rng.choice(things), a=a, b=b)
+        question = rng.choice(HELD_OUT if held_out else TRAINING).format(rng.choice(PHRASES[tool]).format(a=a, b=b))
         rows.append({"question": question, "answer": int(FUNCTIONS[tool](a, b))})
     return rows

@@ -138,16 +138,17 @@ def _warnings(episodes: list[Sample], prompt_ids: list[int], task: Task) -> Iter
     by_role = {(episode.role, episode.reward) for episode in episodes if episode.reward is not None}
     if rewards and len(by_role) == len({role for role, _ in by_role}):
         lesson = "only by where the scores lie" if any(episode.scores_by_token for episode in episodes) else "nothing"
+        values = ", ".join(f"{reward:g}" for reward in sorted(rewards))
         yield (
-            f"all rewards are equal ({', '.join(f'{x:g}' for x in sorted(rewards))}), so this group teaches {lesson}. If other values of --seed "
+            f"all rewards are equal ({values}), so this group teaches {lesson}. If other values of --seed "
             "give the same, check the reward, or use prompts that the model solves some of the time."
         )
     failed = sum("scoring_error" in episode.extra for episode in episodes)
     if failed:
         yield f"{failed} of {count} completions could not be scored. See why above."
     for reward in task.rewards:
-        values = {episode.extra.get(f"reward_{reward.name}") for episode in episodes}
-        if values == {None} and failed < count and not task.config.data.messages_column and reward.spec != AGENTS_OWN:
+        scores = {episode.extra.get(f"reward_{reward.name}") for episode in episodes}
+        if scores == {None} and failed < count and not task.config.data.messages_column and reward.spec != AGENTS_OWN:
             yield f"{reward.name} gave None to every completion. Check that it can read this row's answer."
     cut = sum(episode.finish_reason in ("length", "turns") for episode in episodes)
     if cut > count / 2:

@@ -4,6 +4,7 @@ import json
 import os
 
 from flatgrpo import task
+from flatgrpo.chat.template import ChatTemplate
 from flatgrpo.engine import hf
 
 LENGTHS = json.loads(os.environ["FORCED_LENGTHS"])  # of a group's rows: in the warm-up step, and after it
@@ -18,7 +19,7 @@ def forced_uniforms(seed, group_size, max_new_tokens):
 
 
 task.draw_uniforms, hf.eos_token_ids = forced_uniforms, lambda *_: set()
-task.ChatTemplate.stop_token_ids = lambda *_: set()
+ChatTemplate.stop_token_ids = lambda *_: set()
 
 
 def rank_in_group(completions, **_):

@@ -136,7 +136,7 @@ class GroupView:
     def _turns(self, rows: Rows) -> tuple[list[tuple[str, str, list[Span]]], list[str]]:
         """An episode's (role, text, marked spans), and notes on its evictions.
 
-        These are its calls or its messages, if it has any. Otherwise, and wherever tokens were evicted, each row's completion.
+        These are its calls or messages. Without those, and wherever tokens were evicted, each row's completion.
         """
         messages = max((_messages(row.extra.get("messages", [])) for row in rows), key=len)
         messages = _calls(rows[0].extra.get("calls")) or messages

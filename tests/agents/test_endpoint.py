@@ -125,7 +125,8 @@ def test_a_tool_loop_is_one_row_of_the_sampled_tokens(task, loop, stream):
     (row,) = episode.rows
     result = "\ntool:3</s>"
     assert task.tokenizer.decode(row.ids) == (
-        f"<s>[add]user:q</s>\nassistant:{chatty.CALL * 2}</s>{result * 2}\nassistant:{chatty.CALL}</s>{result}\nassistant:ab</s>"
+        f"<s>[add]user:q</s>\nassistant:{chatty.CALL * 2}</s>{result * 2}\nassistant:"
+        f"{chatty.CALL}</s>{result}\nassistant:ab</s>"
     )
     assert episode.result == ("ab", len(row.ids) - 3, 3)
     assert [call["parent"] for call in episode.calls] == [None, 1, 2]
@@ -222,12 +223,14 @@ def test_branches_summaries_and_edits_start_rows_and_say_why(task):
         (1, "call 2 has continued call 1 in another way"),
         (
             None,
-            r"after 24 characters it has 'edited</s>\nuser:left</s>\nassistant:', where call 1 has 'ab</s>\nuser:left</s>\nassistant:x</s>'",
+            r"after 24 characters it has 'edited</s>\nuser:left</s>\nassistant:', "
+            r"where call 1 has 'ab</s>\nuser:left</s>\nassistant:x</s>'",
         ),
         (1, "it names another model than call 1"),
         (
             None,
-            r"after 3 characters it has '[add]user:q</s>\nassistant:', where call 1 has 'user:q</s>\nassistant:ab</s>\nuser:left</s'",
+            r"after 3 characters it has '[add]user:q</s>\nassistant:', "
+            r"where call 1 has 'user:q</s>\nassistant:ab</s>\nuser:left</s'",
         ),
         (None, "it asks the same as call 1"),
     ]

@@ -26,7 +26,7 @@ async def by_name(prompt, answer):
     """Does what its row's prompt says."""
     if prompt == "silent":
         return 1.0
-    reply = say(prompt)
+    say(prompt)
     if prompt == "raises":
         raise OSError("no disk")
     if prompt == "hangs":
@@ -35,7 +35,7 @@ async def by_name(prompt, answer):
         os._exit(0)
     while prompt == "endless":
         say(prompt)
-    return {"text": answer, "list": [1], "misnamed": {"x": 1}, "number": len(reply)}.get(prompt)
+    return {"text": answer, "list": [1], "misnamed": {"x": 1}, "number": 7}.get(prompt)
 
 
 def duel(prompt):
