@@ -15,18 +15,19 @@ from typing import Any
 
 from flatgrpo import launch, supervised
 from flatgrpo.config import check_sampling, load_config
-from flatgrpo.engine import AsyncEngine, Engine, gpu_turn, load_engine
+from flatgrpo.engine import AsyncEngine, gpu_turn, load_engine
 from flatgrpo.envs import Environment
 from flatgrpo.episode import Episode
 from flatgrpo.errors import UserError
 from flatgrpo.evaluator import Evaluator
-from flatgrpo.files import Metrics, timed
+from flatgrpo.files import Metrics
 from flatgrpo.prompts.curriculum import Curriculum
 from flatgrpo.rollouts import Sample
 from flatgrpo.runs import weights
 from flatgrpo.runs.resume import register_sampler
-from flatgrpo.runs.run_dir import RunDir, Version
-from flatgrpo.task import TRAIN_STREAM, Group, Task
+from flatgrpo.runs.run_dir import Job, RunDir
+from flatgrpo.sampler import TRAIN_STREAM, Group, Sampler
+from flatgrpo.task import Task
 
 
 async def run_episode(engine: AsyncEngine, env: Environment, episode: Episode) -> None:
@@ -37,11 +38,11 @@ async def run_episode(engine: AsyncEngine, env: Environment, episode: Episode) -
         episode.add(await env.step(reply))  # tool results, the user's turn, or the end
 
 
-def sample_step(
-    engine: Engine, task: Task, curriculum: Curriculum, step: int, worker: int, timings: Metrics
+async def sample_step(
+    sampler: Sampler, curriculum: Curriculum, step: int, worker: int, timings: Metrics
 ) -> tuple[list[Sample], dict[str, Any]]:
     """This worker's samples of a step, and what the curriculum wants stored with them."""
-    config, infer = task.config, task.config.infer
+    config, infer = sampler.config, sampler.config.infer
     # Attempt a at group g has the slot a * prompts_per_step + g. A slot has its own prompt and seed on any worker.
     picks = curriculum.pick(step)  # a row of the data for each slot
     slots = list(range(worker, infer.prompts_per_step, infer.workers))
@@ -55,11 +56,7 @@ def sample_step(
     for attempt in range(infer.resample_rounds + 1):
         prompts = curriculum.prompts([picks[slot] for slot in slots])
         seeds = [(config.seed, TRAIN_STREAM, step, slot) for slot in slots]
-        with task.environment.closing():
-            with timed(timings, "time_generate"):
-                groups = task.play(engine, prompts, seeds, run_episode)
-            with timed(timings, "time_reward"):
-                task.score(groups, step)
+        groups = await sampler.play(prompts, seeds, step, timings)  # runs the episodes, and scores them
         played.update(zip(slots, groups, strict=True))
         if infer.resample_rounds:
             timings["resample_rounds"] = attempt
@@ -74,7 +71,7 @@ def sample_step(
         # With dynamic sampling, only the first attempts say how good the policy is.
         first_rewards = valid_rewards(played[group_id])
         unfiltered = fmean(first_rewards) if infer.resample_rounds and first_rewards else None
-        samples += task.samples(group, group_id, reward_before_resampling=unfiltered)
+        samples += sampler.samples(group, group_id, reward_before_resampling=unfiltered)
     return samples, curriculum.metadata((picks[slot], valid_rewards(group)) for slot, group in played.items())
 
 
@@ -107,25 +104,23 @@ def main() -> None:
         curriculum, evaluator = Curriculum(config, task.train), Evaluator(task, config)
         register_sampler(run, task.digests(), task.train + task.held_out)
         engine = load_engine(config, task.tokenizer, in_run=True, worker=worker)
-        loaded: Version | None = Version()
+        sampler = Sampler(task, engine, run_episode)
+
+        async def sample(job: Job) -> None:
+            timings: Metrics = {}
+            curriculum.catch_up(job.step, job.version)
+            samples, metadata = await sample_step(sampler, curriculum, job.step, worker, timings)
+            sampler.write(run, job, samples, metadata, timings)
 
         for job in run.sampler_jobs(worker, evaluator.hash):  # waits; obeys max_staleness; follows a resume
-            timings: Metrics = {}
-            with timed(timings, "time_load"):
-                if job.version != loaded:
-                    loaded = job.version if weights.load_version(engine, run, job.version) else None
-            if loaded is None:
-                continue  # the weights were pruned while we read them, so there are newer ones
+            if not sampler.load_weights(run, job.version):
+                continue
             with gpu_turn(engine, config, worker):
                 if job.is_eval:
                     evaluator.write_part(job, engine, run_episode)
                     engine.take_metrics()  # or the next step would count the evaluation's tokens
-                    continue
-                curriculum.catch_up(job.step, job.version)
-                samples, metadata = sample_step(engine, task, curriculum, job.step, worker, timings)
-            for sample in samples:
-                sample.policy_version = job.version.number
-            run.write_rollouts(job, samples, metadata | {"timings": timings | engine.take_metrics()})
+                else:
+                    sampler.run(sampler.pipeline(run, job, sample))  # later steps start as places come free
 
 
 if __name__ == "__main__":

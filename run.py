@@ -33,7 +33,7 @@ def main() -> int:
         import infer  # only now, like all that brings in torch, so that a mistyped key is reported at once
         from flatgrpo import preview
 
-        preview.check(config, infer.sample_step)
+        preview.check(config, infer.run_episode, infer.sample_step)
         return 0
     if CHECKED not in os.environ:
         # Start afresh after the checks, or the libraries and the data would stay in memory for the whole run.

@@ -55,8 +55,8 @@ def main() -> None:
     engine = load_engine(config, encoder.tokenizer, in_run=bool(config.lora.rank))
     saved.load_into(engine)
     log(f"Serving {flags.run} after {saved.version.number} steps.")
-    async_engine = AsyncEngine(engine, encoder.template, config.infer, config.infer.stop, episodes=1, lockstep=False)
-    workers.run(serve(endpoint, async_engine, encoder, config), background=True)
+    async_engine = AsyncEngine(engine, encoder.template, config.infer, config.infer.stop, lockstep=False)
+    workers.run(serve(endpoint, async_engine, encoder, config))
 
 
 async def serve(endpoint: Endpoint, engine: AsyncEngine, encoder: Encoder, config: Config) -> None:
@@ -64,22 +64,25 @@ async def serve(endpoint: Endpoint, engine: AsyncEngine, encoder: Encoder, confi
     key = os.getenv("FLATGRPO_API_KEY") or f"sk-{secrets.token_hex(24)}"
 
     def new_session() -> Session:
-        seed = (secrets.randbits(64),)
-        return Session(engine, Trajectory(encoder, "The request"), seed, config.infer.max_new_tokens, math.inf)
+        seed, infer = (secrets.randbits(64),), config.infer
+        return Session(
+            engine, Trajectory(encoder, "The request"), seed, infer.max_new_tokens, math.inf, infer.json_schema or None
+        )
 
     client = endpoint.clients[key] = Client(new_session())
-    async with endpoint.serving():
+    async with endpoint.serving(), engine.serving():
         shown = "$FLATGRPO_API_KEY" if os.getenv("FLATGRPO_API_KEY") else key
         print(f"export OPENAI_BASE_URL={endpoint.origin}/v1 OPENAI_API_KEY={shown}")
         print(f"export ANTHROPIC_BASE_URL={endpoint.origin} ANTHROPIC_API_KEY={shown}", flush=True)
-        decoding = asyncio.create_task(engine.serve())
-        while not (await asyncio.wait([decoding], timeout=1))[0]:
+        while True:
+            await asyncio.sleep(1)
             if client.session.trajectory.count > REMEMBERED_CALLS:  # or memory would grow for ever
-                old, recent = client.session, dict(list(client.histories.items())[-REMEMBERED_CALLS:])
-                client = endpoint.clients[key] = Client(new_session(), histories=recent)
+                old, client.session = client.session, new_session()
+                client.session.tool_calls = old.tool_calls + REMEMBERED_CALLS  # no conversation gets an id twice
+                client.attempts.clear()
+                client.histories = dict(list(client.histories.items())[-REMEMBERED_CALLS:])
                 await asyncio.gather(*old.running)
                 await old.close()
-        decoding.result()
 
 
 if __name__ == "__main__":

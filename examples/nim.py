@@ -27,7 +27,7 @@ def play(stones: int, random_side: str, seed: int, base_url: str, api_key: str) 
     while True:
         stones -= rng.randint(1, min(3, stones)) if mover == random_side else move(client, mover, stones)
         if stones == 0:
-            return float(mover != random_side) if random_side else dict(sorted({mover: 1.0, other: -1.0}.items()))
+            return float(mover != random_side) if random_side else {mover: 1.0, other: -1.0}
         mover, other = other, mover
 
 

@@ -36,8 +36,9 @@ class Episode:
         self.context = Context(self.prompt.text, self.prompt.ids, self.prompt.images)  # of the next call
         self.reply = Reply({}, {}, answer="")  # the last call, parsed
         self.tool_calls = 0  # in the conversation so far
-        self.history: list[Message] = []  # the whole conversation, as the chat template gets it
+        self.history: list[Message] = []  # the conversation as the chat template gets it, or an agent's first request
         self.messages: list[Message] = []  # those after the prompt, as rewards get them
+        self.policy_version: int | None = None  # of the weights at its start, which are the oldest that it meets
         self.finish_reason = ""  # "stop", "length", "turns" or "error"; empty until then
         self.error = ""  # why it cannot be scored, if its environment or agent failed
         self.scores: dict[str, Any] = {}  # its rewards and metrics, by the names of their columns
@@ -123,14 +124,13 @@ class Episode:
                 images = self.context.images + self.encoder.take_images(answers)
             except BadPrompt as error:
                 raise UserError(f"On {self.prompt.where}, a tool's result {error}.") from None
-            context = self.trajectory.next_context(
+            context, history = self.trajectory.next_context(
                 self.last_call, self.reply, self.history, answers, self.prompt.tools, images
             )
             if self.encoder.max_tokens and len(context.ids) >= self.encoder.max_tokens:
                 self.finish_reason = "length"
             else:
-                self.context = context
-                self.history += answers
+                self.context, self.history = context, history
                 self.messages += answers
                 (self.uniforms,) = draw_uniforms((*self.seed, turns), 1, len(self.uniforms))
 
@@ -144,6 +144,7 @@ class Episode:
     def samples(self, **columns: Any) -> Iterator[Sample]:
         """One sample for each row. They share the episode's scores, and those further columns that are not None."""
         columns |= {"prompt_id": self.prompt.row, "answer": self.prompt.answer, "source": self.prompt.source or None}
+        columns["policy_version"] = self.policy_version
         columns = {name: value for name, value in columns.items() if value is not None} | self.scores
         scores = iter(columns.pop("scores_by_token", ()))  # one for each of `completion_ids`
         calls = json.dumps(self.trajectory.described()) if self.agent_text is not None else None

@@ -20,7 +20,8 @@ from flatgrpo.redact import redact
 from flatgrpo.runs import history
 from flatgrpo.runs.evaluation import Record, Result, write_records
 from flatgrpo.runs.run_dir import Job, Version
-from flatgrpo.task import RunEpisode, Task
+from flatgrpo.sampler import RunEpisode, Sampler
+from flatgrpo.task import Task
 
 SET_SETTINGS = {"prompt_column", "answer_column", "prompt_template", "system_prompt"}  # what a set may have of its own
 # A comparison of two results names those of these that differ. It checks the rewards and the prompts by themselves.
@@ -64,7 +65,7 @@ class Evaluator:
         parts: int = 1,
     ) -> None:
         """Write the records of one of `parts` parts to `target`. The parts take the rows of each set in turn."""
-        task = self.task
+        task, sampler = self.task, Sampler(self.task, engine, run_episode, is_eval=True)
 
         def records() -> Iterator[Record]:
             for source in task.held_out:  # a set shares no batch with another, so it scores as it does alone
@@ -73,7 +74,7 @@ class Evaluator:
                     prompts = source.take(rows[first : first + task.eval_batch_size])
                     prompts.sort(key=lambda prompt: -len(prompt.ids))  # so that an engine that pads adds little
                     if prompts:  # all of these rows may have been skipped
-                        for group in task.evaluate(engine, prompts, run_episode):
+                        for group in sampler.evaluate(prompts):
                             yield from map(self._record, group, range(len(group)))
 
         write_records(target, self._about(version), records())

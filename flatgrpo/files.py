@@ -12,7 +12,7 @@ import re
 import shutil
 import stat
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
@@ -72,17 +72,10 @@ def shows(condition: Callable[[], object], *folders: Path) -> bool:
     return True
 
 
-def wait_for(find: Callable[[], T | None], message: str, quiet_seconds: float, watch: Sequence[Path] = ()) -> T:
-    """Poll until `find` returns something. Log `message` after `quiet_seconds`, and then once a minute.
-
-    `watch` are the folders in which `find` looks for another machine's files.
-    """
-    start, refresh_at = time.monotonic(), 0.0
+def wait_for(find: Callable[[], T | None], message: str, quiet_seconds: float) -> T:
+    """Poll until `find` returns something. Log `message` after `quiet_seconds`, and then once a minute."""
+    start = time.monotonic()
     while True:
-        waited = time.monotonic() - start
-        if waited >= refresh_at:
-            refresh(*watch)
-            refresh_at = waited + REFRESH_SECONDS
         if (found := find()) is not None:
             return found
         waited = time.monotonic() - start

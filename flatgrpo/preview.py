@@ -16,6 +16,7 @@ from flatgrpo.prompts.source import Source
 from flatgrpo.rewards.reward import AGENTS_OWN
 from flatgrpo.rollouts import Sample
 from flatgrpo.runs import weights
+from flatgrpo.sampler import RunEpisode, Sampler
 from flatgrpo.task import Task
 
 MEASURED_PROMPTS = 32  # of each source
@@ -42,18 +43,18 @@ def prompt_lengths(task: Task) -> list[int]:
     return lengths
 
 
-def check(config: Config, sample_step: Callable[..., Any]) -> None:
-    """Estimate the memory, and show one group of each source, made by infer.py's `sample_step`. Nothing is written."""
+def check(config: Config, run_episode: RunEpisode, sample_step: Callable[..., Any]) -> None:
+    """Estimate the memory, and show one group of each source, made by infer.py's two functions. Nothing is written."""
     check_sampling(config)
     config = weights.with_snapshots(config)
     memory.check_compaction(config)
     task = Task(config)
     log(memory.report(config, prompt_lengths(task)) + "\n")
     config.infer = config.infer.model_copy(update={"prompts_per_step": 1, "workers": 1, "resample_rounds": 0})
-    engine = load_engine(config, task.tokenizer)
+    sampler = Sampler(task, load_engine(config, task.tokenizer), run_episode)
     for source in task.train:
         if source.weight:
-            samples, _ = sample_step(engine, task, Curriculum(config, [source]), step=0, worker=0, timings={})
+            samples, _ = sampler.run(sample_step(sampler, Curriculum(config, [source]), step=0, worker=0, timings={}))
             show(samples, source, task)
 
 

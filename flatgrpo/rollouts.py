@@ -62,6 +62,7 @@ NEWEST_FORMAT = max(SINCE_FORMAT.values())
 STORED_ONCE = {"image_files": "image_indices", "allowed_sets": "allowed_indices"}
 FIELDS = [name for name in COLUMNS if name not in STORED_ONCE.values()]  # the columns that are attributes of a Sample
 RECORD_BATCH_ROWS = 64
+EPISODE_COUNTS = ("turns", "tool_calls", "tool_errors", "tool_timeouts", "refused_calls")
 METRIC_PREFIXES = ("extra/", "metric/", "role/")
 
 
@@ -239,7 +240,7 @@ def unpack_allowed(allowed: bytes, vocab_size: int) -> np.ndarray:
 
 def is_metric(column: str) -> bool:
     """Whether its mean over episodes is a metric of the same name. Reward functions log the ones with a prefix."""
-    return column in ("turns", "tool_calls", "tool_errors", "tool_timeouts") or column.startswith(METRIC_PREFIXES)
+    return column in EPISODE_COUNTS or column.startswith(METRIC_PREFIXES)
 
 
 def _is_of_episode(column: str) -> bool:

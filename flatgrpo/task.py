@@ -1,33 +1,22 @@
 """What the policy is asked and how it is judged: prompts, chat template, environment or agent, and rewards."""
 
-import asyncio
 import hashlib
 import json
-from collections.abc import Awaitable, Callable, Iterator, Sequence
-from contextlib import nullcontext
-from dataclasses import replace
-from itertools import chain, groupby
 
-from flatgrpo import supervised, workers
+from flatgrpo import supervised
 from flatgrpo.agents.agent import Agent
 from flatgrpo.chat.grammar import Grammars
 from flatgrpo.config import Config, RewardConfig
-from flatgrpo.engine import AsyncEngine, Engine, draw_uniforms
 from flatgrpo.engine.engine import eos_token_ids
-from flatgrpo.envs import Environment, EnvironmentFailed, EnvironmentPool
-from flatgrpo.episode import Episode
-from flatgrpo.errors import UserError, log, printable
+from flatgrpo.envs import EnvironmentPool
+from flatgrpo.errors import UserError
 from flatgrpo.prompts import overlap
-from flatgrpo.prompts.source import Encoder, Prompt, load_sources
+from flatgrpo.prompts.source import Encoder, load_sources
 from flatgrpo.rewards import gym
 from flatgrpo.rewards.reward import AGENTS_OWN, CHOICES, OF_FORM, Reward, agents_own, choose_headline, load_rewards
 from flatgrpo.rewards.scoring import Scorer
-from flatgrpo.rollouts import Sample
 
-TRAIN_STREAM, EVAL_STREAM = 1, 2  # part of each seed, so that training and evaluation never share random numbers
 EVAL_BATCHES_AT_ONCE = 16  # so that the engine can refill its batch as episodes end
-Group = list[Episode]  # the episodes of one prompt
-RunEpisode = Callable[[AsyncEngine, Environment, Episode], Awaitable[None]]  # infer.py has it
 
 
 class Task:
@@ -122,125 +111,3 @@ class Task:
     def headline(self) -> tuple[str, str]:
         """See `choose_headline`."""
         return choose_headline(self.eval_rewards, [row for source in self.held_out for row in source.reward_rows()])
-
-    def play(
-        self,
-        engine: Engine,
-        prompts: list[Prompt],
-        seeds: Sequence[tuple[int, ...]],
-        run_episode: RunEpisode,
-        is_eval: bool = False,
-    ) -> list[Group]:
-        """A group of finished episodes for each prompt. Their random numbers follow from the prompt's seed alone.
-
-        Play and score them within `with task.environment.closing()`.
-        """
-        config, pool = self.config, self.environment
-        settings = config.eval if is_eval else config.infer
-        group_size = config.eval.samples if is_eval else config.infer.group_size
-        max_turns = config.chat.max_turns if self.multi_turn else 1
-        groups = []
-        for prompt, seed in zip(prompts, seeds, strict=True):
-            members = enumerate(draw_uniforms(seed, group_size, config.infer.max_new_tokens))
-            options = self.multi_turn, config.infer.json_schema
-            groups.append([Episode(prompt, self.encoder, max_turns, (*seed, i), x, *options) for i, x in members])
-        episodes, concurrent = list(chain(*groups)), pool.concurrent or self.agent is not None
-        async_engine = AsyncEngine(engine, self.template, settings, config.infer.stop, len(episodes), not concurrent)
-        players = {episode: [episode] for episode in episodes}  # an agent may make one of each role
-        needs_number = len(self.eval_rewards if is_eval else self.rewards) == 1 and (is_eval or not self.imitates)
-
-        async def play_one(episode: Episode) -> None:
-            try:
-                if self.agent:
-                    players[episode] = await self.agent.play(async_engine, episode, needs_number)
-                else:
-                    env = pool.environments[episode] = Environment(pool, episode)
-                    await run_episode(async_engine, env, episode)
-            except EnvironmentFailed as error:
-                if config.infer.on_reward_error == "stop":
-                    raise
-                episode.fail(printable(str(error))[:1000])
-            async_engine.end_episode(episode)
-
-        async def play_all() -> None:
-            endpoint = self.agent.endpoint.serving() if self.agent else nullcontext()
-            async with endpoint, asyncio.TaskGroup() as tasks:  # the first error cancels the others
-                for episode in episodes:
-                    tasks.create_task(play_one(episode))
-                await async_engine.serve()
-
-        try:
-            workers.run(play_all(), background=concurrent)
-        except ExceptionGroup as errors:
-            first = errors.exceptions[0]
-            if isinstance(first, EnvironmentFailed):
-                log('To go on without the episodes that fail, set infer.on_reward_error = "invalid".')
-            raise first from first.__cause__
-        failures = [episode.error for episode in episodes if episode.error]
-        if failures:
-            who = "agent" if self.agent else "environment"
-            log(f"warning: the {who} failed in {len(failures)} of {len(episodes)} episodes. {failures[0]}")
-        if is_eval:  # it measures the first role
-            return [[players[episode][0] for episode in group] for group in groups]
-        return [_by_role([x for episode in group for x in players[episode] if x.rows]) for group in groups]
-
-    def score(self, groups: list[Group], step: int, is_eval: bool = False) -> None:
-        """Fill in the episodes' `scores`: their rewards, and their metrics."""
-        environments, episodes = self.environment.environments, []
-        scorer = replace(self.scorer, rewards=self.eval_rewards) if is_eval else self.scorer
-        compared = (list(same) for group in groups for _, same in groupby(group, lambda episode: episode.role))
-        group_ids = {episode: number for number, same in enumerate(compared) for episode in same}
-        for episode in chain(*groups):
-            if self.multi_turn:
-                episode.scores |= {"turns": len(episode.calls)} | environments[episode].metrics
-            if episode.error:
-                episode.scores |= {"reward": None, "scoring_error": episode.error}
-            elif any(reward.spec != AGENTS_OWN for reward in scorer.rewards) or episode.agent_reward is not None:
-                episodes.append(episode)
-            else:  # the loss needs no reward
-                episode.scores["advantages"] = 0.0
-
-        prompts = [episode.prompt for episode in episodes]
-        names = dict.fromkeys(chain(*(prompt.columns for prompt in prompts), self.mix_columns))
-        columns = {name: [prompt.columns.get(name) for prompt in prompts] for name in names}
-        columns |= {
-            "prompts": [prompt.content for prompt in prompts],
-            "rendered_prompt": [prompt.text for prompt in prompts],
-            "completions": [e.completion if isinstance(e.prompt.content, str) else e.messages for e in episodes],
-            "group_ids": [group_ids[episode] for episode in episodes],
-            "completion_answers": [episode.reply.answer for episode in episodes],
-            "completion_ids": [episode.completion_ids for episode in episodes],
-        }
-        if self.agent:
-            columns["completions"] = [episode.completion for episode in episodes]
-            columns["agent_reward"] = [episode.agent_reward for episode in episodes]
-        turns = [[len(call.sampled.ids) for call in episode.calls] for episode in episodes]
-        instances = [environments[episode].instance for episode in episodes] if self.environment.class_name else None
-        scores = scorer.score(columns, turns, instances, global_step=step, max_steps=self.config.steps)
-        for episode, own in zip(episodes, scores, strict=True):
-            episode.scores |= own
-
-    def evaluate(self, engine: Engine, prompts: list[Prompt], run_episode: RunEpisode) -> list[Group]:
-        """Play and score up to `eval_batch_size` held-out prompts. Rewards get the run's last step as `global_step`."""
-        seeds = [(self.config.seed, EVAL_STREAM, 0, prompt.id) for prompt in prompts]
-        with self.environment.closing():
-            groups = self.play(engine, prompts, seeds, run_episode, is_eval=True)
-            for first in range(0, len(groups), self.eval_scoring_size):
-                self.score(groups[first : first + self.eval_scoring_size], self.config.steps, is_eval=True)
-        return groups
-
-    def samples(self, group: Group, group_id: int, **columns: float | None) -> Iterator[Sample]:
-        """A scored group as the trainer gets it, with these further columns."""
-        infer = self.config.infer
-        for episode in group:
-            episode_id = group_id * infer.group_size + episode.seed[-1]
-            messages = json.dumps(episode.messages, default=str) if self.multi_turn else None
-            yield from episode.samples(
-                group_id=group_id, episode_id=episode_id, temperature=infer.temperature, messages=messages, **columns
-            )
-
-
-def _by_role(group: Group) -> Group:
-    """Each role's episodes together, since a reward that compares them takes a run of neighbours. Failed ones last."""
-    roles = list(dict.fromkeys(episode.role for episode in sorted(group, key=lambda episode: bool(episode.error))))
-    return sorted(group, key=lambda episode: roles.index(episode.role))

@@ -113,22 +113,22 @@ class Trajectory:
         answers: list[Message],
         tools: Sequence[Schema],
         images: tuple[bytes, ...],
-    ) -> Context:
-        """The context of `history + answers`, where the history ends with `call`'s reply as the model wrote it.
+    ) -> tuple[Context, list[Message]]:
+        """The context of `history + answers`, and those messages as the template has got them.
 
-        If the template does not give that reply back as it was written, it gets the parsed one, as from any server.
-        That one then takes its place in `history`.
+        The history ends with `call`'s reply as the model wrote it. If the template does not give that back as it was
+        written, it gets the parsed reply, as it would from any server.
         """
         template, before = self.encoder.template, call.row.text[: call.text_end]
+        parsed = [*history[:-1], reply.parsed or history[-1]]
         if images != call.row.images:  # they are found by their markers, which the model may have written too
-            history[-1] = reply.parsed or history[-1]
-            history[:], answers[:] = map(self.encoder.without_markers, (history, answers))
-            return self.context(tokenisable(template.render(history + answers, self.where, tools)), images)
+            messages = self.encoder.without_markers(parsed + answers)
+            return self.context(tokenisable(template.render(messages, self.where, tools)), images), messages
         text = template.render_next(before, call.text, history, answers, self.where, tools)
         if reply.parsed and not text.startswith(before):
-            history[-1] = reply.parsed
+            history = parsed
             text = template.render_next(before, call.text, history, answers, self.where, tools)
-        return self.context(tokenisable(text), images)
+        return self.context(tokenisable(text), images), history + answers
 
     async def sample(
         self,

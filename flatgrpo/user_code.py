@@ -43,6 +43,15 @@ def load_function(spec: str, key: str) -> Callable[..., Any]:
     return members[name]
 
 
+def forget_imports(spec: str) -> None:
+    """The next `load_function` runs the file again, and the files beside it that it imports."""
+    path = Path(spec.rpartition(":")[0]).expanduser().resolve()
+    own = {str(file) for file in with_imports(path, path.parent)}
+    for name, module in list(sys.modules.items()):
+        if getattr(module, "__dict__", {}).get("__file__") in own and name.partition(".")[0] != __package__:
+            del sys.modules[name]
+
+
 def wanted(function: Callable[..., Any], offered: dict[str, Any]) -> dict[str, Any]:
     """The keyword arguments that a user's function names, or all of them if it takes **kwargs."""
     parameters = inspect.signature(function).parameters

@@ -1,11 +1,12 @@
 """How a user's code runs: tools, environments and rewards, plain or async, with time limits and retries.
 
-There is one event loop for the life of the process. `run` drives it, and coroutines reach the user's code by `call`:
+There is one event loop for the life of the process. `run` drives it on the main thread, and coroutines reach the user's
+code by `call`:
 
     async def greet(instance, thread):
         return await call(instance.greet, thread, timeout=60)
 
-    run(greet(instance, next(thread_pool())), background=True)
+    run(greet(instance, next(thread_pool())))
 
 A plain function runs outside the loop: on the main thread, where signals work, or on a thread of a pool. Code that
 should use several cores, or that may have to be killed, runs in a `ProcessPool`.
@@ -26,7 +27,7 @@ import traceback
 import weakref
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator, Sequence
 from concurrent.futures import Future
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import cache, partial
 from multiprocessing.connection import Connection, Pipe, wait
@@ -106,37 +107,26 @@ def event_loop() -> asyncio.AbstractEventLoop:
     return asyncio.new_event_loop()
 
 
-def run(coroutine: Coroutine[Any, Any, T], background: bool = False) -> T:
-    """Run a coroutine on the event loop, and on this thread the plain functions that it sends to MAIN.
+def run(coroutine: Coroutine[Any, Any, T]) -> T:
+    """Run a coroutine. This thread takes turns at the event loop and at the plain functions that are sent to MAIN.
 
-    With `background` the loop gets a thread of its own, so that async calls go on during a pass of the model. Otherwise
-    this thread takes turns at both: nothing depends on timing, and async code too can use signals and be interrupted.
-
-    Ctrl-C cancels the coroutine, and is raised once that has cleaned up. A second one is raised at once.
+    So async code too can use signals and be interrupted. Ctrl-C cancels the coroutine, and is raised once that has
+    cleaned up. A second one is raised at once.
     """
     signal.signal(signal.SIGUSR2, _interrupt)
-    loop, had_alarm = event_loop(), signal.getitimer(signal.ITIMER_REAL)[0]
+    loop = event_loop()
     task = loop.create_task(coroutine)
     task.add_done_callback(lambda _: loop.stop())
-
-    def run_in_background() -> None:
-        while not task.done():
-            with suppress(SystemExit, KeyboardInterrupt):  # asyncio lets these out of a task, but the task has them too
-                loop.run_forever()
-        MAIN.jobs.put(lambda: None)  # wakes the main thread
-
-    loop_thread = threading.Thread(target=run_in_background, daemon=True)
-    if background:
-        MAIN.jobs.put(loop_thread.start)
     interrupt = None
     while True:
         try:
-            while not task.done():
-                if background or not MAIN.jobs.empty():
-                    MAIN.jobs.get()()
-                else:
-                    with suppress(SystemExit):
-                        loop.run_forever()  # until the task is done or MAIN has a job
+            with no_alarm_left():
+                while not task.done():
+                    if MAIN.jobs.empty():
+                        with suppress(SystemExit):  # asyncio lets it out of a task, but the task has it too
+                            loop.run_forever()  # until the task is done or MAIN has a job
+                    else:
+                        MAIN.jobs.get()()
             break
         except KeyboardInterrupt as error:
             if interrupt is None:
@@ -144,13 +134,23 @@ def run(coroutine: Coroutine[Any, Any, T], background: bool = False) -> T:
                 loop.call_soon_threadsafe(task.cancel)
             elif error is not interrupt:  # asyncio raises the same one again for each task that it passes through
                 raise
-    if not had_alarm:
-        signal.alarm(0)  # one that a grader has left behind would go off in our code
-    if background:
-        loop_thread.join()
     if interrupt:
         raise interrupt
     return task.result()
+
+
+def first_error(error: BaseException) -> BaseException:
+    """Of those that task groups have collected."""
+    return first_error(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error
+
+
+@contextmanager
+def no_alarm_left() -> Iterator[None]:
+    """An alarm that a grader sets in the block, and leaves behind, would go off in our code."""
+    had_alarm = signal.getitimer(signal.ITIMER_REAL)[0]
+    yield
+    if not had_alarm:
+        signal.alarm(0)
 
 
 class Overdue(TimeoutError):
@@ -158,6 +158,17 @@ class Overdue(TimeoutError):
 
     deadline = math.inf
     variables: Sequence[Any] = ()  # if it had to be interrupted, the values of its local variables, innermost first
+    watch: Callable[[], AbstractContextManager[None]] = nullcontext  # has the watchdog look out for the deadline
+
+    def start_clock(self, seconds: float) -> None:
+        self.deadline, self.watched = time.monotonic() + seconds, ExitStack()
+        self.watched.enter_context(self.watch())
+
+    def stop_clock(self) -> float:
+        """Returns the seconds that were left."""
+        left, self.deadline = self.deadline - time.monotonic(), math.inf
+        self.watched.close()
+        return left
 
 
 class Interrupted(BaseException):
@@ -166,6 +177,7 @@ class Interrupted(BaseException):
 
 # The time limits of the calls that the running code is part of. A task that a user's function starts inherits them.
 _limits: contextvars.ContextVar[tuple[Overdue, ...]] = contextvars.ContextVar("limits", default=())
+_async_limits: set[Overdue] = set()  # of the async calls that are under way
 
 
 async def call(
@@ -179,18 +191,22 @@ async def call(
 
     After `timeout` seconds it raises Overdue. An async function is then cancelled, a plain one on MAIN is interrupted,
     and one on another thread is abandoned. If it holds up the whole process even so, the watchdog prints `what`, writes
-    the `notes` and kills us. A time limit on MAIN does not work under `run(background=True)`.
+    the `notes` and kills us.
     """
 
     async def in_time(start: Callable[[], asyncio.Future[Any]], can_block_us: bool) -> Any:
         limit = Overdue(f"no answer in {timeout or 0:g} s")
-        limit.deadline = time.monotonic() + (timeout or math.inf)
+        if timeout and can_block_us:
+            limit.watch = lambda: watching(limit.deadline, printable(what), notes)
+        limit.start_clock(timeout or math.inf)
         outside = _limits.set((*_limits.get(), limit))
         future = start()
         _limits.reset(outside)
+        if timeout and isinstance(future, asyncio.Task):
+            _async_limits.add(limit)
         try:
-            with watching(limit.deadline, printable(what), notes) if timeout and can_block_us else nullcontext():
-                await asyncio.wait([future], timeout=timeout)
+            while not future.done() and (left := limit.deadline - time.monotonic()) > 0:
+                await asyncio.wait([future], timeout=min(left, timeout) if timeout else None)
             if isinstance(future, asyncio.Task) and future.done() and time.monotonic() > limit.deadline:
                 log(f"warning: {what} It blocks the event loop and all other calls. Make it a plain function.")
                 raise limit
@@ -199,19 +215,32 @@ async def call(
                 raise limit
             return _result(future)
         finally:
-            limit.deadline = math.inf
+            _async_limits.discard(limit)
+            limit.stop_clock()
             future.cancel()
 
     if inspect.iscoroutinefunction(function):
         result = function()
     else:
         async with thread.turn:
-            result = await in_time(lambda: asyncio.wrap_future(thread.submit(function)), can_block_us=thread is MAIN)
+            with _other_clocks_stopped() if thread is MAIN else nullcontext():
+                result = await in_time(lambda: asyncio.wrap_future(thread.submit(function)), thread is MAIN)
         if not inspect.isawaitable(result):
             return result
         async with thread.turn:
-            pass  # Plain calls that wait for MAIN go first. They pause the loop, which would use up this call's time.
+            pass  # Plain calls that wait for MAIN go first, so that the async ones run side by side afterwards.
     return await in_time(partial(asyncio.ensure_future, result), can_block_us=True)
+
+
+@contextmanager
+def _other_clocks_stopped() -> Iterator[None]:
+    """A plain call on MAIN holds up the event loop. That time does not count against the async calls that it pauses."""
+    left = {limit: limit.stop_clock() for limit in _async_limits - set(_limits.get())}
+    try:
+        yield
+    finally:
+        for limit in left.keys() & _async_limits:
+            limit.start_clock(left[limit])
 
 
 def _result(future: asyncio.Future[T]) -> T:

@@ -19,6 +19,7 @@ from flatgrpo.envs import Environment
 from flatgrpo.episode import Episode
 from flatgrpo.model import loading
 from flatgrpo.prompts.curriculum import Curriculum
+from flatgrpo.sampler import Sampler
 from flatgrpo.task import Task
 from flatgrpo.workers import run
 
@@ -149,10 +150,15 @@ def load(*arguments):
     return make_engine(model, task.tokenizer, config.infer, config.compaction), task, config
 
 
+def sample_step(engine, task, sources=None, step=0, worker=0, timings=None):
+    sampler, curriculum = Sampler(task, engine, infer.run_episode), Curriculum(task.config, sources or task.train)
+    return sampler.run(infer.sample_step(sampler, curriculum, step, worker, {} if timings is None else timings))[0]
+
+
 def sample(engine, task, config=None, step=0, worker=0, timings=None):
     """A worker's rows of a step, as dicts by column. `config` may be left out, since the task has it."""
     timings = {} if timings is None else timings
-    samples, _ = infer.sample_step(engine, task, Curriculum(task.config, task.train), step, worker, timings)
+    samples = sample_step(engine, task, None, step, worker, timings)
     timings |= engine.take_metrics()
     rows = [sample.columns() for sample in samples]
     for row in rows:

@@ -12,6 +12,7 @@ import pytest
 import torch
 from pytest import approx
 
+from flatgrpo import workers
 from flatgrpo.config import check_training, load_config
 from flatgrpo.rewards.reward import Reward
 from flatgrpo.rewards.scoring import Scorer
@@ -42,6 +43,8 @@ def test_no_python_example_is_without_its_test():
         *re.findall(r'example\(\s*"(.*?)"', own),
         "def names_it(completions, answer, **_)",
         "class Counter",
+        "def solve",
+        "def duel",
         NEEDS_TRL,
     ]
     assert [block for block in blocks("python") if not any(start in block for start in starts)] == []
@@ -89,6 +92,18 @@ def test_the_first_environment_scores(tmp_path, monkeypatch):
     assert {(row["prompt_id"], row["reward"]) for row in rows} == {(0, 1), (1, 0)}
 
 
+def test_the_agents_train(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "my.py").write_text("".join(blocks("python", "agents")))
+    (tmp_path / "my.toml").write_text(blocks("toml", "agents")[0])
+    (tmp_path / "questions.csv").write_text("question,answer\nWhich?,a")
+    chatty.save_model(tmp_path / "model")
+    flags = ["my.toml", "--model.name", "model", "--infer.prompts_per_step", 1, "--infer.group_size", 2]
+    assert {row["reward"] for row in chatty.roll_out(*flags)} <= {0, 1}
+    rows = chatty.roll_out(*flags, "--agent.name", "my.py:duel")
+    assert [(row["role"], row["reward"]) for row in rows] == [("o", 1)] * 2 + [("x", -1)] * 2
+
+
 def test_the_reward_functions_score():
     said = ["it is 4", "x" * 200]
     columns = {"prompts": ["q"] * 2, "answer": ["4"] * 2, "completion_answers": said, "group_ids": [0, 0]}
@@ -100,7 +115,7 @@ def test_the_reward_functions_score():
         example("def judged").judged,
     ]
     infer = load_config(["--infer.reward_concurrency", "1"]).infer
-    scores = Scorer([Reward(x.__name__, x) for x in functions], infer).score(columns, [[1]] * 2, None)
+    scores = workers.run(Scorer([Reward(x.__name__, x) for x in functions], infer).score(columns, [[1]] * 2, None))
     assert [score["reward"] for score in scores] == [4, 0] and scores[0]["text/judged/guess"] == "4"
 
 

@@ -253,11 +253,11 @@ def test_the_check_prints_the_whole_runs_memory_before_it_needs_weights(model_fo
     config = load_config([tiny.write_config(tmp_path, tmp_path / "model", ["cd", "cdefgh"]), "--infer.workers", "2"])
     monkeypatch.setenv("FLATGRPO_SIZING", '{"host_gb": 0.1}')
     with pytest.raises(UserError, match="Cannot load"):
-        preview.check(config, infer.sample_step)
+        preview.check(config, infer.run_episode, infer.sample_step)
     assert re.search(r"prompts of 5 tokens.*trainer, .*sampler, .*not fit in host", capsys.readouterr().out, re.S)
     monkeypatch.setenv("FLATGRPO_SIZING", '{"gpu": 1}')
     with pytest.raises(UserError, match="FLATGRPO_SIZING is"):
-        preview.check(config, infer.sample_step)
+        preview.check(config, infer.run_episode, infer.sample_step)
 
 
 def test_ranks_wait_for_their_turn_and_share_one_automatic_pass(model_folder, tmp_path, monkeypatch):

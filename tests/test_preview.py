@@ -4,14 +4,15 @@ import re
 import infer
 from flatgrpo import preview, rollouts
 from flatgrpo.config import load_config
-from flatgrpo.prompts.curriculum import Curriculum
 
 import chatty
 import tiny
 
 
 def run_check(tmp_path, capsys, model, *flags, **files):
-    preview.check(load_config([tiny.write_config(tmp_path, model, **files), *flags], ""), infer.sample_step)
+    preview.check(
+        load_config([tiny.write_config(tmp_path, model, **files), *flags], ""), infer.run_episode, infer.sample_step
+    )
     assert not (tmp_path / "out").exists()
     return capsys.readouterr().out
 
@@ -75,8 +76,8 @@ def test_a_step_of_episodes_that_never_began_is_shown_and_trains_nothing(tmp_pat
     (tmp_path / "env.py").write_text("class Broken:\n    def reset(self):\n        raise OSError('\\ud83d')")
     failing = [f"--environment.name={tmp_path}/env.py:Broken", "--infer.on_reward_error=invalid"]
     task = chatty.load_task(*flags, *failing, "--infer.prompts_per_step=1", "--infer.group_size=2")
-    config, source, engine = task.config, task.train[1], chatty.ScriptedEngine(task.tokenizer, [])
-    samples, _ = infer.sample_step(engine, task, Curriculum(config, [source]), 0, 0, {})
+    source, engine = task.train[1], chatty.ScriptedEngine(task.tokenizer, [])
+    samples = chatty.sample_step(engine, task, [source])
 
     preview.show(samples, source, task)
     printed = capsys.readouterr().out

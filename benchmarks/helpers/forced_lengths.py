@@ -3,12 +3,12 @@
 import json
 import os
 
-from flatgrpo import task
+from flatgrpo import sampler
 from flatgrpo.chat.template import ChatTemplate
 from flatgrpo.engine import hf
 
 LENGTHS = json.loads(os.environ["FORCED_LENGTHS"])  # of a group's rows: in the warm-up step, and after it
-draw_uniforms = task.draw_uniforms
+draw_uniforms = sampler.draw_uniforms
 
 
 def forced_uniforms(seed, group_size, max_new_tokens):
@@ -18,7 +18,7 @@ def forced_uniforms(seed, group_size, max_new_tokens):
     return [row[:length] for row, length in zip(rows, LENGTHS[step > 0], strict=True)]
 
 
-task.draw_uniforms, hf.eos_token_ids = forced_uniforms, lambda *_: set()
+sampler.draw_uniforms, hf.eos_token_ids = forced_uniforms, lambda *_: set()
 ChatTemplate.stop_token_ids = lambda *_: set()
 
 

@@ -12,7 +12,7 @@ import secrets
 import socket
 from collections import defaultdict
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -80,7 +80,9 @@ class Endpoint:
         import uvicorn
 
         options: Json = {"lifespan": "off", "ws": "none", "log_config": None, "log_level": "critical"}
+        options["timeout_keep_alive"] = 3600  # or a request could meet a connection just as we close it
         server = uvicorn.Server(uvicorn.Config(self, timeout_graceful_shutdown=1, interface="asgi3", **options))
+        server.capture_signals = nullcontext  # type: ignore[assignment]  # Ctrl-C is for the sampler
         task = asyncio.create_task(server.serve([self.socket.dup()]))
         try:
             yield
@@ -125,9 +127,9 @@ class Endpoint:
         except Exception as error:  # whatever a request trips over is its own problem
             refusal = _as_refusal(error)
             if client and refusal.status != 404:
-                client.session.last_refusal = str(refusal)
-                if not refusal.code:
-                    log_once(f"warning: the endpoint has refused a request. {refusal!s:.400}", kind="refusal")
+                client.session.refusals.append(f"{refusal!s:.400}")
+                kind = refusal.code or str(refusal)[:20]
+                log_once(f"warning: the endpoint has refused a request. {refusal!s:.400}", kind=f"refusal {kind}")
             return await _send_json(send, api.error(refusal), refusal.status)
         await self._reply(api, body, client, attempt, receive, send)
 
@@ -161,7 +163,7 @@ class Endpoint:
             attempt.abandoned = True
             return
         hung_up.cancel()
-        if attempt.completion.cancelled():  # the episode is over, and uvicorn closes the connection
+        if attempt.completion.cancelled() or attempt.completion.exception():  # uvicorn closes the connection
             return
         response = api.write(attempt.completion.result(), body)
         if api is openai_responses and body.get("store", True):

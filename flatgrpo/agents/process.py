@@ -18,7 +18,7 @@ from numbers import Real
 from typing import IO, Any, NamedTuple
 
 from flatgrpo.errors import UserError
-from flatgrpo.user_code import load_function
+from flatgrpo.user_code import forget_imports, load_function
 
 LAST_BYTES = 2**24  # of a command's output, in which its last line must begin
 Result = float | str | dict[str, float | None] | None
@@ -30,13 +30,35 @@ class Job(NamedTuple):
     seed: int
 
 
-def load(name: str, command: list[str]) -> Callable[[Job], Result]:
-    """In the fork server, so that all episodes share the imports of the user's file."""
-    return partial(_run, load_function(name, "agent.name") if name else partial(_run_command, command))
+def import_agent(name: str) -> Callable[..., Any]:
+    """A file may make a client as it is imported, and OpenAI's refuses to be made without a key."""
+    lacks_key = "OPENAI_API_KEY" not in os.environ
+    os.environ.setdefault("OPENAI_API_KEY", "none")
+    try:
+        return load_function(name, "agent.name")
+    finally:
+        if lacks_key:
+            del os.environ["OPENAI_API_KEY"]
 
 
-def _run(function: Callable[..., Any], job: Job) -> Result:
+def load(name: str, command: list[str], gets_variables: bool) -> Callable[[Job], Result]:
+    """In the fork server, so that all episodes share what the user's file imports.
+
+    A client reads its variables when it is made. So where an episode's key comes that way, it runs the user's own files
+    again, in case they make one at their top level.
+    """
+    if command:
+        return partial(_run, lambda: partial(_run_command, command))
+    function = import_agent(name)
+    if not gets_variables:
+        return partial(_run, lambda: function)
+    forget_imports(name)
+    return partial(_run, partial(import_agent, name))
+
+
+def _run(get_function: Callable[[], Callable[..., Any]], job: Job) -> Result:
     os.environ.update(job.environment)
+    function = get_function()
     random.seed(job.seed)
     if "numpy" in sys.modules:  # or every fork would draw the same numbers
         sys.modules["numpy"].random.seed(job.seed)

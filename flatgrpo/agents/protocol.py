@@ -45,6 +45,7 @@ class Choice:
     finish_reason: str  # "stop", "length" or "tool_calls"
     stop_string: str | None  # the request's, if one ended it
     tokens: int
+    hit_our_limit: bool  # it was cut off, and not because the request asked for so few tokens
 
     def message(self) -> Json:
         message: Json = {"role": "assistant", "content": self.content or (None if self.calls else "")}

@@ -14,6 +14,7 @@ import uuid
 import zlib
 from collections import Counter
 from collections.abc import Hashable
+from copy import copy
 from dataclasses import dataclass, replace
 from itertools import accumulate
 
@@ -24,9 +25,10 @@ from flatgrpo.chat.grammar import Matcher
 from flatgrpo.chat.reasoning import REASONING_KEYS
 from flatgrpo.chat.replies import Message, Reply, Schema, add_call_ids, tool_name
 from flatgrpo.chat.template import tokenisable
-from flatgrpo.engine import AsyncEngine, draw_uniforms
+from flatgrpo.engine import AsyncEngine, Request, draw_uniforms
 from flatgrpo.errors import log_once
 from flatgrpo.prompts import messages as messages_module
+from flatgrpo.redact import hide_known
 from flatgrpo.trajectory import Call, Context, Trajectory
 
 CACHED_CONVERSATIONS = 8  # of an episode. The engine keeps the keys and values of those that it has used last.
@@ -60,19 +62,28 @@ class Query:
 
 class Session:
     def __init__(
-        self, engine: AsyncEngine, trajectory: Trajectory, seed: tuple[int, ...], max_new_tokens: int, max_calls: float
+        self,
+        engine: AsyncEngine,
+        trajectory: Trajectory,
+        seed: tuple[int, ...],
+        max_new_tokens: int,
+        max_calls: float,
+        json_schema: Schema | None = None,  # for requests that name none
     ) -> None:
         self.engine, self.trajectory, self.seed = engine, trajectory, seed
         self.encoder, self.template = trajectory.encoder, trajectory.encoder.template
         self.template.abridges = False
-        self.max_new_tokens, self.max_calls = max_new_tokens, max_calls
+        self.max_new_tokens, self.max_calls, self.json_schema = max_new_tokens, max_calls, json_schema
         self.answered: dict[bytes, Answered] = {}  # by the key of the conversation
         self.times_asked: Counter[int] = Counter()  # by context
-        self.tool_calls = 0
-        self.cached: dict[Hashable, None] = {}  # the engine's sessions, the last used last
+        self.tool_calls = 0  # so far, which gives each its id
+        self.cached: list[Hashable] = []  # owners of keys and values in the engine's cache, the last used last
         self.running: set[asyncio.Task[Completion]] = set()
-        self.replies: dict[Call, Choice] = {}
-        self.last_refusal = ""
+        self.fault: BaseException | None = None  # of our own, while sampling
+        # For the episode's scores:
+        self.first_messages: list[Message] = []
+        self.replies: list[Completion] = []
+        self.refusals: list[str] = []
 
     def start(self, request: ChatRequest) -> asyncio.Task[Completion]:
         """Begin to sample a request, which is refused at once if it is refused at all."""
@@ -84,6 +95,16 @@ class Session:
             raise TooLong(tokens, limit)
         most = min(filter(None, (request.max_tokens, self.max_new_tokens, limit and limit - tokens)))
         matchers = [self._matcher(request, query) for _ in range(request.n)]
+        self.engine.engine.check(
+            Request(
+                query.context.ids,
+                self.engine.params,
+                np.empty(most, np.float32),
+                query.context.images,
+                matcher=matchers[0],
+            )
+        )
+        self.first_messages = self.first_messages or query.history
         # The random numbers follow from the context, so they do not depend on which of two sub-agents asks first.
         asked, uniforms = zlib.crc32(np.array(query.context.ids).tobytes()), []
         for _ in range(request.n):
@@ -92,20 +113,29 @@ class Session:
 
         async def complete() -> Completion:
             samples = (self._sample(request, query, *own) for own in zip(uniforms, matchers, strict=True))
-            return Completion(uuid.uuid4().hex, request.model, tokens, await asyncio.gather(*samples))
+            choices = await asyncio.gather(*samples)
+            self.replies.append(Completion(uuid.uuid4().hex, query.context.role, tokens, choices))
+            return self.replies[-1]
 
         task = asyncio.create_task(complete())
         self.running.add(task)
-        task.add_done_callback(self.running.remove)
+        task.add_done_callback(self._end)
         return task
+
+    def _end(self, task: asyncio.Task[Completion]) -> None:
+        self.running.remove(task)
+        if not task.cancelled():
+            self.fault = self.fault or task.exception()
 
     async def close(self) -> None:
         """A reply that is not finished by now can have had no effect on the episode, and is dropped."""
         for task in self.running:
             task.cancel()
         await asyncio.gather(*self.running, return_exceptions=True)
-        for conversation in self.cached:
-            self.engine.end_session(conversation)
+        for owner in self.cached:
+            self.engine.end_session(owner)
+        if self.fault:
+            raise self.fault
 
     def prepare(self, request: ChatRequest) -> Query:
         tools = messages_module.schemas(json.dumps(request.tools), WHERE)
@@ -116,15 +146,18 @@ class Session:
         if tools:
             self.template.check_calls(tools[0], sent[0]["content"])
         images = self.encoder.take_images(sent)
+        # `keys[n]` stands for the tools and the first n messages.
         keys = list(accumulate(sent, self._key_after, initial=hashlib.sha256(repr(tools).encode()).digest()))
+        if "tool_calls" in self.template.drops:
+            sent = list(map(_with_calls_as_text, sent))
 
-        # The longest part of the conversation that we have answered. `keys[n]` is that of its first n messages.
-        known = next((n for n in reversed(range(len(sent))) if keys[n] in self.answered), 0)
-        earlier, added = self.answered.get(keys[known]), sent[known:]
+        # Go on from the longest beginning of the conversation that ends with a reply of ours.
+        known = max((count for count in range(len(sent)) if keys[count] in self.answered), default=0)
+        earlier = self.answered.get(keys[known])
         if earlier and images[: len(earlier.call.row.images)] == earlier.call.row.images:
-            history = list(earlier.history)
-            context = self.trajectory.next_context(earlier.call, earlier.reply, history, added, tools, images)
-            history += added
+            context, history = self.trajectory.next_context(
+                earlier.call, earlier.reply, earlier.history, sent[known:], tools, images
+            )
         else:
             history = self.encoder.without_markers(sent) if images else sent
             context = self.trajectory.context(tokenisable(self.template.render(history, WHERE, tools)), images)
@@ -135,8 +168,12 @@ class Session:
     def _parsed(self, given: list[Json]) -> list[Message]:
         """As a dataset's messages are read. A tool's result gets the tool's name, which some templates write."""
         names: dict[str, str] = {}
-        parsed = add_call_ids(messages_module.parse([{"content": ""} | x for x in given], self.template, WHERE))
+        template = copy(self.template)
+        template.drops = template.drops - {"tool_calls"}  # `prepare` writes them into the content
+        parsed = add_call_ids(messages_module.parse([{"content": ""} | x for x in given], template, WHERE))
         for message in parsed:
+            if message["role"] != "assistant":  # as in an environment's results
+                message["content"] = hide_known(message["content"], passwords=False)
             names |= {call["id"]: call["function"]["name"] for call in message.get("tool_calls", ())}
             if message.get("tool_call_id") in names:
                 message.setdefault("name", names[message["tool_call_id"]])
@@ -155,6 +192,7 @@ class Session:
     def _matcher(self, request: ChatRequest, query: Query) -> Matcher | None:
         """For `response_format` and a forced `tool_choice`. With the first alone, the model may still call a tool."""
         tools, choice, schema = query.tools, request.tool_choice, request.output_schema()
+        schema = self.json_schema if schema is None else schema
         if choice == "none":
             tools = []
         elif choice != "auto":
@@ -171,11 +209,11 @@ class Session:
         self, request: ChatRequest, query: Query, uniforms: np.ndarray, matcher: Matcher | None
     ) -> Choice:
         context, stop = query.context, [request.stop] if isinstance(request.stop, str) else request.stop
-        conversation = context.row.calls[-1].sampled.session if context.row else object()
+        owner = context.row.calls[-1].sampled.session if context.row else object()
         try:
-            call = await self.trajectory.sample(self.engine, context, uniforms, conversation, matcher, stop)
+            call = await self.trajectory.sample(self.engine, context, uniforms, owner, matcher, stop)
         finally:
-            self._keep_cached(conversation)
+            self._keep_cached(owner)
         call.overridden = self._overridden(request)
 
         # The agent does not get its stop string, though the tokens that spell it are trained.
@@ -193,8 +231,8 @@ class Session:
         calls = [(x["id"], x["function"]["name"], x["function"]["arguments"]) for x in message.get("tool_calls", ())]
         finish_reason = "tool_calls" if calls and call.sampled.finish_reason == "stop" else call.sampled.finish_reason
         reasoning, tokens = message.get("reasoning_content", ""), len(call.sampled.ids)
-        self.replies[call] = Choice(message["content"], reasoning, calls, finish_reason, stop_string, tokens)
-        return self.replies[call]
+        hit_our_limit = finish_reason == "length" and (tokens == self.max_new_tokens or tokens != request.max_tokens)
+        return Choice(message["content"], reasoning, calls, finish_reason, stop_string, tokens, hit_our_limit)
 
     def _remember(self, query: Query, message: Message, answered: Answered) -> None:
         self.answered[self._key_after(query.key, message)] = answered
@@ -204,12 +242,10 @@ class Session:
         ):  # even if the agent drops it
             self.answered[self._key_after(query.key, message | {"reasoning_content": ""})] = answered
 
-    def _keep_cached(self, conversation: Hashable) -> None:
-        self.cached[conversation] = self.cached.pop(conversation, None)
+    def _keep_cached(self, owner: Hashable) -> None:
+        self.cached = [*(other for other in self.cached if other is not owner), owner]
         if len(self.cached) > CACHED_CONVERSATIONS:
-            oldest = next(iter(self.cached))
-            del self.cached[oldest]
-            self.engine.end_session(oldest)
+            self.engine.end_session(self.cached.pop(0))
 
     def _overridden(self, request: ChatRequest) -> list[str]:
         """Each field that was not followed, and what took its place."""
@@ -225,3 +261,9 @@ class Session:
         if (request.max_tokens or 0) > self.max_new_tokens:
             found.append(f"max_tokens {request.max_tokens} became {self.max_new_tokens}")
         return found
+
+
+def _with_calls_as_text(message: Message) -> Message:
+    """For a template that writes no calls, and leaves it to the prompt to describe Hermes's syntax."""
+    calls = [f"<tool_call>{json.dumps(call['function'])}</tool_call>" for call in message.get("tool_calls", ())]
+    return message | {"content": message["content"] + "".join(calls)} if calls else message

@@ -14,7 +14,7 @@ from flatgrpo import rollouts
 from flatgrpo.chat.reasoning import open_mark
 from flatgrpo.chat.replies import Message, Schema, add_call_ids, assistant
 from flatgrpo.chat.template import MARK, QUESTION, ChatTemplate
-from flatgrpo.errors import UserError, brief
+from flatgrpo.errors import UserError, brief, log_once
 
 # As `json.dumps` spaces it. Given a choice, a model may write white space until its tokens run out.
 SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -34,8 +34,10 @@ class Matcher:
             self.matcher.reset()
             self.consumed = 0
         self.matcher.consume_tokens(ids[self.consumed :])
-        self.consumed = len(ids)
-        return rollouts.pack_allowed(self.matcher.compute_bitmask())
+        self.consumed, bitmask = len(ids), self.matcher.compute_bitmask()
+        if self.matcher.is_error():  # it then allows only the end
+            log_once("warning: a reply was ended early, since its JSON schema got too costly to follow. Simplify it.")
+        return rollouts.pack_allowed(bitmask)
 
 
 class Grammars:

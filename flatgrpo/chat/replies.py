@@ -266,7 +266,7 @@ class ReplyParser:
 
 def call_id(number: int) -> str:
     """Of a conversation's call with this number. Mistral's templates demand nine letters or digits."""
-    return f"call{number:05d}"
+    return f"call{number % 100_000:05d}"
 
 
 def add_call_ids(messages: list[Message]) -> list[Message]:

@@ -93,6 +93,7 @@ class Engine:
     """
 
     model: Any = None  # the HF model, if the engine has one
+    loads_in_flight = True  # whether `load_weights` works while it is busy
     plan: memory.Plan | None = None  # in a run. vLLM has none, since it keeps its memory and so takes no turns.
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, end_tokens: set[int]) -> None:
@@ -106,7 +107,11 @@ class Engine:
     def busy(self) -> bool:
         return bool(self.waiting or self.running)
 
+    def check(self, request: Request) -> None:
+        """Raise UserError if this engine cannot take the request."""
+
     def submit(self, request: Request) -> None:
+        self.check(request)
         if request.session in self.sessions:  # a next turn goes first, while the cache still holds its context
             self.waiting.appendleft(request)
         else:

@@ -37,6 +37,7 @@ OR_HF = 'or set infer.engine to "hf".'
 
 
 class VLLMEngine(Engine):
+    loads_in_flight = False  # it cannot empty its prefix cache then
     running: dict[str, Request]  # by vLLM's request id
 
     def __init__(self, config: Config, tokenizer: PreTrainedTokenizerBase, in_run: bool) -> None:
@@ -81,7 +82,7 @@ class VLLMEngine(Engine):
                     f'vLLM cannot start with "{name}": {error}\nChange infer.cache_gb or infer.engine_kwargs, {OR_HF}'
                 ) from None
 
-    def submit(self, request: Request) -> None:
+    def check(self, request: Request) -> None:
         if request.images:
             raise UserError('A prompt has images, which are not passed to vLLM. Remove infer.engine = "vllm".')
         if request.matcher:
@@ -92,7 +93,6 @@ class VLLMEngine(Engine):
                 f"A row may reach {needed} tokens, and vLLM has room for {most}. "
                 f"Raise infer.cache_gb or infer.engine_kwargs.max_model_len, or set chat.max_tokens to {most}."
             )
-        super().submit(request)
 
     def step(self) -> list[Request]:
         while self.waiting and len(self.running) < self.batch_size:

@@ -81,7 +81,7 @@ class EnvironmentPool:
 
         self.resets = Resets()
         self.environments: dict[Episode, Environment] = {}  # those that `closing` is to close
-        self.observed: dict[tuple[int, str], Prompt] = {}  # so that a group renders an equal text of `reset` once
+        self.observed: dict[tuple[str, int, str], Prompt] = {}  # a group renders an equal text of `reset` once
 
     def _load_class(self, spec: str, kwargs: dict[str, Any]) -> None:
         factory = load_function(spec, "environment.name")
@@ -140,9 +140,15 @@ class EnvironmentPool:
         by_instance = {id(env.instance): env for env in self.environments.values()}
         return await workers.gather(by_instance[id(instance)].get_reward() for instance in environments)
 
+    async def close(self, episodes: list[Episode]) -> None:
+        await asyncio.gather(*(self.environments[episode].close() for episode in episodes))
+        for episode in episodes:
+            del self.environments[episode]
+        self.observed.clear()
+
     @contextmanager
     def closing(self) -> Iterator[None]:
-        """Close the `environments` that the block adds, however it ends. SIGTERM takes effect only after that."""
+        """Close the `environments` that the block leaves open, however it ends. SIGTERM takes effect only after that."""
         terminated, can_interrupt = False, True
 
         def on_sigterm(*_: Any) -> None:
@@ -152,16 +158,13 @@ class EnvironmentPool:
                 can_interrupt = False
                 raise KeyboardInterrupt  # which asyncio passes on, unlike an exception of our own
 
-        async def close_all() -> None:
-            await asyncio.gather(*(env.close() for env in self.environments.values()))
-
         handler = signal.signal(signal.SIGTERM, on_sigterm) if "close" in self.methods else None
         try:
             yield
         finally:
             can_interrupt = False
             if self.class_name:
-                workers.run(close_all())
+                workers.run(self.close(list(self.environments)))
             if handler is not None:
                 signal.signal(signal.SIGTERM, handler)
             self.environments, self.observed = {}, {}
@@ -179,6 +182,7 @@ class Environment:
         self.instance: Any = None
         self.unclosed: dict[int, Any] = {}  # that instance, and any that a late constructor has made, by id
         self.resetting: asyncio.Task[str | None] | None = None
+        self.closing: asyncio.Task[None] | None = None
         self.rewards: list[Any] = []  # what `get_reward` gave, once it has
         self.metrics = {"tool_calls": 0, "tool_errors": 0, "tool_timeouts": 0}
 
@@ -198,7 +202,7 @@ class Environment:
                 return await workers.retry(attempt, pool.infer.reward_retries, pool.infer.reward_pause) or ""
 
         text = await (pool.resets.run(reset_anew) if pool.concurrent else reset_anew())
-        key = id(prompt), text
+        key = prompt.source, prompt.id, text
         if key not in pool.observed:
             try:
                 pool.observed[key] = self.episode.encoder.with_observation(prompt, text)
@@ -228,6 +232,11 @@ class Environment:
         return self.rewards[0]
 
     async def close(self) -> None:
+        """It goes on even if the caller is cancelled, and the next caller waits for that."""
+        self.closing = self.closing or asyncio.create_task(self._close())
+        await asyncio.shield(self.closing)
+
+    async def _close(self) -> None:
         """A reset under way is waited for. A tool is not, since `close` may be what ends it."""
         if self.resetting:
             with suppress(Exception):

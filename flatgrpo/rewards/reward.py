@@ -38,6 +38,7 @@ TRL_ARGUMENTS = ("prompts", "completions", "trainer_state", "log_extra", "log_me
 VERL_ARGUMENTS = ("solution_str", "data_source", "extra_info")
 INSTANCE_ARGUMENTS = ("environments", "environment")  # in verl's shape, both name the sample's own
 OF_FORM = ("regex_format", "length")  # the built-in rewards that say nothing of whether a task is solved
+GRADERS = ("exact_match", "math_match", "reasoning_gym")  # those that say whether an answer is right
 AGENTS_OWN = "agent"  # the `spec` of what an agent returns as its reward
 CHOICES = f'one of {", ".join(BUILT_IN)}, or "file.py:function"'
 LONGEST_NAME, LONGEST_TEXT = 100, 10_000  # characters of what a function logs
@@ -235,7 +236,7 @@ def choose_headline(rewards: Sequence[Reward], rows: Sequence[dict[str, Any]]) -
         counted = [reward for reward in counted if reward.spec != AGENTS_OWN]
     of_task = [reward for reward in counted if reward.spec not in OF_FORM] or counted
     for reward in of_task:
-        is_grader = reward.spec in ("exact_match", "math_match", "reasoning_gym") and not reward.kwargs.get("partial")
+        is_grader = reward.spec in GRADERS and not reward.kwargs.get("partial")
         if is_grader and reward.weight >= 0 and all(map(reward.has_reference, rows)):
             return "accuracy", f"reward_{reward.name}"
     main = max(of_task, key=lambda reward: (reward.is_environments, all(map(reward.has_reference, rows))))

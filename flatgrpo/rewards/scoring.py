@@ -13,6 +13,7 @@ import inspect
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -38,7 +39,7 @@ class Scorer:
     infer: InferConfig
     notes: Path | None = None  # a folder for the count of fatal attempts, if this process will be started again
 
-    def score(
+    async def score(
         self, columns: Columns, turns: Turns, environments: Sequence[Any] | None, **trainer_state: int
     ) -> list[dict[str, Any]]:
         """For each sample, `reward_<name>` of each function and their weighted sum `reward`: None if none applies.
@@ -51,7 +52,8 @@ class Scorer:
         jobs = [
             Job(reward, self.infer, self.notes, columns, turns, environments, trainer_state) for reward in self.rewards
         ]
-        workers.run(_run_jobs(jobs))
+        with workers.no_alarm_left():
+            await _run_jobs(jobs)
         return [self._combined([job.scores[row] for job in jobs]) for row in range(len(turns))]
 
     def _combined(self, scores: list[Score]) -> dict[str, Any]:
@@ -168,7 +170,8 @@ class Job:
         if in_workers:
             infer, inputs = self.infer, list(map(self._inputs, calls))
             keep_going = number <= infer.reward_retries or infer.on_reward_error == "invalid"
-            results = self.reward.pool.map(inputs, infer.reward_concurrency, infer.reward_timeout, keep_going)
+            limits = infer.reward_concurrency, infer.reward_timeout, keep_going
+            results = await workers.call(partial(self.reward.pool.map, inputs, *limits))
         else:
             results = [await self._call_here(rows, number) for rows in calls]
         for rows, result in zip(calls, results, strict=True):

@@ -7,8 +7,10 @@ one process at a time start up, and only its holder writes sampler.json, changes
 """
 
 import json
+import math
+import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -20,6 +22,7 @@ from flatgrpo import rollouts
 from flatgrpo.config import Config
 from flatgrpo.errors import UserError
 from flatgrpo.files import (
+    REFRESH_SECONDS,
     atomic,
     numbered,
     read_json,
@@ -112,6 +115,7 @@ class RunDir:
         self.config = config
         self.path = config.output_dir
         self._first_differences: history.Changes | None = None  # see `_check_settings`
+        self._refreshed_at = -math.inf
 
     # Paths
 
@@ -247,10 +251,10 @@ class RunDir:
         Every job is worked out anew from what the folder holds. So one that was left undone comes again, and a sampler
         follows a trainer that goes back to a checkpoint. `eval_hash` is that of the sampler's `Evaluator`.
         """
-        watch = [self.path, self.path / "weights", self.path / "checkpoints", self.path / "evals"]
         self._check_settings()
         while True:
-            job = wait_for(lambda: self._next_job(worker, eval_hash), "sampler: waiting for new weights", 60, watch)
+            self._refreshed_at = -math.inf
+            job = wait_for(lambda: self.next_job(worker, eval_hash), "sampler: waiting for new weights", 60)
             if not isinstance(job, Job):
                 return
             self._check_settings()
@@ -265,8 +269,11 @@ class RunDir:
         rollouts.write(job.path, samples, {"weights_id": job.version.id} | metadata)
 
     @retried
-    def _next_job(self, worker: int, eval_hash: str) -> Job | str | None:
-        """A job, or "exit", or None if we must wait for the trainer."""
+    def next_job(self, worker: int, eval_hash: str = "", under_way: Container[int] = ()) -> Job | str | None:
+        """A job, or "exit", or None if we must wait for the trainer. It passes over the steps `under_way`."""
+        if time.monotonic() > self._refreshed_at + REFRESH_SECONDS:  # the trainer may be on another machine
+            refresh(self.path, self.path / "weights", self.path / "checkpoints", self.path / "evals")
+            self._refreshed_at = time.monotonic()
         config, version = self.config, self.latest()
         if version is None:
             return None
@@ -276,7 +283,7 @@ class RunDir:
         if self._is_eval_step(step) and not _is_live(part, version, eval_hash) and not self.result(version):
             return Job(version, step, worker, part, is_eval=True)
 
-        while step < config.steps and _is_live(self.rollouts(step) / name, version):
+        while step < config.steps and (step in under_way or _is_live(self.rollouts(step) / name, version)):
             step += 1
         # Poll again if the trainer has moved on, since it may have pruned what we looked for. Do so too if a checkpoint
         # is ahead of weights/latest, which means that our NFS view is stale.

@@ -45,22 +45,19 @@ def allows(allowed, token):
 def talk(task, engine, agent, max_calls=64):
     """Run `agent(clients)` as one episode. Returns its `result`, and the episode's `rows` and `calls`."""
     infer, endpoint = task.config.infer, Endpoint("127.0.0.1", 0, "tiny")
-    async_engine = AsyncEngine(engine, task.template, infer, infer.stop, episodes=1, lockstep=False)
+    async_engine = AsyncEngine(engine, task.template, infer, infer.stop, lockstep=False)
     trajectory = Trajectory(task.encoder, "here")
     session = Session(async_engine, trajectory, (0,), infer.max_new_tokens, max_calls)
 
     async def episode():
-        async with endpoint.serving():
-            decoding = asyncio.create_task(async_engine.serve())
-            try:
-                async with endpoint.opened(session) as key:
-                    with clients(endpoint.origin, key) as given:
-                        return await asyncio.to_thread(agent, given)
-            finally:
-                async_engine.end_episode(None)
-                await decoding
+        async with endpoint.serving(), async_engine.serving(), endpoint.opened(session) as key:
+            with clients(endpoint.origin, key) as given:
+                return await asyncio.to_thread(agent, given)
 
-    result = workers.run(episode(), background=True)
+    try:
+        result = workers.run(episode())
+    except ExceptionGroup as errors:
+        raise workers.first_error(errors) from None
     endpoint.socket.close()
     return SimpleNamespace(result=result, rows=trajectory.rows, calls=trajectory.described())
 

@@ -111,7 +111,7 @@ def test_each_role_is_compared_with_itself_and_one_without_a_reward_is_not_train
     (metrics,) = tiny.read_metrics(tmp_path / "out")
     assert metrics["role/x"] == approx(fmean(row["reward"] for row in rows if row["role"] == "x"))
     result = json.loads((tmp_path / "out/evals/step_000000.json").read_text())
-    assert result["reward"] == result["role/x"] == -result["role/o"]
+    assert result["reward"] == result["role/o"] == -result["role/x"]
 
     if browser.CHROMIUM:
         tiny.script("report.py", tmp_path / "out")
@@ -149,6 +149,21 @@ def test_a_result_is_a_reward_or_text_or_the_last_reply(tmp_path):
         assert (row["reward_by_name"], row["reward_right"]) == (own, kind == "text") and row["reward"] == (own or 0) + (
             kind == "text"
         )
+
+
+def test_without_a_prompt_column_rewards_get_the_first_request_and_a_short_reply_is_not_truncated(tmp_path):
+    config = write_config(tmp_path, "judged")
+    (tmp_path / "rows.jsonl").write_text('{"question": "why?"}')
+    rows = chatty.roll_out(config, "--rewards", json.dumps([{"name": f"{AGENTS}:sees_question"}]))
+    assert {(row["reward"], row["finish_reason"]) for row in rows} == {(1, "stop")}
+
+
+def test_a_key_that_is_read_at_import_is_the_episodes(tmp_path):
+    (tmp_path / "client.py").write_text("import os\nKEY = os.environ['OPENAI_API_KEY']")
+    (tmp_path / "early.py").write_text(
+        "from client import KEY\nfrom users_agents import say\ndef solve(): return len(say('q', api_key=KEY)) * 0 + 1"
+    )
+    assert [row["reward"] for row in chatty.roll_out(write_config(tmp_path, f"{tmp_path}/early.py:solve"))] == [1] * 6
 
 
 def test_a_command_gets_the_row_and_prints_its_result(tmp_path):
@@ -196,11 +211,14 @@ def test_a_failure_is_explained_and_harms_no_other_episode(tmp_path):
         ("list", COMMAND, "printed 'done' as its last line"),
         ("q", [*COMMAND[:3], '["no-such-program"]'], 'no program "no-such-program"'),
         ("q", COMMAND[2:], "both set"),
+        ("number", ["--rewards", '[{"name": "exact_match"}]'], "could be a reward or an answer for exact_match"),
+        ("none", ["--rewards", '[{"name": "exact_match", "weight": 0}]'], "returned None. Return a reward"),
+        ("q", ["--agent.name", f"{AGENTS}:sometimes_roles", "--infer.group_size", 8], "Return a dict in all of them"),
         ("q", ["--data.system_prompt", "Be good."], "data.system_prompt would have no effect"),
         ("q", ["--agent.name", f"{AGENTS}:right"], 'no column "completions".*The agent right needs it'),
         ("q", ["--agent.name", "", *RIGHT, "--infer.json_schema", '{"type": "x"}'], "cannot be enforced"),
     ],
-    ids=range(8),
+    ids=range(11),
 )
 def test_by_default_a_failure_stops_the_run(tmp_path, prompt, flags, message):
     with pytest.raises(UserError, match=message):
@@ -210,7 +228,7 @@ def test_by_default_a_failure_stops_the_run(tmp_path, prompt, flags, message):
 def test_an_episodes_processes_and_key_end_with_it(tmp_path):
     (notes := tmp_path / "notes").touch()
     config = write_config(tmp_path, "litters", answer=str(notes))
-    assert len(chatty.roll_out(config, "--agent.concurrency", 1)) == len(notes.read_text().splitlines()) == 6
+    assert len(chatty.roll_out(config, "--agent.concurrency", 1)) == len(notes.read_text().splitlines()) / 2 == 6
 
 
 def test_agents_die_with_a_sampler_that_is_killed(tmp_path):

@@ -363,6 +363,24 @@ def test_a_template_without_tools_is_refused_with_the_way_out(config, tmp_path):
         talk(task, Script(task.tokenizer, []), lambda clients: ask(clients, tools=TOOLS))
 
 
+def test_a_template_that_writes_no_calls_keeps_them_as_text_and_keys_stay_hidden(config, tmp_path, monkeypatch):
+    monkeypatch.setenv("MY_API_KEY", "private-123456")
+    plain = (
+        "Call with <tool_call>."
+        + dialects.LISTED
+        + "{% for m in messages %}{{ m.role }}:{{ m.content }}</s>{% endfor %}"
+    )
+    (tmp_path / "plain.jinja").write_text(plain + "{{ 'assistant:' if add_generation_prompt }}")
+    task = load(config, "--chat.template", tmp_path / "plain.jinja")
+    engine = Script(task.tokenizer, [chatty.CALL + "</s>", "3</s>", "no</s>"])
+
+    def agent(clients):
+        chat_loop(clients, False)
+        ask(clients, {"role": "user", "content": "env says private-123456"})
+
+    assert [len(row.calls) for row in talk(task, engine, agent).rows] == [2, 1] and "(hidden)" in engine.requests[2]
+
+
 def real_engine(task):
     model = loading.load_model(task.config.model.name, torch.float32, tiny.CPU)
     return make_engine(model, task.tokenizer, task.config.infer, task.config.compaction)

@@ -43,7 +43,23 @@ def duel(prompt):
     x = say(prompt, model="x")
     say(x + "?", model="referee")
     o = say(prompt + x, model="o") + say(prompt, model="o")
-    return {"x": len(x) - len(o), "o": len(o) - len(x), "absent": 5}
+    return {"x": len(x) - len(o), "o": len(o) - len(x), "unused": 5}
+
+
+def sometimes_roles(prompt):
+    import random
+
+    say(prompt, model="x")
+    return {"x": 1} if random.random() < 0.5 else -1
+
+
+def judged(question):
+    say(question, max_tokens=1)
+    return "text"
+
+
+def sees_question(prompts, **_):
+    return [float(messages == [{"role": "user", "content": "why?"}]) for messages in prompts]
 
 
 def litters(answer):
@@ -58,9 +74,11 @@ def litters(answer):
         except HTTPError as error:
             assert error.code == 401
     say("q")
-    daemon = subprocess.Popen(["sleep", "600"], start_new_session=True)
+    unmarked = subprocess.Popen(["sleep", "600"], start_new_session=True, env={}).pid
+    orphan = subprocess.check_output("sleep 600 >/dev/null & echo $!", shell=True, start_new_session=True)
     with open(answer, "a") as file:
-        print(daemon.pid, os.environ["OPENAI_API_KEY"], file=file)
+        for pid in (unmarked, int(orphan)):
+            print(pid, os.environ["OPENAI_API_KEY"], file=file)
     return 1.0
 
 

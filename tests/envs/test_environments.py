@@ -9,13 +9,19 @@ import time
 from collections import Counter
 
 import pytest
+import torch
 from pytest import approx
 
+from flatgrpo import rollouts
 from flatgrpo.errors import UserError
+from flatgrpo.model import loading
+from flatgrpo.trainer.policy import Policy
 from flatgrpo.user_code import load_function
 
 import chatty
 import forks
+import pictured
+import stepping
 import textbook
 import tiny
 
@@ -572,3 +578,51 @@ def test_a_reset_that_seeds_the_global_generator_gives_one_board_to_a_group(play
     )
     boards = {(row["group_id"], row["prompt"]) for row in play(f"{tmp_path}/seeded.py:Seeded")}
     assert len(boards) == 4
+
+
+CAMERA = '''
+import io
+from PIL import Image
+import pictured
+
+class Camera:
+    def reset(self):
+        return "look"
+
+    def shoot(self) -> list:
+        """Take a picture."""
+        return ["here: ", Image.open(io.BytesIO(pictured.picture(3)))]
+
+    def get_reward(self):
+        return 1
+'''
+
+
+def test_a_tools_image_starts_a_row_that_the_trainer_scores_as_it_was_sampled(tmp_path):
+    folder = pictured.save("qwen3_vl", tmp_path / "model")
+    tokenizer = loading.load_tokenizer(str(folder))
+    tokenizer.add_tokens([call := '<tool_call>{"name": "shoot", "arguments": {}}</tool_call>'])
+    (tmp_path / "camera.py").write_text(CAMERA)
+    (tmp_path / "tools.jinja").write_text("<tool_call> shoot " + tokenizer.chat_template)
+    model = textbook.load(folder)
+    model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    flags = ["--environment.name", f"{tmp_path}/camera.py:Camera", "--chat.template", tmp_path / "tools.jinja"]
+    flags += ["--rewards", "[]", "--infer.prompts_per_step", 1, "--infer.group_size", 1, "--chat.max_turns", 2]
+    engine, task, config = chatty.load(tiny.write_config(tmp_path, folder), *flags)
+
+    def call_first(request, token, *rest, add_token=engine.add_token):
+        """The first turn is a call, with the image's marker written before it."""
+        script = [pictured.PLACEHOLDER, *tokenizer.encode(call, add_special_tokens=False), tiny.EOS]
+        return add_token(request, token if request.images else script[len(request.ids)], *rest)
+
+    engine.add_token = call_first
+    samples = chatty.sample_step(engine, task)
+    assert [len(sample.image_files) for sample in samples] == [0, 1]
+    rollouts.write(tmp_path / "part.parquet", samples[1:])
+    config.loss.kl_coef = 0.04  # or a row with no advantage is skipped
+    batch = stepping.read_batch([tmp_path / "part.parquet"], rollouts.Limits(0, 0), config, 0, 1, tiny.CPU)[0]
+    assert Policy(engine.model, torch.float32).logprobs(batch, 64).tolist() == pytest.approx(
+        batch.old_logprobs.tolist(), abs=1e-4
+    )

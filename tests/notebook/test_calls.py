@@ -16,7 +16,7 @@ import pytest
 import torch
 from datasets import Dataset, DatasetDict
 
-from flatgrpo import pickling
+from flatgrpo import pickling, workers
 from flatgrpo.config import load_config
 from flatgrpo.envs import EnvironmentPool
 from flatgrpo.errors import UserError
@@ -153,7 +153,9 @@ def test_functions_come_with_all_that_they_use_and_mix_with_names_and_tables(loa
     one, two = (lambda completions: [1, 1]), (lambda completions, factor: [factor] * 2)
     config = load(rewards=[(defined(), 0.5), one, {"name": two, "kwargs": {"factor": 7}}, ("exact_match", 3)])
     columns = {"prompts": ["q", "q"], "completions": ["two", "six"], "answer": ["two", "two"]}
-    scores = Scorer(load_rewards(config.rewards), config.infer).score(columns | {"group_ids": [0, 0]}, [[1], [1]], None)
+    scores = workers.run(
+        Scorer(load_rewards(config.rewards), config.infer).score(columns | {"group_ids": [0, 0]}, [[1], [1]], None)
+    )
     assert [x["reward_reward"] for x in scores] == [22.25, 20.25] and scores[0]["reward"] == 22.25 / 2 + 1 + 7 + 3
     assert [*scores[0]] == ["reward", "reward_reward", "reward_lambda", "reward_lambda_3", "reward_exact_match"]
 

@@ -25,11 +25,11 @@ from flatgrpo.errors import UserError
 from flatgrpo.evaluator import Evaluator
 from flatgrpo.model import loading
 from flatgrpo.prompts import tables
-from flatgrpo.prompts.curriculum import Curriculum
 from flatgrpo.task import Task
 from flatgrpo.trainer.policy import Policy
 from flatgrpo.viewer.groups import GroupView
 
+import chatty
 import pictured
 import sourcing
 import stepping
@@ -272,7 +272,7 @@ def test_a_step_stores_each_image_once_and_the_trainer_gets_it_back(folder, tmp_
     config.infer.prompts_per_step = 3
     task = Task(config)
     engine = load_engine(task)
-    samples, _ = infer.sample_step(engine, task, Curriculum(config, task.train), 0, 0, {})
+    samples = chatty.sample_step(engine, task)
     rollouts.write(path := tmp_path / "rollouts" / "step_000000" / "part-000-of-001.parquet", samples)
     stored = pq.read_table(path)
     assert sorted(file for files in stored["image_files"].to_pylist() for file in files) == sorted([ONE, other])
@@ -297,7 +297,7 @@ def test_a_step_stores_each_image_once_and_the_trainer_gets_it_back(folder, tmp_
 
 def test_vllm_refuses_images():
     with pytest.raises(UserError, match="not passed to vLLM"):
-        object.__new__(VLLMEngine).submit(Request([3], SamplingParams(), np.zeros(3), (ONE,)))
+        object.__new__(VLLMEngine).check(Request([3], SamplingParams(), np.zeros(3), (ONE,)))
 
 
 def test_a_rewritten_history_has_its_images_tokens_and_keeps_sampled_placeholders(folder, tmp_path):

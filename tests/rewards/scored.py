@@ -1,5 +1,6 @@
 """Score a few texts with functions that a test defines."""
 
+from flatgrpo import workers
 from flatgrpo.config import InferConfig, RewardConfig
 from flatgrpo.rewards.reward import load_rewards
 from flatgrpo.rewards.scoring import Scorer
@@ -16,7 +17,7 @@ def score(rewards, columns=BATCH, turns=None, environments=None, notes=None, **s
     columns = {"prompts": [""] * count, "completion_ids": [[1]] * count} | columns
     columns = {"group_ids": [columns["prompts"].index(prompt) for prompt in columns["prompts"]]} | columns
     turns = turns or [[len(ids)] for ids in columns["completion_ids"]]
-    return Scorer(rewards, infer, notes).score(columns, turns, environments, global_step=1, max_steps=4)
+    return workers.run(Scorer(rewards, infer, notes).score(columns, turns, environments, global_step=1, max_steps=4))
 
 
 def from_file(folder, source, *names, **kwargs):

@@ -17,29 +17,27 @@ def on_main_thread():
     return threading.current_thread() is threading.main_thread()
 
 
-@pytest.mark.parametrize("background", [False, True])
-def test_plain_functions_get_the_main_thread_and_async_ones_too_unless_the_loop_is_in_the_background(background):
+def test_plain_functions_get_the_main_thread_and_async_ones_too():
     async def where():
         return on_main_thread(), asyncio.get_running_loop()
 
     async def both():
         return await workers.call(lambda: asyncio.run(where())), await workers.call(where)
 
-    plain, waited = workers.run(both(), background)
-    assert plain[0] and waited == (not background, workers.event_loop())
+    plain, waited = workers.run(both())
+    assert plain[0] and waited == (True, workers.event_loop())
 
 
-def test_async_calls_go_on_while_the_main_thread_works():
-    woken = threading.Event()
-
-    async def wake():
-        await asyncio.sleep(0.01)
-        woken.set()
+def test_a_plain_call_on_the_main_thread_does_not_use_up_the_time_of_an_async_one():
+    async def nap():
+        for _ in range(3):
+            await asyncio.sleep(0.01)
+        return "in time"
 
     async def both():
-        return await asyncio.gather(workers.call(partial(woken.wait, 20)), workers.call(wake))
+        return await asyncio.gather(workers.call(nap, timeout=0.4), workers.call(partial(time.sleep, 0.6)))
 
-    assert workers.run(both(), background=True) == [True, None]
+    assert workers.run(both()) == ["in time", None]
 
 
 def test_instances_share_a_bounded_pool_keep_their_thread_and_do_not_pay_for_the_wait():
@@ -54,7 +52,7 @@ def test_instances_share_a_bounded_pool_keep_their_thread_and_do_not_pay_for_the
         pool = workers.thread_pool(2)
         return await asyncio.gather(*(episode(next(pool)) for _ in range(50)))
 
-    used = workers.run(play(), background=True)
+    used = workers.run(play())
     threads = set().union(*used)
     assert all(len(own) == 1 for own in used) and len(threads) == 2
     for thread in threads:
@@ -65,8 +63,8 @@ def test_instances_share_a_bounded_pool_keep_their_thread_and_do_not_pay_for_the
 def test_a_late_call_is_abandoned_and_a_new_thread_takes_over():
     thread, release = next(workers.thread_pool()), threading.Event()
     with pytest.raises(workers.Overdue, match=r"no answer in 0\.05 s"):
-        workers.run(workers.call(release.wait, thread, timeout=0.05), background=True)
-    workers.run(workers.call(release.set, thread, timeout=20), background=True)
+        workers.run(workers.call(release.wait, thread, timeout=0.05))
+    workers.run(workers.call(release.set, thread, timeout=20))
 
 
 def test_a_call_that_ended_in_time_is_not_late_because_the_loop_was_busy():
@@ -76,7 +74,7 @@ def test_a_call_that_ended_in_time_is_not_late_because_the_loop_was_busy():
     async def both():
         return await asyncio.gather(workers.call(int, next(workers.thread_pool()), timeout=0.1), busy())
 
-    assert workers.run(both(), background=True) == [0, None]
+    assert workers.run(both()) == [0, None]
 
 
 async def deaf():
@@ -104,7 +102,7 @@ def test_an_async_call_that_blocks_the_loop_is_named(capsys):
         time.sleep(0.2)
 
     with pytest.raises(workers.Overdue):
-        workers.run(workers.call(block, timeout=0.05, what="The tool was late."), background=True)
+        workers.run(workers.call(block, timeout=0.05, what="The tool was late."))
     assert "The tool was late. It blocks the event loop" in capsys.readouterr().out
 
 
@@ -116,16 +114,14 @@ async def cancels_itself():
     raise asyncio.CancelledError
 
 
-@pytest.mark.parametrize("background", [False, True])
 @pytest.mark.parametrize("function", [sys.exit, exits, cancels_itself, partial(next, iter([]))])
-def test_whatever_ends_a_function_is_an_exception(function, background):
+def test_whatever_ends_a_function_is_an_exception(function):
     with pytest.raises(RuntimeError):
-        workers.run(workers.call(function), background)
+        workers.run(workers.call(function))
 
 
-@pytest.mark.parametrize("background", [False, True])
 @pytest.mark.parametrize("is_async", [False, True])
-def test_ctrl_c_lets_the_coroutine_clean_up(background, is_async):
+def test_ctrl_c_lets_the_coroutine_clean_up(is_async):
     closed = []
 
     def press():
@@ -142,7 +138,7 @@ def test_ctrl_c_lets_the_coroutine_clean_up(background, is_async):
             await workers.call(partial(closed.append, True))
 
     with pytest.raises(KeyboardInterrupt):
-        workers.run(play(), background)
+        workers.run(play())
     assert closed
 
 
@@ -171,5 +167,5 @@ def test_ctrl_c_just_as_a_call_ends_leaves_the_loop_free_for_cleaning_up():
         await asyncio.sleep(60)
 
     with pytest.raises(KeyboardInterrupt):
-        workers.run(play(), background=True)
+        workers.run(play())
     assert workers.run(workers.call(int)) == 0
