@@ -246,15 +246,15 @@ def grpo_loss(
         if tensor is not None and tensor.shape != logprobs.shape:
             raise ValueError(f"{name} has shape {tuple(tensor.shape)}, but logprobs has {tuple(logprobs.shape)}")
     mask = torch.atleast_2d(mask.bool())
-    places = mask.nonzero(as_tuple=True)  # once, since a GPU has to stop for it
 
-    def kept(x: Tensor) -> Tensor:  # [B, T] -> [N]
-        return torch.atleast_2d(_wide(x))[places]  # mask the inputs, not the result: NaN * 0 is NaN, in backward too
+    def kept(x: Tensor) -> Tensor:  # [B, T] -> [N], with 0 outside the mask. Selecting would make a GPU stop.
+        return _wide(x).where(mask, 0).flatten()  # mask the inputs, not just the result: NaN * 0 is NaN in backward
 
     new = kept(logprobs)
     start = (new if start_logprobs is None else kept(start_logprobs)).detach()
     old = start if old_logprobs is None else kept(old_logprobs).detach()
-    rows, lengths = places[0], mask.sum(-1)  # [N], [B]
+    lengths = mask.sum(-1, keepdim=True)  # [B, 1]
+    rows = torch.arange(len(mask), device=mask.device)[:, None].where(mask, -1).flatten()  # [N]
     surrogate, outside = policy_loss(
         new,
         old,
@@ -285,7 +285,8 @@ def grpo_loss(
     count = torch.as_tensor(default if normalizer is None else normalizer)
 
     def average(x: Tensor) -> Tensor:
-        return (x / lengths[rows] if normalize == "sequence" else x).sum() / torch.where(count > 0, count, 1)
+        x = x.view(mask.shape) * mask
+        return (x / lengths.clamp(min=1) if normalize == "sequence" else x).sum() / torch.where(count > 0, count, 1)
 
     metrics = {"kl": kl, "mismatch_kl": kl_divergence(old, start, LOG_RATIO_CLAMP), "clip_frac": outside}
     return average(surrogate + penalty), {name: average(value.detach()) for name, value in metrics.items()}

@@ -30,8 +30,8 @@ from flatgrpo.model import lm_head, probe
 from flatgrpo.rollouts import Sample
 from flatgrpo.trainer.batch import Batch
 from flatgrpo.trainer.distributed import World
+from flatgrpo.trainer.gradients import Gradients
 from flatgrpo.trainer.policy import Policy
-from flatgrpo.trainer.trainer import allocate_gradients
 
 LENGTHS = [1024, 2048, 4096, 8192, 16384, 32768]
 METHODS = ["plain", "checkpointing", "exact", "detached", "exact + compaction", "detached + compaction"]
@@ -90,7 +90,7 @@ def measure(method, length, flags):
     elif method != "plain":
         probe.choose_path(model, kind)
     policy = Policy(model, torch.float32)
-    allocate_gradients(policy)
+    Gradients(policy)
     step(policy, method, PROMPT, 2 * PROMPT, flags)
     optimizer = torch.optim.AdamW(policy.parameters(), lr=1e-6, fused=True)
     optimizer.step()

@@ -22,7 +22,7 @@ class Remote:
         self.total = 0.0
 
     async def reset(self, seed: int, **_: Any) -> str:
-        self.socket = await websockets.connect(self.url, proxy=None)
+        self.socket = await websockets.connect(self.url, proxy=None, max_size=100 * 2**20)  # as OpenEnv's client
         return (await self._send("reset", {"seed": seed}))["observation"][self.observation]
 
     async def reply(self, messages: list[dict[str, Any]]) -> str | None:

@@ -49,9 +49,9 @@ class ModelConfig(Section):
     name: Text
     """Hub name or folder of a causal language model, which may take images, with safetensors weights. Remote code is
     never run."""
-    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
-    """The compute type: `"float32"`, `"bfloat16"`, or `"auto"` for bfloat16 where the GPU or CPU has instructions for
-    it."""
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    """The compute type. `"auto"` is `"bfloat16"` where the GPU or CPU has instructions for it, and else `"float32"`.
+    `"float16"`, with loss scaling, is for a GPU such as the T4."""
     quantize: Literal["", "nf4", "int8"] = ""
     """`"nf4"` or `"int8"`: train LoRA adapters on a quantised base."""
     processor_kwargs: dict[str, Any] = {}
@@ -238,7 +238,7 @@ class InferConfig(Section):
     cache_gb: Float0 = 0.0
     """The most that a sampler's KV cache may take. 0 sizes it from the free memory."""
     compile: bool | Literal["auto"] = "auto"
-    """Use CUDA graphs on a GPU, and compile the pass of a single sequence on a CPU: `true`, `false` or `"auto"`."""
+    """Compile the model's layer for decoding, and use CUDA graphs on a GPU: `true`, `false` or `"auto"`."""
     engine: Literal["hf", "vllm"] = "hf"
     """`"hf"` samples on the model's own code in transformers, and `"vllm"` with vLLM."""
     engine_kwargs: dict[str, Any] = {}

@@ -462,6 +462,9 @@ class Budget:
             overlap = min(trainer_works, samplers_work)
             idle = overlap if plan.take_turns else 0
             savings = of_trainer | of_samplers | {"Set infer.max_staleness to 0": overlap - idle}
+            if plan.take_turns:  # only the side that needs more counts, and only down to what the other needs
+                larger = of_trainer if trainer_works > samplers_work else of_samplers
+                savings = {way: min(saved, abs(trainer_works - samplers_work)) for way, saved in larger.items()}
             places["a shared GPU"] = Place(trainer + samplers - idle, size, savings)
         else:
             places["a rank's GPU"] = Place(trainer, size, of_trainer)

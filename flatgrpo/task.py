@@ -30,7 +30,10 @@ class Task:
         self.environment = environment = EnvironmentPool(config)
         self.agent = Agent(config) if config.agent.on else None
         self.multi_turn = bool(environment.tools or environment.user or environment.class_name)
-        self.imitates = config.data.messages_column or config.loss.primary.function in ("sft", "opd")  # needs no reward
+        self.imitates = bool(config.data.messages_column) or config.loss.primary.function in (
+            "sft",
+            "opd",
+        )  # needs no reward
         self.rewards = self._load_rewards(config.rewards)
         self.eval_rewards = self._load_rewards(config.eval_rewards)
         self._check_rewards()

@@ -13,6 +13,8 @@ import torch
 from hypothesis import HealthCheck, settings
 from hypothesis.internal.conjecture import providers
 
+from flatgrpo import errors
+
 import tiny
 
 # Hypothesis also draws the literals that it finds in our source, so that any edit there would change a test's cases.
@@ -58,6 +60,11 @@ def own_dataset_cache(tmp_path, monkeypatch):
 
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "datasets-cache")
     monkeypatch.setenv("HF_DATASETS_CACHE", str(tmp_path / "datasets-cache"))
+
+
+@pytest.fixture(autouse=True)
+def nothing_logged_yet():
+    errors._logged.clear()
 
 
 def pytest_runtest_setup(item):

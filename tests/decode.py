@@ -9,7 +9,7 @@ import torch
 from pytest import approx
 
 from flatgrpo.config import CompactionConfig, InferConfig
-from flatgrpo.engine import Engine, Request, SamplingParams, draw_uniforms, make_engine
+from flatgrpo.engine import Engine, Request, SamplingParams, attention, draw_uniforms, make_engine
 from flatgrpo.memory import PAGE_TOKENS
 
 import textbook
@@ -34,7 +34,7 @@ def engine(model, page_size=4, pages=None, like_gpu=False, window=None, tokenize
     if like_gpu and model.device.type == "cpu":
         runner = made.runner
         made.on_gpu = runner.on_gpu = True
-        runner.fast_passes = made.cache.graphs
+        runner.graph_backends, runner.compiled = [attention.gathered], None
         runner._capture = lambda _, backend: partial(runner.forward, backend=backend)
     return made
 

@@ -101,7 +101,7 @@ def test_the_agents_train(tmp_path, monkeypatch):
     flags = ["my.toml", "--model.name", "model", "--infer.prompts_per_step", 1, "--infer.group_size", 2]
     assert {row["reward"] for row in chatty.roll_out(*flags)} <= {0, 1}
     rows = chatty.roll_out(*flags, "--agent.name", "my.py:duel")
-    assert [(row["role"], row["reward"]) for row in rows] == [("o", 1)] * 2 + [("x", -1)] * 2
+    assert sorted((row["role"], row["reward"]) for row in rows) == [("o", 1)] * 2 + [("x", -1)] * 2
 
 
 def test_the_reward_functions_score():

@@ -21,8 +21,8 @@ from flatgrpo.model.attention import on_fast_path, require_fast_path
 
 __all__ = ["NO_SUPPORT_SIZES", "AsyncEngine", "Engine", "Request", "SamplingParams", "draw_uniforms"]
 
-# On a CPU, compiling takes a minute or two, and saves some 20 ms for each token of a last row.
-COMPILE_FROM_TOKENS, COMPILE_FROM_PARAMETERS = 50_000, 50e6
+# On a CPU, compiling takes half a minute, and saves some 10 ms of each pass.
+COMPILE_FROM_TOKENS, COMPILE_FROM_PARAMETERS = 10_000, 50e6
 
 
 def load_engine(

@@ -146,7 +146,7 @@ class Engine:
         if not logprob > -np.inf:
             raise UserError(
                 "The model's logits are not finite. If training diverged, move the newest checkpoint away, "
-                "to go back to the one before, and lower train.lr."
+                "to go back to the one before, and lower train.lr. In float16, the model itself may overflow."
             )
         request.ids.append(int(token))
         request.logprobs.append(logprob)

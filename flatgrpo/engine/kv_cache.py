@@ -79,6 +79,7 @@ class KVCache:
         self.states: dict[RecurrentLayer, State] = {}  # each [batch slots + 1, ...]; the last slot is for padding rows
         self.page_tensors = [self.positions, self.expiries]
         self.state_tensors: list[Tensor] = []
+        self.layers: list[Layer] = []  # in the order of a pass
         self.reaches: dict[Reach, Layer] = {}  # one layer for each mask that a pass needs
         self.plain_attention = True  # no soft cap or sinks, and values of the keys' size
         self.graphs: dict = {}  # the model runner's CUDA graphs, which hold these tensors' addresses
@@ -94,6 +95,7 @@ class KVCache:
             pages = [x.new_zeros(0, self.page_size, x.shape[1], x.shape[3]) for x in (key, value)]
             self.keys_values[layer.module] = pages
             self.page_tensors += pages
+            self.layers.append(layer)
             self.reaches[layer.reach] = layer
             self.plain_attention &= layer.softcap is None and layer.sinks is None and key.shape == value.shape
             return attention.attention(layer, query, key, value)
@@ -131,7 +133,7 @@ class KVCache:
         for which, stored in enumerate(self.keys_values[layer.module]):
             kind = which, stored.shape[1:]
             buffers[kind] = torch.index_select(stored, 0, table.flatten(), out=buffers.get(kind))
-            found.append(buffers[kind].view(len(table), -1, *stored.shape[2:]).transpose(1, 2))
+            found.append(buffers[kind].view(table.shape[0], -1, *stored.shape[2:]).transpose(1, 2))
         return found
 
     def visible(self, layer: Layer, index: Any, position: Tensor) -> Tensor:
@@ -148,7 +150,7 @@ class KVCache:
         biases = {}
         for reach, layer in self.reaches.items():
             hidden = ~self.visible(layer, table[:, None, None], positions[:, None, :, None, None])
-            biases[reach] = hidden.flatten(3).to(self.dtype).mul_(-1e30)
+            biases[reach] = hidden.flatten(3).to(self.dtype).mul_(max(-1e30, torch.finfo(self.dtype).min / 2))
         return biases
 
     def pages_needed(self, sequence: Sequence, count: int) -> int:

@@ -1,15 +1,16 @@
 """The model's passes over the paged cache: a prefill of packed chunks, and one token for each running sequence.
 
-With `infer.compile`, a decoding pass has no Python between its operations: on a GPU it is a CUDA graph, and on a CPU
-the pass of a single row is compiled. Such a fast pass must first give the logits of the eager one. If it does not, or
-cannot be made, one log line says so and decoding goes on without it. Sampling stays outside, so the same graph serves
-any sampling settings.
+With `infer.compile`, a decoding pass runs compiled layers, and on a GPU it is replayed as a CUDA graph. Either must
+first give the logits of the eager pass. If it does not, or cannot be made, one log line says so and decoding goes on
+without it: a graph only for that number of rows and pages. Sampling stays outside, so the same graph serves any
+sampling settings.
 
 Axes: R rows, T tokens, V vocabulary, D head size.
 """
 
 from collections import defaultdict
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -18,17 +19,20 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from flatgrpo.devices import to_device
 from flatgrpo.engine.attention import Backend, DecodeBatch, flex, gathered, shared_prompts
+from flatgrpo.engine.compiled import CompiledLayers
 from flatgrpo.engine.kv_cache import EMPTY_PAGE, SCRATCH_PAGE, KVCache, Output, Sequence
-from flatgrpo.engine.sampling import sample_tokens, to_device
-from flatgrpo.errors import brief, lacking_memory, log
+from flatgrpo.engine.sampling import sample_tokens
+from flatgrpo.errors import brief, lacking_memory, log_once
 from flatgrpo.memory import PREFILL_TOKENS
 from flatgrpo.model import attention, lm_head, vision
 from flatgrpo.model.attention import Layer
 from flatgrpo.model.recurrent import RecurrentLayer
 
 WORTH_SHARING = 2e6  # bytes of one layer that `shared_prompts` must save from being copied
-SMALLEST_BUCKET = 8  # a graph's rows, and its pages a row, are powers of two from this on
+# A graph's rows, and its pages a row, are powers of two from these on. bitsandbytes has a faster kernel below 8 rows.
+FEWEST_ROWS, FEWEST_PAGES = 4, 8
 CHECKED_ROWS = 8  # of a new fast pass
 FastPass = Callable[[DecodeBatch], Tensor]  # gives the logits, [R, V]
 
@@ -53,10 +57,10 @@ class ModelRunner:
         self.chunk_tokens: list[tuple[int, ...]] = []  # the same, as `_place` takes them
         # Each batch slot's last token stays on the device, so a pass can start before the host has read the last one.
         self.last_tokens = cache.positions.new_zeros(cache.batch_size + 1)
-        self.fast_backends: list[Backend] = []  # those that have not failed, the best first
-        if compiles:
-            self.fast_backends = [flex, gathered] if self.on_gpu else [gathered]
-        self.fast_passes = cache.graphs if self.on_gpu else {}  # by shape; a compiled pass serves any
+        self.graph_backends: list[Backend] = [flex, gathered] if compiles and self.on_gpu else []  # the best first
+        self.compiled = CompiledLayers(model, cache.layers) if compiles else None
+        self.memory_pool: Any = None  # of the graphs
+        self.checked: set[bool] = set()  # whether the compiled layers have passed on one row (True), and on several
 
     def queue_prefill(self, sequence: Sequence, end: int) -> None:
         """Give pages to the sequence's tokens up to `end`, and add them to the next `prefill`."""
@@ -142,14 +146,12 @@ class ModelRunner:
             rows.append((sequence.slot, rotary_position, *cache.append(sequence, 1)[0]))
         tables = [sequence.pages for sequence in sequences]
 
-        if self.fast_backends and self.on_gpu:
+        if self.graph_backends:
             # Padding rows see only themselves, in a page and a batch slot that are no one's.
-            padding = _bucket(len(rows)) - len(rows)
+            padding = _bucket(len(rows), FEWEST_ROWS) - len(rows)
             rows += [(cache.batch_size, 0, 0, 1, SCRATCH_PAGE * cache.page_size)] * padding
-            batch = self._batch(rows, tables + [[SCRATCH_PAGE]] * padding, _bucket(max(map(len, tables))))
-            return self._run_fast(batch, batch.block_table.shape)[: len(sequences)]
-        if self.fast_backends and len(rows) == 1:
-            return self._run_fast(self._batch(rows, tables, 2), None)  # the compiler takes a width of 1 for a constant
+            width = _bucket(max(map(len, tables)), FEWEST_PAGES)
+            return self._replay(self._batch(rows, tables + [[SCRATCH_PAGE]] * padding, width))[: len(sequences)]
 
         if not self.on_gpu and cache.plain_attention:
             groups = defaultdict(list)  # rows, by the pages of their prompt
@@ -173,7 +175,18 @@ class ModelRunner:
         return self.to_device(table)
 
     def forward(self, batch: DecodeBatch, backend: Backend = gathered) -> Tensor:
-        """The decoding pass itself. It reads nothing back from the device, so that it can be compiled or captured."""
+        """A decoding pass, on the compiled layers if they work."""
+        one_row = len(batch.positions) == 1  # the compiler takes that size for a constant
+        if self.compiled and one_row not in self.checked:
+            log_once("sampler: compiling the model's layer, which takes a while. infer.compile can turn that off.")
+            self.checked.add(one_row)
+            fast = partial(self._forward, backend=backend, compiled=self.compiled)
+            if not self._agrees(lambda: fast, batch, backend, "compiling the model's layer", "decoding is eager"):
+                self.compiled = None
+        return self._forward(batch, backend, self.compiled)
+
+    def _forward(self, batch: DecodeBatch, backend: Backend, compiled: CompiledLayers | None = None) -> Tensor:
+        """It reads nothing back from the device, so that it can be captured."""
         attend_to_cache = backend(self.cache, batch)
 
         def attend(layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:  # [R, heads, 1, D]
@@ -189,7 +202,9 @@ class ModelRunner:
             return output
 
         tokens = self.last_tokens[batch.batch_slots, None]
-        hidden = attention.hidden_states(self.model, tokens, batch.rotary_positions[:, None], attend, recur)
+        inputs = self.model, tokens, batch.rotary_positions[:, None]
+        with compiled.swapped_in(attend) if compiled else nullcontext(attend) as attends:
+            hidden = attention.hidden_states(*inputs, attends, recur)
         return lm_head.logits(self.model, hidden[:, 0])
 
     def sample(self, sequences: list[Sequence], logits: Tensor) -> Tensor:
@@ -200,52 +215,47 @@ class ModelRunner:
         self.last_tokens[self.to_device([sequence.slot for sequence in sequences])] = result[:, 0].long()
         return result.to("cpu", non_blocking=True)
 
-    def _run_fast(self, batch: DecodeBatch, shape: torch.Size | None) -> Tensor:
-        """Run the fast pass for this shape, which is made and checked when the shape first comes."""
-        if shape in self.fast_passes:
-            return self.fast_passes[shape](batch)
+    def _replay(self, batch: DecodeBatch) -> Tensor:
+        """Run the graph for this shape, which is captured when the shape first comes."""
+        graphs, shape = self.cache.graphs, batch.block_table.shape
+        if shape not in graphs:
+            graph: FastPass | None = None
+            for backend in self.graph_backends:
+                what = f"a CUDA graph of {shape[0]} rows with {backend.__name__} attention"
+                graph = graph or self._agrees(
+                    partial(self._capture, batch, backend), batch, gathered, what, "it is left out"
+                )
+            graphs[shape] = graph or self.forward
+        return graphs[shape](batch)
 
+    def _agrees(
+        self, make: Callable[[], FastPass], batch: DecodeBatch, backend: Backend, what: str, instead: str
+    ) -> FastPass | None:
+        """The fast pass that `make` gives, if it can be made and has the logits of the eager one with `backend`."""
         # A pass writes the same keys and values however often it runs, but recurrent states move on each time.
         saved = [(state, state[batch.batch_slots]) for state in self.cache.state_tensors]
 
-        def from_saved_states(run: FastPass) -> Tensor:
+        def logprobs(run: FastPass) -> Tensor:
             for state, before in saved:
                 state[batch.batch_slots] = before
-            return run(batch)
+            return run(batch)[:CHECKED_ROWS].float().log_softmax(-1)
 
-        expected = self.forward(DecodeBatch._make(x[:CHECKED_ROWS] for x in batch)).float().log_softmax(-1)
-        while self.fast_backends:
-            try:
-                run = self._capture(batch, self.fast_backends[0]) if self.on_gpu else self._compile()
-                logits = from_saved_states(run)
-                found = logits[:CHECKED_ROWS].float().log_softmax(-1)
-                kl = (expected.exp() * (expected - found)).sum(-1).max()
-                if not kl <= (1e-5 if logits.dtype == torch.float32 else 2e-2) and expected.isfinite().all():
-                    raise ValueError(f"its KL from the eager pass is {kl:.2g}")
-                self.fast_passes[shape] = run
-                return logits
-            except Exception as error:  # no C++ compiler, a model that reads a tensor on the host, a kernel's limits
-                if lacking_memory(error):
-                    raise
-                self.fast_passes.clear()  # the next capture then starts with a new memory pool
-                failed = self.fast_backends.pop(0).__name__
-                instead = "gathered attention is tried" if self.fast_backends else "decoding is eager"
-                log(f"sampler: compiling a pass with {failed} attention failed ({brief(error):.200}), so {instead}.")
-        return from_saved_states(self.forward)
-
-    def _compile(self) -> FastPass:
-        """One compilation serves every length and every size of the cache."""
-        log("sampler: compiling the pass of a last row, which takes a minute or two. infer.compile can turn that off.")
-        compiled = torch.compile(self.forward, fullgraph=True, options={"compile_threads": 1})
-        for x in self.cache.page_tensors:
-            torch._dynamo.maybe_mark_dynamic(x, 0)
-
-        def run(batch: DecodeBatch) -> Tensor:
-            batch = DecodeBatch._make(map(torch.clone, batch))  # the compiler would guard on how the views overlap
-            torch._dynamo.maybe_mark_dynamic(batch.block_table, 1)
-            return compiled(batch)
-
-        return run
+        try:
+            expected = logprobs(partial(self._forward, backend=backend))
+            fast = make()
+            kl = (expected.exp() * (expected - logprobs(fast))).sum(-1).max()
+            if not kl <= (1e-5 if self.model.dtype == torch.float32 else 2e-2) and expected.isfinite().all():
+                raise ValueError(f"its KL from the eager pass is {kl:.2g}")
+            return fast
+        except Exception as error:  # no C++ compiler, a model that reads a tensor on the host, a kernel's limits
+            if lacking_memory(error):
+                raise
+            self.memory_pool = None  # a capture that fails may leave it broken
+            log_once(f"sampler: {what} failed ({brief(error):.200}), so {instead}.")
+            return None
+        finally:
+            for state, before in saved:
+                state[batch.batch_slots] = before
 
     def _capture(self, inputs: DecodeBatch, backend: Backend) -> FastPass:
         """A CUDA graph of the pass. It goes on reading `inputs`, so each batch is copied there."""
@@ -260,7 +270,7 @@ class ModelRunner:
             torch.cuda.set_sync_debug_mode("default")
             main.wait_stream(side)
         # Graphs share a pool, since only one runs at a time. It ends with the last of them.
-        if not self.fast_passes:
+        if self.memory_pool is None or all(graph == self.forward for graph in self.cache.graphs.values()):
             self.memory_pool = torch.cuda.graph_pool_handle()
         graph = torch.cuda.CUDAGraph()
         # The outer block restores the stream even if the capture fails.
@@ -275,5 +285,5 @@ class ModelRunner:
         return replay
 
 
-def _bucket(size: int) -> int:
-    return max(SMALLEST_BUCKET, 1 << (size - 1).bit_length())
+def _bucket(size: int, least: int) -> int:
+    return max(least, 1 << (size - 1).bit_length())

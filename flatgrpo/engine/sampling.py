@@ -12,15 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from flatgrpo.devices import to_device
 from flatgrpo.engine.engine import SamplingParams
-
-
-def to_device(values: Any, device: torch.device) -> Tensor:
-    """Copy a list or an array to the device, without waiting for it."""
-    tensor = torch.from_numpy(np.ascontiguousarray(values))
-    if device.type == "cuda":
-        tensor = tensor.pin_memory()
-    return tensor.to(device, non_blocking=True)
 
 
 def sample_tokens(logits: Tensor, uniforms: Any, params: list[SamplingParams]) -> Tensor:

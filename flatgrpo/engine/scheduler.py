@@ -1,9 +1,9 @@
 """The paged engine: continuous batching over a paged cache. It decides which requests run, and which give up pages.
 
 A step either admits waiting requests and prefills what the prefix cache lacks of them, or decodes one token for every
-running sequence. When the cache is full, new requests wait. If a running sequence needs a page, cached prefixes are
-dropped, and then the youngest sequence is preempted, to be prefilled again later. Nothing depends on the clock, so the
-same calls give the same passes.
+running sequence. When the batch or the cache is full, new requests wait until an eighth of the batch has ended. If
+a running sequence needs a page, cached prefixes are dropped, and then the youngest sequence is preempted, to be
+prefilled again later. Nothing depends on the clock, so the same calls give the same passes.
 
 On a GPU the engine runs one pass ahead: it launches the next pass before it reads this one's tokens, so that the GPU
 never idles. A sequence that ends then keeps its batch slot for one more pass. With structured output it cannot
@@ -33,6 +33,7 @@ from flatgrpo.model import attention, layers, probe
 from flatgrpo.model.vision import ImageInputs
 
 CHUNK_TOKENS = 512  # of a prefill that follows cached tokens. It bounds the mask, and what compaction has yet to evict.
+REFILL_AT = 7 / 8  # of a batch that was full. A prefill stops all decoding, so it should admit many requests at once.
 
 
 class PagedEngine(HFEngine):
@@ -54,6 +55,7 @@ class PagedEngine(HFEngine):
         self.unread: deque[tuple[list[Sequence], Tensor, Any]] = deque()  # passes: their batch, result and event
         self.unfinished: Counter[Hashable] = Counter()  # requests, by their prompt
         self.decode_passes = self.decoded_tokens = self.prefill_tokens = 0
+        self.refill_at = math.inf  # requests wait until no more than so many sequences run
         self.warned = False
 
     def submit(self, request: Request) -> None:
@@ -120,6 +122,8 @@ class PagedEngine(HFEngine):
 
     def _admit(self) -> bool:
         """Give free batch slots to waiting requests, prefill them, and sample their next tokens."""
+        if len(self.running) > self.refill_at:
+            return False
         admitted: list[Sequence] = []
         for slot in sorted(set(range(self.cache.batch_size)) - set(self.running)):
             if not self.waiting or self._needs_fallback(self.waiting[0]):
@@ -150,6 +154,8 @@ class PagedEngine(HFEngine):
                 sequence.prompt_pages = len(sequence.pages)
                 self.prefixes.store(key, sequence)
             self._prefill(sequence, len(tokens))
+        if admitted or not self.waiting:
+            self.refill_at = REFILL_AT * len(self.running) if self.waiting else math.inf
         if admitted:
             self._launch_sampling(admitted, self.runner.start(admitted))
         return bool(admitted)

@@ -148,7 +148,7 @@ class EnvironmentPool:
 
     @contextmanager
     def closing(self) -> Iterator[None]:
-        """Close the `environments` that the block leaves open, however it ends. SIGTERM takes effect only after that."""
+        """Close the `environments` that the block leaves open, however it ends. SIGTERM takes effect after that."""
         terminated, can_interrupt = False, True
 
         def on_sigterm(*_: Any) -> None:

@@ -228,8 +228,8 @@ def attention(layer: Layer, query: Tensor, key: Tensor, value: Tensor, bias: Ten
         bias = as_bias(visible(layer, positions, positions), query.dtype)
     if layer.sinks is not None:
         return _with_sinks(layer, query, key, value, bias)
-    # Like the matmuls of a soft cap, CUDA's fused kernel for a bias needs one key head per query head.
-    if key.shape[1] != query.shape[1] and (capped or (query.is_cuda and bias is not None)):
+    # Like the matmuls of a soft cap, every fused CUDA kernel but flash needs one key head per query head.
+    if key.shape[1] != query.shape[1] and (capped or (query.is_cuda and not _takes_flash(query, value, bias))):
         key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], dim=1) for x in (key, value))
     if capped:  # which SDPA cannot do
         assert bias is not None
@@ -240,6 +240,11 @@ def attention(layer: Layer, query: Tensor, key: Tensor, value: Tensor, bias: Ten
         return F.scaled_dot_product_attention(
             query, key, value, bias, is_causal=bias is None, scale=layer.scale, enable_gqa=is_grouped
         )
+
+
+def _takes_flash(query: Tensor, value: Tensor, bias: Tensor | None) -> bool:
+    fits = bias is None and query.dtype != torch.float32 and query.shape[-1] == value.shape[-1] <= 256
+    return fits and torch.cuda.get_device_capability(query.device) >= (8, 0)
 
 
 def _with_sinks(layer: Layer, query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None) -> Tensor:

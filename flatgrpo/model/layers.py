@@ -1,10 +1,13 @@
-"""Small changes to HF's layers: faster linear layers and GELU, long rope by token, and where the experts are.
+"""Small changes to HF's layers: faster and fused linear layers, GELU, long rope by token, and where the experts are.
 
 Axes: B sequences, T tokens, D head size.
 """
 
+from collections import Counter, defaultdict
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
+from types import MethodType
 from typing import Any
 
 import torch
@@ -20,6 +23,7 @@ FEW_ROWS = 64
 LARGE_WEIGHT = 2**20
 LONG_ROPE = 2**30  # added to a position to ask for the long frequencies
 HAS_ONEDNN = torch.backends.mkldnn.is_available()
+IS_INTEL = "Intel" in str(torch.cpu.get_capabilities().get("cpu_name"))  # MKL keeps its best kernels for those
 
 
 def choose_kernels(model: PreTrainedModel) -> None:
@@ -29,18 +33,93 @@ def choose_kernels(model: PreTrainedModel) -> None:
     for module in model.modules():
         # GPT-2's activation is written as eight operations, each of which keeps a tensor for the backward pass.
         if type(module) is NewGELUActivation:
-            module.forward = partial(F.gelu, approximate="tanh")  # type: ignore[method-assign]
+            _set_forward(module, _gelu)
 
 
-def for_cpu_decoding(model: Any) -> None:
+def _set_forward(module: Any, function: Callable[[Any, Tensor], Tensor]) -> None:
+    """As a method, since torch.compile would compile each layer anew for a `partial` or a closure."""
+    module.forward = MethodType(function, module)
+
+
+def _gelu(_: nn.Module, x: Tensor) -> Tensor:
+    return F.gelu(x, approximate="tanh")
+
+
+def decoder_layers(model: PreTrainedModel) -> list[nn.Module]:
+    language = attention.language_model(model)
+    classes = {*(model._no_split_modules or ()), *(language._no_split_modules or ())}
+    return [module for module in language.modules() if type(module).__name__ in classes]
+
+
+def for_decoding(model: Any) -> None:
     """Speed up the model's linear layers on few rows. It can then no longer be trained."""
     for module in model.modules():
-        if type(module) in (nn.Linear, Conv1D):
-            weight = module.weight.data
+        if type(module) in (nn.Linear, Conv1D) and model.device.type == "cpu" and model.dtype == torch.float32:
             if type(module) is Conv1D:  # GPT-2's is [in, out]. Only the order in memory changes.
-                weight = weight.T.contiguous()
-                module.weight.data = weight.T  # a view, so `weight` sees the weights that are copied in later
-            module.forward = partial(linear, weight=weight, bias=module.bias)
+                module.weight.data = module.weight.data.T.contiguous().T
+            _set_forward(module, _linear_forward)
+    if attention.on_fast_path(model):
+        for projections in _sharing_an_input(model):
+            FusedProjections(projections)
+
+
+def _linear_forward(module: Any, x: Tensor) -> Tensor:
+    return linear(x, module.weight.T if isinstance(module, Conv1D) else module.weight, module.bias)
+
+
+class FusedProjections:
+    """Linear layers that take the same input, such as a query, key and value projection, as one matmul.
+
+    The first that is called runs it for all. Their parameters become views of one matrix, so loading works as before.
+    """
+
+    def __init__(self, projections: list[nn.Linear]) -> None:
+        self.sizes = [projection.out_features for projection in projections]
+        self.weight = self._join([projection.weight for projection in projections])
+        self.bias = None if projections[0].bias is None else self._join([x.bias for x in projections])
+        self.input: Tensor | None = None
+        self.outputs: tuple[Tensor, ...] = ()
+        for index, projection in enumerate(projections):
+            vars(projection)["fused"] = self, index
+            _set_forward(projection, _fused_forward)
+
+    def _join(self, parameters: list[Any]) -> Tensor:
+        joined = torch.cat([parameter.data for parameter in parameters])
+        for parameter, part in zip(parameters, joined.split(self.sizes), strict=True):
+            parameter.data = part
+        return joined
+
+    def forward(self, index: int, x: Tensor) -> Tensor:
+        if index == 0 or x is not self.input:
+            self.input, self.outputs = x, linear(x, self.weight, self.bias).split(self.sizes, -1)
+        output = self.outputs[index].contiguous()
+        if index == len(self.sizes) - 1:
+            self.input, self.outputs = None, ()
+        return output
+
+
+def _fused_forward(module: Any, x: Tensor) -> Tensor:
+    fused, index = module.fused
+    return fused.forward(index, x)
+
+
+@torch.inference_mode(False)  # in which tensors count their changes
+@torch.no_grad()
+def _sharing_an_input(model: PreTrainedModel) -> list[list[nn.Linear]]:
+    """The linear layers that a pass calls once, on one unchanged tensor, in the order of their calls."""
+    calls: list[tuple[Any, Tensor, int]] = []
+    with ExitStack() as hooks:
+        for module in attention.language_model(model).modules():
+            if type(module) is nn.Linear:
+                hook = module.register_forward_pre_hook(lambda module, x: calls.append((module, x[0], x[0]._version)))
+                hooks.enter_context(hook)
+        token = torch.zeros(1, 1, dtype=torch.long, device=model.device)
+        attention.hidden_states(model, token, token, attention.attention)
+    uses, groups = Counter(module.weight for module, _, _ in calls), defaultdict(list)
+    for module, x, version in calls:
+        if uses[module.weight] == 1:
+            groups[x, version, module.bias is None, module.weight.dtype].append(module)
+    return [group for group in groups.values() if len(group) > 1]
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -52,21 +131,31 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if not (x.is_cpu and x.dtype == torch.float32 and x.numel() and HAS_ONEDNN):
         return F.linear(x, weight, bias)
     rows, wide = x.reshape(-1, x.shape[-1]), weight.shape[0] > 16 * weight.shape[1]
-    if len(rows) > FEW_ROWS:
+    count, is_large = rows.shape[0], wide or weight.numel() >= LARGE_WEIGHT
+    if torch.compiler.is_compiling() and count > 1:  # or each choice below would be compiled anew
+        return torch.ops.flatgrpo.linear(x, weight, bias)
+    if count > FEW_ROWS:
         return _onednn(x, weight, bias) if wide else F.linear(x, weight, bias)
+    if IS_INTEL and count <= (3 if is_large else 8):
+        return F.linear(x, weight, bias)
     # With the weight on the left, the library repacks the few rows and reads the weight once, as it lies.
-    if len(rows) == 1 and torch.compiler.is_compiling():  # this becomes one loop on all cores, with no call to make
+    if torch.compiler.is_compiling():  # this becomes one loop on all cores, with no call to make
         y = (weight * rows).sum(-1, keepdim=True)
-    elif wide or (len(rows) > 4 and weight.numel() >= LARGE_WEIGHT):  # oneDNN takes longer to start
+    elif wide or (is_large and count >= (4 if IS_INTEL else 5)):  # oneDNN takes longer to start
         y = _onednn(weight, rows, None)
-    elif len(rows) == 1 and weight.shape[0] % 2 == 0:  # a matrix times a vector runs on one core, but a batch does not
+    elif count == 1 and weight.shape[0] % 2 == 0:  # a matrix times a vector runs on one core, but a batch does not
         y = torch.bmm(weight.reshape(2, -1, weight.shape[1]), rows.T.expand(2, -1, -1)).view(-1, 1)
-    elif len(rows) == 3:  # the library has a kernel for four
+    elif count == 3:  # the library has a kernel for four
         y = torch.mm(weight, F.pad(rows, (0, 0, 0, 1)).T)[:, :3]
     else:
         y = torch.mm(weight, rows.T)
     y = y.T.contiguous().view(*x.shape[:-1], -1)
     return y if bias is None else y.add_(bias)
+
+
+torch.library.define("flatgrpo::linear", "(Tensor x, Tensor weight, Tensor? bias) -> Tensor")
+torch.library.impl("flatgrpo::linear", "default", linear)
+torch.library.register_fake("flatgrpo::linear", F.linear)
 
 
 def _onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -12,6 +12,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from flatgrpo import rollouts
+from flatgrpo.devices import to_device
 from flatgrpo.model import layers
 from flatgrpo.model.attention import cap
 
@@ -45,7 +46,7 @@ def restrict(logits: Tensor, allowed_sets: Sequence[bytes]) -> Tensor:
     distinct: dict[bytes, int] = {}
     rows = [distinct.setdefault(allowed, len(distinct)) for allowed in allowed_sets]
     banned = ~np.stack([rollouts.unpack_allowed(allowed, logits.shape[1]) for allowed in distinct])
-    return logits.masked_fill(torch.from_numpy(banned).to(logits.device)[rows], -torch.inf)
+    return logits.masked_fill(to_device(banned, logits.device)[to_device(rows, logits.device)], -torch.inf)
 
 
 def chunked_loss(model: PreTrainedModel, hidden: Tensor, chunk_loss: ChunkLoss) -> Tensor:

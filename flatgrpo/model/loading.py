@@ -50,7 +50,7 @@ NEED_A_TEMPLATE = (
 SUSPENDED = {
     # The plain forward would work out a balance loss that nothing uses.
     "output_router_logits": False,
-    # RWKV would divide some weights in place, to guard float16, which we never use. Whoever loads the saved weights
+    # RWKV would divide some weights in place, to guard float16. Whoever loads the saved weights
     # would divide them again, and neither adapters nor quantised weights would follow.
     "rescale_every": 0,
 }
@@ -213,8 +213,7 @@ def load_for_sampling(settings: ModelConfig) -> PreTrainedModel:
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     dtype = compute_dtype(settings.dtype, device)
     model = load_model(settings.name, dtype, device, settings.quantize, settings.processor_kwargs)
-    if device.type == "cpu" and dtype == torch.float32:
-        layers.for_cpu_decoding(model)
+    layers.for_decoding(model)
     return model
 
 

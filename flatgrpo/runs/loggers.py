@@ -31,7 +31,7 @@ from flatgrpo.runs.run_dir import RunDir, Version
 from flatgrpo.runs.sharing import write_cards
 
 # k3 is half the squared gap, so these stand for log-probabilities that typically differ by 0.0014 and by 0.14.
-MISMATCH_LIMIT = {"torch.float32": 1e-6, "torch.bfloat16": 1e-2}
+MISMATCH_LIMIT = {"torch.float32": 1e-6, "torch.bfloat16": 1e-2, "torch.float16": 1e-2}
 NO_SIGNAL_STEPS = 5  # in a row, before a warning
 SAMPLES_EVERY = 10  # steps between completions in TensorBoard
 SAMPLER_GRACE_SECONDS = 60  # for a sampler to start, or be started again, when only the last evaluation is missing

@@ -81,6 +81,7 @@ class Progress:
     version: Version
     skipped_updates: int = 0
     skipped_in_a_row: int = 0
+    loss_scale: float = 2.0**14  # only float16 uses it
 
     @property
     def step(self) -> int:

@@ -289,7 +289,7 @@ class SavedStep:
 
     def _published_dtype(self) -> torch.dtype:
         stored = read_json(self.config.output_dir / "config.json")
-        return torch.bfloat16 if stored.get("compute_dtype") == "torch.bfloat16" else torch.float32
+        return {str(x): x for x in (torch.bfloat16, torch.float16)}.get(stored.get("compute_dtype"), torch.float32)
 
 
 # Snapshots. Another run may prune its weights/ and best/ at any time, so a run that starts from one copies it to base/.

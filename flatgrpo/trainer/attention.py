@@ -20,6 +20,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
 
+from flatgrpo.devices import to_device
 from flatgrpo.errors import brief, lacking_memory, log
 from flatgrpo.model import attention
 from flatgrpo.model.attention import Layer
@@ -66,7 +67,7 @@ class TreePass:
 
     def __init__(self, micro_batch: MicroBatch, past: Past, device: torch.device) -> None:
         self.micro_batch, self.past = micro_batch, past
-        self.tensor = partial(torch.as_tensor, device=device)
+        self.tensor = partial(to_device, device=device)
         self.states: States = {}  # what it leaves for the micro-batch's children, if there are any
         self.evicts = any(node.rows[0].expiry is not None for node in micro_batch.nodes)
         self.blocks: dict[tuple, Blocks] = {}  # layers of one kind share them
@@ -122,8 +123,10 @@ class TreePass:
                     expiry = node.rows[0].expiry
                     if expiry is not None:  # clipped, since a sibling may be longer
                         rows &= own[:, None] < self.tensor(expiry.take(positions[seen], mode="clip"))
-                used = mask.any(0)
-                seen, bias = seen[used.cpu().numpy()], attention.as_bias(mask[:, used], dtype)
+                if self.evicts or any(layer.reach):  # only then can a key be hidden from the whole block
+                    used = mask.any(0)
+                    seen, mask = seen[used.cpu().numpy()], mask[:, used]
+                bias = attention.as_bias(mask, dtype)
             keys.append(seen)
             query_counts.append(count)
             biases.append(bias)

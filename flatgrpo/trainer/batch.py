@@ -60,6 +60,9 @@ class Batch:
             self.denominators[k] = self._per_token((s.masks[name] * s.denominators[name] for s in samples), np.int64)
             self.weights[k] = self._per_token(s.weights[name] for s in samples).where(self.denominators[k] > 0, 0)
 
+        # With these, the loss can lay out a chunk's tokens without waiting for a GPU.
+        self.host_sample_index, self.host_denominators = self.sample_index.cpu(), self.denominators.cpu()
+
         self.ref_logprobs: Tensor | None = None
         self.teacher_logprobs: Tensor | None = None
         self.start: Scores | None = None  # the policy's before the first update, which sets them

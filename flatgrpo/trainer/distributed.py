@@ -77,7 +77,12 @@ class World:
 
     def reduce_metrics(self, sums: MetricSums) -> dict[str, float | None]:
         """Each metric's total or mean over all ranks. A rank may lack some metrics."""
-        own = {name: [float(sum(column)) for column in zip(*parts, strict=True)] for name, parts in sums.items()}
+        totals: dict[str, list[Any]] = {name: list(map(sum, zip(*parts, strict=True))) for name, parts in sums.items()}
+        tensors = [x for values in totals.values() for x in values if isinstance(x, torch.Tensor)]
+        read = iter(
+            torch.stack([x.double().reshape(()).to(self.device) for x in tensors]).tolist() if tensors else ()
+        )  # one wait
+        own = {name: [next(read) if isinstance(x, torch.Tensor) else x for x in xs] for name, xs in totals.items()}
         by_rank, metrics = self.all_gather(own), dict[str, float | None]()
         for name in sorted(set().union(*by_rank)):
             total, *count = map(sum, zip(*(part[name] for part in by_rank if name in part), strict=True))

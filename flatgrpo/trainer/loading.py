@@ -23,7 +23,7 @@ from torch.utils.checkpoint import checkpoint
 
 from flatgrpo.config import Config
 from flatgrpo.errors import UserError, log
-from flatgrpo.model import attention, loading, lora, probe, vision
+from flatgrpo.model import attention, layers, loading, lora, probe, vision
 from flatgrpo.model.source import ModelSource, WeightFiles, is_tied, untie
 from flatgrpo.trainer.distributed import World
 from flatgrpo.trainer.loss_terms import experts_per_token
@@ -100,9 +100,7 @@ class MetaModel:
             swap_tensors(parameter, nn.Parameter(nan.to(parameter.dtype).expand(parameter.shape), False))
         self.model = model.to(self.device)  # which moves the buffers
 
-        language = attention.language_model(model)
-        layer_classes = {*(model._no_split_modules or ()), *(language._no_split_modules or ())}
-        self.layers = [module for module in language.modules() if type(module).__name__ in layer_classes]
+        self.layers = layers.decoder_layers(model)
         probe.take_over(model)
         vision.use_processor(model, name, processor_kwargs)
         probe.adopt(model, world.on_rank_zero(partial(self._probe, name)))

@@ -25,6 +25,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from flatgrpo.config import TERM_CHOICES, Config, LossConfig, TermConfig, truncates
+from flatgrpo.devices import to_device
 from flatgrpo.errors import UserError, brief
 from flatgrpo.model import layers, loading
 from flatgrpo.rollouts import Sample
@@ -42,7 +43,7 @@ PENALTY_KEYS = {"kl_coef", "kl_clamp", "kl_cap", "log_ratio_coef", "entropy_coef
 GRPO_POSITIONAL = ("logprobs", "old_logprobs", "weight", "ref_logprobs")  # the inputs that `grpo_loss` takes first
 RESERVED_METRICS = ("loss", "tokens", "weight")  # every term has these
 
-TokenLoss = Callable[[Scores, Tensor], Tensor]  # the scores of n tokens, and their slots [n] -> scalar
+TokenLoss = Callable[[Scores, Tensor], Tensor]  # the scores of n tokens, and their slots [n] on the host -> scalar
 Inputs = dict[str, Any]  # by the names in INPUTS: [n], or None
 
 _load = cache(load_function)
@@ -168,7 +169,8 @@ class Objective:
 
     def __call__(self, scores: Scores, slots: Tensor) -> Tensor:
         batch, settings = self.batch, self.settings
-        slots, order = slots.sort()  # sample after sample
+        host_slots, order = slots.sort()  # sample after sample
+        slots, order = (to_device(x, batch.world.device) for x in (host_slots, order))
         logprobs, entropy, full = (x[order] for x in scores)
         start, _, full_start = (x[slots] for x in batch.start) if batch.start else (x[order].detach() for x in scores)
         old = batch.old_logprobs[slots]
@@ -186,7 +188,7 @@ class Objective:
             "full_logprobs": full,
             "full_start_logprobs": full_start,
         }
-        samples, denominators = batch.sample_index[slots], batch.denominators[:, slots]
+        samples, denominators = batch.host_sample_index[host_slots], batch.denominators[:, slots]
         masks = denominators > 0
 
         def average(values: Tensor, term: int) -> Tensor:  # these tokens' part of a term's mean over the step
@@ -212,10 +214,10 @@ class Objective:
                 self._add_mean(f"{name}/nll", -full, masks[k])
                 value = average(-inputs["weight"] * full, k) + penalty
             elif term.from_user():
-                value = average(self._user_term(term, inputs, samples, masks[k]), k) + penalty
+                value = average(self._user_term(term, inputs, batch.sample_index[slots], masks[k]), k) + penalty
             else:
                 options = settings.model_dump(include=POLICY_KEYS) | (penalty_settings if primary else {"kl_coef": 0.0})
-                value = self._grpo_term(name, options, inputs, samples, denominators[k])
+                value = self._grpo_term(name, options, inputs, samples, batch.host_denominators[k, host_slots])
             total = total + value
             self.sums[f"{name}/loss"].append(((value - penalty).detach(),))
         self.sums["loss"].append((total.detach(),))
@@ -227,17 +229,21 @@ class Objective:
     def _grpo_term(
         self, name: str, options: dict[str, Any], inputs: Inputs, samples: Tensor, denominators: Tensor
     ) -> Tensor:
-        """Lay the term's tokens out as [B, T], and call `grpo_loss` once for each denominator among them."""
-        total = inputs["weight"].new_zeros(())
+        """Lay the term's tokens out as [B, T], and call `grpo_loss` once for each denominator among them.
+
+        `samples` and `denominators` [n] are on the host.
+        """
+        total, device = inputs["weight"].new_zeros(()), inputs["weight"].device
         self.sums[f"{name}/clip_frac"].append((0, 0))
         for normalizer in denominators[denominators > 0].unique().tolist():
             chosen = (denominators == normalizer).nonzero()[:, 0]
             lengths = samples[chosen].unique_consecutive(return_counts=True)[1]
-            mask = torch.arange(int(lengths.max()), device=samples.device) < lengths[:, None]
+            mask = torch.arange(int(lengths.max())) < lengths[:, None]
+            mask, chosen, *places = (to_device(x, device) for x in (mask, chosen, *mask.nonzero(as_tuple=True)))
             padded = dict.fromkeys(("start_logprobs", "entropy", "full_logprobs", *GRPO_POSITIONAL))
             for key in padded:
                 x = inputs[key]
-                padded[key] = None if x is None else x.new_zeros(mask.shape).masked_scatter(mask, x[chosen])
+                padded[key] = None if x is None else x.new_zeros(mask.shape).index_put(places, x[chosen])
             logprobs, old, advantages, ref = map(padded.pop, GRPO_POSITIONAL)
             value, metrics = self.grpo_loss(
                 logprobs, old, advantages, mask, ref, normalizer=normalizer, **padded, **options
@@ -279,10 +285,10 @@ class Objective:
     def linearized(self, scores: Scores) -> TokenLoss:
         """Differentiate the loss of all tokens at once. Returns a loss for any few that has the same gradient."""
         leaves = Scores(*(x.clone().requires_grad_() for x in scores))
-        self(leaves, torch.arange(len(scores.logprobs), device=scores.logprobs.device)).backward()
+        self(leaves, torch.arange(len(scores.logprobs))).backward()
 
         def linear(some: Scores, slots: Tensor) -> Any:
-            pairs = zip(some, leaves, strict=True)
+            pairs, slots = zip(some, leaves, strict=True), to_device(slots, self.batch.world.device)
             return sum(x @ leaf.grad[slots] for x, leaf in pairs if leaf.grad is not None)
 
         return linear
@@ -291,7 +297,7 @@ class Objective:
         """Over all ranks, which must all call it, once the update has seen every token."""
         batch = self.batch
         if not batch.samples:  # so that the step has the names of its metrics
-            self(start, batch.sample_index)
+            self(start, batch.host_sample_index)
         log_ratio = (start.logprobs - batch.old_logprobs).clamp(-20, 20)
         mismatch, known = log_ratio.expm1() - log_ratio, ~batch.old_logprobs.isnan()  # the k3 estimate
         self._add_mean("mismatch_kl", mismatch, known)

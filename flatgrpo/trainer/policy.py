@@ -12,14 +12,16 @@ import copy
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from flatgrpo import launch
+from flatgrpo import launch, memory
 from flatgrpo.config import LossConfig, TrainConfig
+from flatgrpo.devices import to_device
 from flatgrpo.errors import UserError
 from flatgrpo.model import attention, lm_head, loading, lora, probe, vision
 from flatgrpo.model.lm_head import ChunkLoss
@@ -43,6 +45,7 @@ class Policy(nn.Module):
         self.dtype = dtype  # the compute type
         self.adapters_off = adapters_off  # for a reference that shares its model with a LoRA policy
         self.sharded_over: World | None = None
+        self.loss_scale = 1.0  # in float16, small gradients would round to 0. `.grad` is this many times too large.
 
     def logprobs(self, batch: Batch, segment_len: int) -> Tensor:
         """[N] with no top-k or top-p, and no gradients."""
@@ -109,10 +112,12 @@ class Policy(nn.Module):
         """
         scores = Scores(*batch.advantages.new_full((3, len(batch.targets)), torch.nan))
 
-        def chunk_loss(slots: Tensor, logits: Tensor, rows: slice) -> Tensor:  # [n], and [rows, V]
-            slots = slots[rows]
+        device = self.model.device
+
+        def chunk_loss(all_slots: Tensor, logits: Tensor, rows: slice) -> Tensor:  # [n] on the host, and [rows, V]
+            host_slots, slots = all_slots[rows], to_device(all_slots[rows], device)
             if batch.allowed_sets:
-                logits = lm_head.restrict(logits, [batch.allowed_sets[slot] for slot in slots.tolist()])
+                logits = lm_head.restrict(logits, [batch.allowed_sets[slot] for slot in host_slots.tolist()])
             sizes = None if batch.support_sizes is None else batch.support_sizes[slots]
             logprobs, entropy, *full = lm_head.token_scores(
                 logits, batch.targets[slots], batch.temperature[slots], sizes
@@ -120,17 +125,19 @@ class Policy(nn.Module):
             chunk = Scores(logprobs, entropy, full[0] if full else logprobs)
             for whole, values in zip(scores, chunk, strict=True):
                 whole[slots] = values.detach()
-            return token_loss(chunk, slots) if token_loss else logprobs.new_zeros(())
+            return token_loss(chunk, host_slots) * self.loss_scale if token_loss else logprobs.new_zeros(())
 
         past: Past = {}
+        cast = self._cast_weights()
 
         def run_with_loss(micro_batch: MicroBatch, leaves: States) -> States:
-            indices, slots = (torch.as_tensor(x, device=self.model.device) for x in micro_batch.scored())
+            indices, slots = map(torch.as_tensor, micro_batch.scored())
+            indices = to_device(indices, device)
             self._align_ranks(FORWARD_AND_BACKWARD if token_loss else FORWARD)  # first, or `balance` records dummies
             with balance.recording() if balance else nullcontext():
-                loss, states = self._run(micro_batch, past, indices, partial(chunk_loss, slots))
+                loss, states = self._run(micro_batch, past, cast, indices, partial(chunk_loss, slots))
             if balance:
-                loss = loss + balance.of_tokens(indices)
+                loss = loss + balance.of_tokens(indices) * self.loss_scale
             if token_loss:
                 _with_later_gradient(loss, states, leaves).backward()
             return states
@@ -146,7 +153,7 @@ class Policy(nn.Module):
             elif down and micro_batch.children:
                 self._align_ranks(FORWARD)
                 with torch.no_grad():
-                    past[node] = _as_leaves(self._run(micro_batch, past)[1], requires_grad=True)
+                    past[node] = _as_leaves(self._run(micro_batch, past, cast)[1], requires_grad=True)
             elif not down:
                 if exact:
                     run_with_loss(micro_batch, past.pop(node, {}))
@@ -169,6 +176,8 @@ class Policy(nn.Module):
         plain_images = any(row.images for row in rows) and not probe.fast_with_images(model)
         if any(row.expiry is not None for row in rows):
             attention.require_fast_path(model, "The rollouts have evictions", plain_images)
+        if model.device.type == "cpu" and not detached:  # where a longer pass takes more memory and no less time
+            segment_len = min(segment_len, max([memory.FASTEST_CPU_PASS, *(len(row.keys) for row in rows)]))
         shared, plain = [], []
         for row in rows:
             if fast and not (row.images and plain_images):
@@ -178,19 +187,31 @@ class Policy(nn.Module):
                 plain.append(MicroBatch([Node([row], 0, length)], plain=True))
         return prefix_tree.plan(shared, segment_len, detached, bool(attention.traits(model).recurrent_layers)) + plain
 
+    def _cast_weights(self) -> dict[str, Tensor]:
+        """The float32 master weights in the compute type, once for all passes of an update.
+
+        Unlike autocast, this computes just what the sampler's and the reference's copies do.
+        """
+        if self.dtype == torch.float32 or self.sharded_over:  # FSDP2 casts as it gathers
+            return {}
+        tower = vision.tower_parameters(self.model)  # float32 even when frozen, to be saved as it came
+        return {name: p.detach().to(self.dtype) for name, p in self.named_parameters() if p.requires_grad or p in tower}
+
     def _run(
-        self, micro_batch: MicroBatch, past: Past, indices: Tensor | None = None, chunk_loss: ChunkLoss | None = None
+        self,
+        micro_batch: MicroBatch,
+        past: Past,
+        cast: dict[str, Tensor],
+        indices: Tensor | None = None,
+        chunk_loss: ChunkLoss | None = None,
     ) -> tuple[Tensor, States]:
         """One forward pass: the loss of the outputs at `indices` [n], and what the micro-batch leaves its children."""
         tree_pass = TreePass(micro_batch, past, self.model.device)
         arguments = tree_pass, indices, chunk_loss
-        if self.dtype == torch.float32 or self.sharded_over:  # FSDP2 casts as it gathers
+        if not cast:
             return self(*arguments), tree_pass.states
-        # Cast the float32 master weights for this call. Unlike autocast, this computes just what the sampler's and the
-        # reference's copies do, and the gradient flows back through the cast, so micro-batches add up in float32.
-        tower = vision.tower_parameters(self.model)  # float32 even when frozen, to be saved as it came
-        cast = {name: p.to(self.dtype) for name, p in self.named_parameters() if p.requires_grad or p in tower}
-        return torch.func.functional_call(self, cast, arguments), tree_pass.states
+        weights = {name: _CastOf.apply(self.get_parameter(name), value) for name, value in cast.items()}
+        return torch.func.functional_call(self, weights, arguments), tree_pass.states
 
     def forward(self, tree_pass: TreePass, indices: Tensor | None, chunk_loss: ChunkLoss | None) -> Tensor | None:
         """With no `chunk_loss`, only run the layers, for what they leave."""
@@ -239,6 +260,18 @@ class Policy(nn.Module):
             # FSDP2 notes each forward for a backward that a frozen model never has. Older versions cannot forget them.
             if hasattr(self, "reset_iter_state") and not any(p.requires_grad for p in self.parameters()):
                 self.reset_iter_state()  # type: ignore[operator]
+
+
+class _CastOf(torch.autograd.Function):
+    """A cast that has been made already. The gradient flows back through it, so micro-batches add up in float32."""
+
+    @staticmethod
+    def forward(ctx: Any, master: Tensor, cast: Tensor) -> Tensor:
+        return cast.detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return gradient, None  # which autograd casts to the master's type
 
 
 def _as_leaves(states: States, requires_grad: bool) -> States:

@@ -12,11 +12,11 @@ from typing import Any, Self
 import numpy as np
 import torch
 import torch.distributed as dist
-from torch import Tensor
 from torch.optim import Optimizer
 
 from flatgrpo import compaction, files, launch, memory, rollouts
 from flatgrpo.config import Config, check_training, truncates
+from flatgrpo.devices import warn_of_unused_gpu
 from flatgrpo.errors import UserError, log
 from flatgrpo.files import Metrics, step_name
 from flatgrpo.model import loading
@@ -30,10 +30,11 @@ from flatgrpo.trainer import loss_terms
 from flatgrpo.trainer.batch import Batch
 from flatgrpo.trainer.checkpoint import WeightWriter
 from flatgrpo.trainer.distributed import World
+from flatgrpo.trainer.gradients import Gradients
 from flatgrpo.trainer.loading import load_policies
-from flatgrpo.trainer.policy import Policy
 
 MAX_FAILED_STEPS = 5  # in a row in which a reward failed on every sample
+LOSS_SCALE_GROWS_EVERY, LARGEST_LOSS_SCALE = 100, 2.0**16  # in steps; float16 ends at 65,504
 
 
 class Stopped(Exception):
@@ -68,8 +69,8 @@ class Trainer:
             self.plan = world.on_rank_zero(lambda: memory.trainer_plan(config, world.size))
             config.train = config.train.model_copy(update={"segment_len": self.plan.segment_len})  # it may be "auto"
             launch.if_out_of_memory("while loading the models", memory.smaller_model(config, trains=True))
-            all_have_bfloat16 = world.min(loading.compute_dtype(config.model.dtype, world.device) == torch.bfloat16)
-            self.dtype = torch.bfloat16 if all_have_bfloat16 else torch.float32
+            dtypes = set(world.all_gather(loading.compute_dtype(config.model.dtype, world.device)))
+            self.dtype = dtypes.pop() if len(dtypes) == 1 else torch.float32  # "auto" may differ between machines
             self.policy, self.reference, self.teacher = load_policies(config, self.dtype, world)
             revision = loading.revision(config.model.name)
             facts = {"compute_dtype": str(self.dtype), "world_size": world.size, "model_revision": revision}
@@ -79,7 +80,7 @@ class Trainer:
     def restore(self, optimizer: Optimizer) -> Optimizer:
         """Load the newest checkpoint, if there is one, into the policy and `optimizer`."""
         config, world, progress = self.config, self.world, self.progress
-        allocate_gradients(self.policy)
+        self.gradients = Gradients(self.policy)
         self.writer = WeightWriter(self.policy.model, optimizer, progress, self.dtype, config, world)
         if progress.step:
             self.writer.restore()
@@ -89,6 +90,7 @@ class Trainer:
             doing = f"resuming after step {progress.step} in" if progress.step else "writing to"
             hardware = f"{world.size} x {world.device.type}"
             log(f"trainer: {config.model.name} in {self.dtype} on {hardware}, {doing} {config.output_dir}")
+            warn_of_unused_gpu()
         launch.defer_sigterm()
         return optimizer
 
@@ -163,6 +165,7 @@ class Trainer:
 
     def forward_backward(self, batch: Batch, grpo_loss: Callable[..., Any], penalties: Callable[..., Any]) -> Metrics:
         """Add this rank's part of the gradient to the policy's `.grad`. Returns the loss and metrics of all ranks."""
+        self.policy.loss_scale = self.progress.loss_scale if self.dtype == torch.float16 else 1.0
         return self.policy.forward_backward(batch, grpo_loss, penalties, self.config.loss, self.config.train)
 
     def optimizer_step(self, optimizer: Optimizer) -> float:
@@ -172,14 +175,22 @@ class Trainer:
         self.stopwatch.start("time_publish")
         self.writer.wait()  # it may still be writing the weights that we are about to change
         self.stopwatch.start("time_train")
-        gradients, norm = reduce_gradients(self.policy)
+        scale = self.policy.loss_scale
+        norm = self.gradients.reduce() / scale
         if math.isfinite(norm):
-            if 0 < settings.max_grad_norm < norm:
-                torch._foreach_mul_(gradients, settings.max_grad_norm / norm)
+            clipped = settings.max_grad_norm / norm if 0 < settings.max_grad_norm < norm else 1
+            self.gradients.multiply(clipped / scale)
             if settings.optimizer == "adamw" and not optimizer.state:
                 self._before_first_step()
             optimizer.step()
             progress.skipped_in_a_row = 0
+            if (progress.step + 1) % LOSS_SCALE_GROWS_EVERY == 0:
+                progress.loss_scale = min(2 * progress.loss_scale, LARGEST_LOSS_SCALE)
+        elif scale > 1:
+            progress.skipped_updates += 1
+            progress.loss_scale = max(1.0, scale / 8)
+            if self.world.rank == 0:
+                log(f"trainer: skipping a gradient that overflowed float16. The loss scale is {progress.loss_scale:g}.")
         else:
             progress.skipped_updates += 1
             progress.skipped_in_a_row += 1
@@ -189,7 +200,7 @@ class Trainer:
                     f"{progress.step}. None was applied. Check the size of the advantages, or resume with a lower "
                     "train.lr."
                 )
-        torch._foreach_zero_(gradients)
+        self.gradients.zero()
         return norm
 
     def publish_weights(self) -> None:
@@ -288,35 +299,6 @@ class Stopwatch:
     def stop(self) -> Metrics:
         self.start(None)
         return self.seconds | {"time_step": self.since - self.began}
-
-
-def allocate_gradients(policy: Policy) -> None:
-    """Gradients exist from the start, so that a rank with no rows reduces and steps just as the others do."""
-    for parameter in policy.parameters():
-        if parameter.requires_grad:
-            parameter.grad = torch.zeros_like(parameter)
-    # A sparse embedding adds to its tokens' rows of that gradient, where each pass would make a whole second one.
-    if policy.model.device.type == "cpu" and policy.dtype == torch.float32 and not policy.sharded_over:
-        for module in policy.modules():
-            if isinstance(module, torch.nn.Embedding):
-                module.sparse = True
-
-
-def reduce_gradients(policy: Policy) -> tuple[list[Tensor], float]:
-    """This rank's gradients, summed over all ranks, and the norm of the whole, which every rank finds the same."""
-    # A sum, not a mean: the loss is already divided by the whole step's tokens.
-    gradients: list[Any] = [parameter.grad for parameter in policy.parameters() if parameter.grad is not None]
-    if policy.sharded_over:
-        gradients = [gradient.to_local() for gradient in gradients]
-        torch._foreach_mul_(gradients, policy.sharded_over.size)  # FSDP2 has averaged
-    elif dist.is_initialized():
-        for work in [dist.all_reduce(gradient, async_op=True) for gradient in gradients]:
-            work.wait()
-    # Row by row: on a CPU, one float32 norm over millions of entries is off in the third digit.
-    square = torch.stack([torch.linalg.vector_norm(g, dim=-1).double().square().sum() for g in gradients]).sum()
-    if policy.sharded_over:
-        dist.all_reduce(square)
-    return gradients, math.sqrt(square)
 
 
 @files.retried

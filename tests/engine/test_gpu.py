@@ -43,8 +43,8 @@ def load(folder, device, dtype=torch.float32, backend="best", **options):
     engine = decode.engine(
         loading.load_model(folder, dtype, device), None, like_gpu=True, **{"batch_size": 7} | options
     )
-    best = engine.runner.fast_backends[:1]
-    engine.runner.fast_backends = {"best": best, "gathered": [attention.gathered], "eager": []}[backend]
+    best = engine.runner.graph_backends[:1]
+    engine.runner.graph_backends = {"best": best, "gathered": [attention.gathered], "eager": []}[backend]
     engine.end_tokens = set()
     return engine
 
@@ -61,7 +61,7 @@ def ragged(device):
 
 
 def has_graphs(engine):
-    return bool(engine.runner.fast_backends and engine.cache.graphs)
+    return bool(engine.cache.graphs) and engine.runner.forward not in engine.cache.graphs.values()
 
 
 @pytest.mark.parametrize(

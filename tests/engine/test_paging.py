@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from flatgrpo.config import CompactionConfig, Config
 from flatgrpo.engine import Request, attention, kv_cache, model_runner, scheduler
-from flatgrpo.model import layers, loading, vision
+from flatgrpo.model import loading, vision
 
 import chatty
 import decode
@@ -68,7 +68,7 @@ def test_each_way_to_read_the_pages_equals_the_plain_forward(model_folder, monke
     engine = load(model_folder(architecture), like_gpu=way == "buckets", batch_size=10)
     decode.check(model_folder(architecture), sample(engine))
     if way == "buckets":
-        assert set() < set(engine.cache.graphs) <= {(8, 8), (8, 16), (16, 8), (16, 16)}
+        assert set() < set(engine.cache.graphs) <= {(rows, pages) for rows in (4, 8, 16) for pages in (8, 16)}
 
 
 @given(
@@ -403,26 +403,33 @@ def test_a_pass_runs_on_tensors_that_have_no_values(model_folder, monkeypatch, a
     assert forward(*arguments).shape == (2, tiny.VOCAB)
 
 
-@pytest.mark.parametrize("architecture", ["gpt2", "qwen3"])
-@torch.inference_mode()
-def test_a_pass_is_one_graph(model_folder, architecture):
-    layers.for_cpu_decoding(model := loading.load_model(model_folder(architecture), torch.float32, tiny.CPU))
-    forward, arguments = one_pass(model)
-    assert torch.equal(torch.compile(forward, fullgraph=True, backend="eager")(*arguments), forward(*arguments))
+@pytest.mark.parametrize("architecture", ["gpt2", "qwen3", "gemma2", "lfm2"])
+def test_all_layers_of_a_kind_share_their_compiled_code(model_folder, monkeypatch, capsys, architecture):
+    """Without the C++ compiler, which the next test has."""
+    graphs, real = [], torch.compile
+    torch._dynamo.reset()
+    monkeypatch.setattr(
+        torch, "compile", lambda f, **_: real(f, fullgraph=True, backend=lambda g, _: graphs.append(g) or g)
+    )
+    model = loading.load_for_sampling(Config(model={"name": model_folder(architecture), "dtype": "float32"}).model)
+    decode.check(
+        model_folder(architecture), sample(decode.engine(model, batch_size=5, compile=True), room=[3, 4, 5, 9])
+    )
+    kinds = 2 if architecture == "gemma2" else 1  # with and without a window
+    assert 0 < len(graphs) <= 2 * kinds and "failed" not in capsys.readouterr().out  # for one row, and for several
 
 
 @needs_compiler
-def test_one_compilation_serves_a_last_row_of_any_length_and_new_weights(model_folder, tmp_path, capsys):
+def test_one_compilation_serves_any_rows_of_any_length_and_new_weights(model_folder, tmp_path, capsys):
     torch._dynamo.reset()
     model = loading.load_for_sampling(Config(model={"name": model_folder(), "dtype": "float32"}).model)
-    engine = decode.engine(model, page_size=None, batch_size=2, compile=True)
-    decode.check(model_folder(), sample(engine, group_size=1))
+    engine = decode.engine(model, page_size=None, batch_size=5, compile=True)
+    decode.check(model_folder(), sample(engine, group_size=1) + sample(engine, [[3]], group_size=1))
     textbook.nudged(model_folder()).save_pretrained(tmp_path)
     engine.load_weights(tmp_path)
     with torch.compiler.set_stance("fail_on_recompile"):
         decode.check(str(tmp_path), sample(engine) + sample(engine, [[3] * 300], group_size=1, max_new_tokens=3))
-    output = capsys.readouterr().out
-    assert "compiling the pass" in output and "failed" not in output
+    assert engine.runner.compiled and "failed" not in capsys.readouterr().out
 
 
 @needs_compiler
@@ -430,22 +437,22 @@ def test_flex_attention_reads_the_pages_in_place(model_folder, monkeypatch, caps
     monkeypatch.setitem(kv_cache.MORE_PAGES, "cpu", 64)  # one size of cache, so one compilation
     window = CompactionConfig(window_size=4, stride=2)
     engine = load(model_folder("mistral"), page_size=16, like_gpu=True, window=window, batch_size=7)
-    engine.runner.fast_backends = [attention.flex]
+    engine.runner.graph_backends = [attention.flex]
     decode.check(model_folder("mistral"), sample(engine))
     assert engine.cache.graphs and not capsys.readouterr().out
 
 
 @pytest.mark.parametrize("architecture", ["llama", "lfm2"])  # whose state must not move on with each try
-def test_a_graph_that_differs_from_the_eager_pass_is_dropped_with_one_line(model_folder, capsys, architecture):
+def test_a_graph_that_differs_from_the_eager_pass_is_dropped_with_a_line(model_folder, capsys, architecture):
     def blind(cache, batch):
         return lambda layer, query: torch.zeros_like(query)
 
     engine = load(model_folder(architecture), like_gpu=True)
-    engine.runner.fast_backends = [blind]
+    engine.runner.graph_backends = [blind]
     decode.check(model_folder(architecture), sample(engine, stop=[], room=[3] * 4))
-    assert not engine.runner.fast_backends and not engine.cache.graphs
-    (line,) = capsys.readouterr().out.splitlines()
-    assert "KL from the eager pass" in line and line.endswith("so decoding is eager.")
+    assert set(engine.cache.graphs.values()) == {engine.runner.forward}
+    lines = capsys.readouterr().out.splitlines()
+    assert 0 < len(lines) <= len(engine.cache.graphs) and all("KL from the eager pass" in line for line in lines)
 
 
 def test_six_turns_prefill_each_token_once_and_no_episode_waits_for_a_turn_to_end(tmp_path):

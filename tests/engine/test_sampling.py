@@ -29,7 +29,7 @@ PROMPTS = [[5, 2, 6], [1, *range(3, 9)], [*range(10, 18)], [*range(20, 29)], [7]
 def sample(folder, prompts=PROMPTS, seed=0, model=None, **settings):
     model = model or loading.load_model(folder, torch.float32, tiny.CPU)
     if model.device == tiny.CPU:
-        layers.for_cpu_decoding(model)
+        layers.for_decoding(model)
     seeds = [(seed, *prompt) for prompt in prompts]
     return decode.sample(model, prompts, seeds, **{"group_size": 4, "max_new_tokens": 20} | settings)
 
