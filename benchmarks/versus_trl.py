@@ -30,12 +30,15 @@ import psutil
 
 HERE = Path(__file__).parent
 sys.path.append(str(HERE.parent))
+from helpers import tool_work
+
 from examples import shapes
 
 WORK = {  # tokens of a prompt, and of each completion in its group
     "long": (512, [64] * 8),
     "balanced": (128, [128] * 8),
     "ragged": (64, [16, 24, 32, 48, 64, 96, 160, 512]),
+    "turns": (64, [32] * 8),  # in each of six turns; see helpers/tool_work.py
     "image": (88, [32] * 8),  # a question on one tile of 512 pixels, which is 64 of those tokens
 }
 SMOL = dict(vocab_size=49152, hidden_size=576, intermediate_size=1536, num_hidden_layers=30, num_attention_heads=9)
@@ -81,6 +84,24 @@ def make_model(name, folder):
     PreTrainedTokenizerFast(tokenizer_object=words, eos_token=f"w{end}", pad_token=f"w{end}").save_pretrained(folder)
 
 
+def with_tools(model):
+    """A copy of the model whose tokenizer has a chat template, and a token that is a whole call."""
+    if not (copy := model.with_name(f"{model.name}-tools")).exists():
+        shutil.copytree(model, copy, ignore=shutil.ignore_patterns("*.safetensors"))
+        (copy / "model.safetensors").symlink_to(model / "model.safetensors")
+        saved = json.loads((copy / "tokenizer.json").read_text())
+        words, (end,) = saved["model"]["vocab"], saved["added_tokens"]
+        saved["added_tokens"] = []
+        for number, token in enumerate([tool_work.CALL, tool_work.START, tool_work.END], end["id"] - 2):
+            words[token] = words.pop(f"w{number}")
+            saved["added_tokens"].append(end | {"id": number, "content": token, "special": token != tool_work.CALL})
+        (copy / "tokenizer.json").write_text(json.dumps(saved))
+        path = copy / "tokenizer_config.json"
+        path.write_text(path.read_text().replace(end["content"], tool_work.END))
+        (copy / "chat_template.jinja").write_text(tool_work.TEMPLATE)
+    return copy
+
+
 def unshared(model):
     """A copy of the model that fails our probe, by a setting that its own forward ignores."""
     if not (copy := model.with_name(f"{model.name}-unshared")).exists():
@@ -99,6 +120,8 @@ def write_prompts(path, work, count):
             rows.append({"prompt": [{"role": "user", "content": shapes.QUESTION}], "image": str(file)})
         else:
             rows.append({"prompt": " ".join(f"w{rng.randrange(WORDS)}" for _ in range(WORK[work][0]))})
+            if work == "turns":
+                rows[-1]["prompt"] = [{"role": "user", "content": rows[-1]["prompt"]}]
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
 
 
@@ -135,6 +158,7 @@ def watch(command, out, finished, cap, **environment):
 def measure(model, work, groups, side, options, steps):
     """`side` is our staleness, or the baseline's settings."""
     prompt_len, lengths = WORK[work]
+    model, turns = (with_tools(model), tool_work.TURNS) if work == "turns" else (model, 1)
     # The warm-up step is short. Where the work has a last row alone, so has the warm-up, which then compiles its pass.
     forced = [[4] * (len(lengths) - 1) + [4 + 4 * (lengths[-1] > lengths[-2])], lengths]
     # At staleness 1, the two sides overlap fully only from the third step on.
@@ -150,17 +174,22 @@ def measure(model, work, groups, side, options, steps):
                 f"train = {{ lr = {LR}, segment_len = {options.segment_len} }}\n"
                 f"loss.kl_coef = 0\n[infer]\nprompts_per_step = {groups}\n"
                 f"batch_size = {8 * groups}\nmax_new_tokens = {max(lengths)}\nmax_staleness = {side}\n"
+                + (f'[chat]\ntools = ["{HERE}/helpers/tool_work.py:fetch"]\n' if turns > 1 else "")
             )
             command = [HERE.parent / "run.py", config]
         else:
             job = dict(model=str(model), prompts=str(prompts), out=str(out), prompt_len=prompt_len, lengths=forced)
-            job |= dict(settings=side, groups=groups, dtype=options.dtype, lr=LR, baseline=options.baseline)
+            job |= dict(
+                settings=side, groups=groups, dtype=options.dtype, lr=LR, baseline=options.baseline, turns=turns
+            )
             command = [HERE / "helpers/baselines.py", json.dumps(job)]
-        environment = dict(FORCED_LENGTHS=json.dumps(forced), HF_DATASETS_CACHE=f"{name}/cache")
+        environment = dict(
+            FORCED_LENGTHS=json.dumps(forced), FORCED_TURNS=str(turns), HF_DATASETS_CACHE=f"{name}/cache"
+        )
         lines, peak = watch(
             command, out, lambda lines: len(lines) >= warm_up + steps, options.memory_cap, **environment
         )
-    timed, tokens = lines[warm_up : warm_up + steps], groups * sum(lengths)
+    timed, tokens = lines[warm_up : warm_up + steps], groups * sum(lengths) * turns
     assert all(line["tokens"] == line.get("scored_tokens", tokens) == tokens for line in timed), timed
 
     def median(*names):
@@ -173,7 +202,7 @@ def measure(model, work, groups, side, options, steps):
     ]
     cells += [f"{median(name):.1f} s" for name in ("time_generate", "time_train")]
     cells += [f"{median('time_publish', 'time_load', 'time_read'):.2f} s", f"{peak:.1f} GB"]
-    return median("time_step"), cells
+    return median("time_step"), cells, peak
 
 
 def settings(micro_batch, continuous):
@@ -185,9 +214,9 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--quick", action="store_true")
     parser.add_argument("--search", action="store_true")
-    parser.add_argument("--json", type=Path, help="write each work's speed-up at staleness 0, for the first model")
+    parser.add_argument("--json", type=Path, help="write the first model's speed-ups, and its worst memory ratio")
     parser.add_argument("--models", nargs="+", choices=["distilgpt2", "smolvlm", *SHAPES])
-    parser.add_argument("--work", nargs="+", choices=WORK, default=["long", "balanced", "ragged"])
+    parser.add_argument("--work", nargs="+", choices=WORK, default=["long", "balanced", "ragged", "turns"])
     parser.add_argument("--staleness", nargs="*", type=int, choices=[0, 1])
     parser.add_argument("--groups", nargs="+", type=int, help="groups of 8 in a step")
     parser.add_argument("--steps", type=int, help="to time")
@@ -219,6 +248,8 @@ def main():
             def show(trainer, cells, speed_up=""):
                 print("| " + " | ".join([name, str(groups), work, trainer, *cells, speed_up]) + " |", flush=True)  # noqa: B023
 
+            if work == "turns" and (options.baseline == "plain" or options.search):
+                continue  # the plain loop has no tools, and TRL's continuous batching cannot be made to call one
             if options.search:  # generating and training are timed apart, so each run tries a choice for both
                 for choice in [(1, False), (4, True), (8, False)]:
                     try:
@@ -227,17 +258,20 @@ def main():
                         show(str(choice), [str(error).strip().splitlines()[-1]])
                 continue
             helps = not gpu and work in ("long", "ragged")  # by --search
-            chosen = settings(options.micro_batch, helps if options.continuous is None else options.continuous)
+            chosen = settings(
+                options.micro_batch, helps if options.continuous is None or work == "turns" else options.continuous
+            )
             if options.baseline == "unshared":
-                theirs, cells = measure(unshared(model), work, groups, 0, options, steps)
+                theirs, cells, their_peak = measure(unshared(model), work, groups, 0, options, steps)
             else:
-                theirs, cells = measure(model, work, groups, chosen, options, steps)
+                theirs, cells, their_peak = measure(model, work, groups, chosen, options, steps)
             show({"trl": "TRL", "plain": "plain loop", "unshared": "our plain forward"}[options.baseline], cells)
             for lag in staleness:
-                ours, cells = measure(model, work, groups, lag, options, steps)
+                ours, cells, peak = measure(model, work, groups, lag, options, steps)
                 show(f"ours, staleness {lag}", cells, f"{theirs / ours:.2f}x")
-                if lag == 0:
-                    ratios.setdefault(work, round(theirs / ours, 2))
+                if lag == 0 and work not in ratios:
+                    ratios[work] = round(theirs / ours, 2)
+                    ratios["memory"] = max(ratios.get("memory", 0), round(peak / their_peak, 2))
     if options.json:
         options.json.write_text(json.dumps(ratios) + "\n")
 

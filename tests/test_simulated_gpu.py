@@ -6,6 +6,7 @@ import random
 
 import pytest
 import torch
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from flatgrpo.config import Config
 from flatgrpo.engine import model_runner
@@ -51,15 +52,19 @@ def test_an_update_waits_for_the_device_once_however_many_chunks_and_passes(mode
     tiny.zero_gradients(policy)
     batch = stepping.read(textbook.make_records(textbook.load(folder), [(9, [20, 7, 12])] * 2), config, CUDA)
     stepping.score_frozen(policy, None, batch, config)
+    gpu.seen.clear()
     before = gpu.syncs()
     stepping.add_gradient(policy, batch, config)
     assert gpu.syncs() - before == 1 and not gpu.seen["sdpa math"]
 
 
-def test_a_bucket_that_cannot_be_captured_costs_only_its_own_graph(model_folder, gpu, monkeypatch, capsys):
+def test_a_bucket_that_cannot_be_captured_costs_only_its_own_graph(tmp_path, gpu, monkeypatch, capsys):
     """On an A100, many rows make the experts read their offsets on the host."""
     monkeypatch.setenv("FAKE_CUDA", "a100")
-    folder = model_folder("qwen3_moe")
+    shape = tiny.COMMON | tiny.ARCHITECTURES["qwen3_moe"][1] | dict(moe_intermediate_size=4096, num_hidden_layers=1)
+    AutoModelForCausalLM.from_config(AutoConfig.for_model("qwen3_moe", **shape)).save_pretrained(
+        folder := str(tmp_path)
+    )
     engine = decode.engine(loading.load_model(folder, torch.float32, CUDA), batch_size=128)
     engine.end_tokens = set()
     requests = decode.sample(engine, [[3, 4]], room=[[3] * 126 + [6] * 2], group_size=128, max_new_tokens=6)

@@ -8,6 +8,7 @@ import sys
 import time
 from pathlib import Path
 
+import tool_work
 import torch
 from datasets import Dataset, Image
 from transformers import (
@@ -21,7 +22,7 @@ from transformers.generation.continuous_batching import ContinuousBatchingManage
 
 job = json.loads(sys.argv[1])
 GROUP, ROWS, CUDA = len(job["lengths"][0]), len(job["lengths"][0]) * job["groups"], torch.cuda.is_available()
-current = {"step": 0, "start": 0.0, "time_generate": 0.0, "tokens": 0}
+current = {"step": 0, "start": 0.0, "time_generate": 0.0, "tokens": 0, "turn": 0}
 
 
 def now():
@@ -35,7 +36,11 @@ def lengths():
 
 
 def rank_in_group(completion_ids, **_):
-    current.update(time_generate=now() - current["start"], tokens=sum(map(len, completion_ids)))
+    tokens = sum(map(len, completion_ids))
+    if job["turns"] > 1:  # those hold the tools' results too
+        assert tokens > ROWS * (job["turns"] - 1) * tool_work.RESULT_TOKENS
+        tokens = current["turn"] * sum(lengths())
+    current.update(time_generate=now() - current["start"], tokens=tokens, turn=0)
     return [float(row % GROUP) for row in range(len(completion_ids))]
 
 
@@ -57,8 +62,14 @@ def force_lengths(model, end):
 
         def processor(ids, scores):
             scores[:, end] = torch.where(ids.shape[1] >= last, 1e4, -torch.inf)
+            if job["turns"] > 1:
+                scores[:, end - 2 : end] = -torch.inf
+                if token := tool_work.forced_token(ids.shape[1] - input_ids.shape[1], lengths()[0], turn, end):
+                    scores[:, token] = 1e4
             return scores
 
+        turn = current["turn"]
+        current["turn"] += 1
         return generate(input_ids=input_ids, logits_processor=[processor], **options)
 
     def limited(manager, request_id, **options):
@@ -69,7 +80,7 @@ def force_lengths(model, end):
 
 
 def with_trl(model, tokenizer, prompts):
-    import trl
+    import trl.chat_template_utils
 
     class Timer(TrainerCallback):
         def on_train_begin(self, *_, **__):
@@ -78,7 +89,10 @@ def with_trl(model, tokenizer, prompts):
         def on_step_end(self, *_, **__):
             record()
 
-    settings = dict(job["settings"])
+    settings, tools, room = dict(job["settings"]), None, max(job["lengths"][1])
+    if job["turns"] > 1:
+        tokenizer.response_template = trl.chat_template_utils.qwen3_template
+        tools, room = [tool_work.fetch], job["turns"] * (room + tool_work.RESULT_TOKENS) - 64
     if settings.get("use_transformers_continuous_batching"):  # by default its cache takes most of the memory
         blocks = ROWS * (2 + (job["prompt_len"] + max(job["lengths"][1])) // 32)
         settings["transformers_continuous_batching_config"] = dict(
@@ -88,7 +102,7 @@ def with_trl(model, tokenizer, prompts):
         job["out"],
         max_steps=1000,  # versus_trl.py stops it
         num_generations=GROUP,
-        max_completion_length=max(job["lengths"][1]),
+        max_completion_length=room,
         gradient_accumulation_steps=ROWS // settings["per_device_train_batch_size"],
         learning_rate=job["lr"],
         lr_scheduler_type="constant",
@@ -103,7 +117,8 @@ def with_trl(model, tokenizer, prompts):
         gradient_checkpointing=False,
         **settings,
     )
-    trl.GRPOTrainer(model, rank_in_group, arguments, prompts, processing_class=tokenizer, callbacks=[Timer()]).train()
+    options = dict(processing_class=tokenizer, callbacks=[Timer()], tools=tools)
+    trl.GRPOTrainer(model, rank_in_group, arguments, prompts, **options).train()
 
 
 def plain(model, tokenizer, prompts):

@@ -29,12 +29,19 @@ def opaque_attend(_: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor
 
 
 class CompiledLayers:
-    """`in_order` are the model's attention layers as a pass calls them. A layer with a recurrent part stays eager."""
+    """`in_order` are the model's attention layers as a pass calls them.
+
+    A layer with a recurrent part stays eager. So does one with experts, whose kernel depends on the number of rows.
+    """
 
     def __init__(self, model: PreTrainedModel, in_order: list[Layer]) -> None:
         self.in_order = in_order
         recurrent = {layer.module for layer in attention.traits(model).recurrent_layers}
-        self.eager = {x: x.forward for x in layers.decoder_layers(model) if recurrent.isdisjoint(x.modules())}
+        self.eager = {
+            layer: layer.forward
+            for layer in layers.decoder_layers(model)
+            if recurrent.isdisjoint(layer.modules()) and not layers.fused_experts(layer)
+        }
         options: Any = {"compile_threads": 1, "size_asserts": False}
         self.compiled = {x: _any_rows(torch.compile(x.forward, fullgraph=True, options=options)) for x in self.eager}
 

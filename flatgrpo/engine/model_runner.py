@@ -178,7 +178,7 @@ class ModelRunner:
         """A decoding pass, on the compiled layers if they work."""
         one_row = len(batch.positions) == 1  # the compiler takes that size for a constant
         if self.compiled and one_row not in self.checked:
-            log_once("sampler: compiling the model's layer, which takes a while. infer.compile can turn that off.")
+            log_once("sampler: compiling, which takes a while for each new shape. infer.compile can turn that off.")
             self.checked.add(one_row)
             fast = partial(self._forward, backend=backend, compiled=self.compiled)
             if not self._agrees(lambda: fast, batch, backend, "compiling the model's layer", "decoding is eager"):

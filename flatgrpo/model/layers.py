@@ -189,7 +189,7 @@ def _rope_by_token(rotary: Callable, short_length: int, x: Tensor, position_ids:
     return tuple(torch.where(is_long[..., None], a[:, :-1], b) for a, b in zip(long, short, strict=True))
 
 
-def fused_experts(model: PreTrainedModel) -> dict[str, nn.Parameter]:
+def fused_experts(model: nn.Module) -> dict[str, nn.Parameter]:
     """The weights that hold one matrix for each expert, [experts, rows, columns]."""
     return {
         name: parameter

@@ -36,6 +36,7 @@ from flatgrpo.model.source import (
 )
 
 SAFETENSORS: dict[str, Any] = {"use_safetensors": True, "output_loading_info": True}
+MAPPED_AT_ONCE = 2**26  # bytes
 TEMPLATE_FILES = ("chat_template.json", "processor_config.json")  # where older processors keep their chat template
 NEED_A_TEMPLATE = (
     "agent.name",
@@ -239,12 +240,16 @@ def load_in_place(model: PreTrainedModel, folder: Path) -> None:
     # An adapter that we lack is harmless while its B is zero, as it stays on a layer that no gradient reaches.
     if match_stored(model, files.names) or any(files.read_key(key).any() for key in files.unused if ".lora_B." in key):
         raise misfit
-    state = model.state_dict()
+    state, mapped = model.state_dict(), 0
     for name in files.names:
         stored = files.read(name)
         if stored.shape != state[name].shape:
             raise misfit
         state[name].copy_(stored)
+        mapped += stored.nbytes
+        if mapped > MAPPED_AT_ONCE:  # or the file's pages would count as a second copy of the model
+            files.open.cache_clear()
+            mapped = 0
 
 
 def reset_in_place(model: PreTrainedModel, name: str) -> None:

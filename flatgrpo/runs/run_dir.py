@@ -297,7 +297,9 @@ class RunDir:
             is_over = checkpointed >= version.number and (version.number >= config.steps or not will_be_asked)
             return "exit" if is_over else None
         # An evaluation is of exactly its step's weights. The trainer cannot pass them before it has our rollouts.
-        max_lag = 0 if self._is_eval_step(step) else config.infer.max_staleness
+        # And vLLM's first reload is checked on rollouts without lag.
+        is_on_policy = self._is_eval_step(step) or (config.infer.engine == "vllm" and step == 1)
+        max_lag = 0 if is_on_policy else config.infer.max_staleness
         return Job(version, step, worker, self.rollouts(step) / name) if step <= version.number + max_lag else None
 
     def _is_eval_step(self, step: int) -> bool:

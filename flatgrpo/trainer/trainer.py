@@ -34,6 +34,7 @@ from flatgrpo.trainer.gradients import Gradients
 from flatgrpo.trainer.loading import load_policies
 
 MAX_FAILED_STEPS = 5  # in a row in which a reward failed on every sample
+VLLM_MISMATCH = 0.05  # several times what bfloat16 gives a mixture of experts
 LOSS_SCALE_GROWS_EVERY, LARGEST_LOSS_SCALE = 100, 2.0**16  # in steps; float16 ends at 65,504
 
 
@@ -166,7 +167,13 @@ class Trainer:
     def forward_backward(self, batch: Batch, grpo_loss: Callable[..., Any], penalties: Callable[..., Any]) -> Metrics:
         """Add this rank's part of the gradient to the policy's `.grad`. Returns the loss and metrics of all ranks."""
         self.policy.loss_scale = self.progress.loss_scale if self.dtype == torch.float16 else 1.0
-        return self.policy.forward_backward(batch, grpo_loss, penalties, self.config.loss, self.config.train)
+        metrics = self.policy.forward_backward(batch, grpo_loss, penalties, self.config.loss, self.config.train)
+        if self.config.infer.engine == "vllm" and (mismatch := metrics["mismatch_kl_no_lag"] or 0) > VLLM_MISMATCH:
+            raise UserError(
+                f"vLLM does not compute the trainer's model: mismatch_kl is {mismatch:.2g} on rows without lag. Its "
+                'reloads leave stale tensors in some architectures. Set infer.engine to "hf".'
+            )
+        return metrics
 
     def optimizer_step(self, optimizer: Optimizer) -> float:
         """Sum the gradient over the ranks, clip it and step. Returns its norm. One that is not finite is skipped."""

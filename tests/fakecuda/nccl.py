@@ -67,8 +67,8 @@ class Nccl(dist.ProcessGroup):
     all_gather_single_coalesced = allgather_into_tensor_coalesced
 
 
-def init_process_group(backend=None, device_id=None, **options):
-    return real_init("fakenccl" if "nccl" in str(backend) else backend, **options)
+def init_process_group(backend=None, *arguments, device_id=None, **options):
+    return real_init("fakenccl" if "nccl" in str(backend) else backend, *arguments, **options)
 
 
 def install():

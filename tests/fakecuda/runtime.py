@@ -87,6 +87,7 @@ def install():
         memory_reserved=lambda *_: held(),
         max_memory_allocated=lambda *_: peak(),
         max_memory_reserved=lambda *_: peak(),
+        set_per_process_memory_fraction=lambda x: lib.limit_memory(ctypes.c_long(int(x * card().total_memory))),
         Stream=Stream,
         Event=Event,
         current_stream=Stream,

@@ -173,7 +173,8 @@ def test_the_thread_writes_the_weights_after_an_update_that_is_still_queued(mode
         writer = WeightWriter(model, optimizer, Progress(Version().next()), torch.bfloat16, config, world)
         for parameter in model.parameters():
             parameter.grad = torch.full_like(parameter, 0.5)
-        busy = torch.zeros((8192, 8192) if device.type == "cuda" else (1, 1), device=device)
+        has_streams = device.type == "cuda" and not os.getenv("FAKE_CUDA")  # the simulated GPU queues nothing
+        busy = torch.zeros((8192, 8192) if has_streams else (1, 1), device=device)
         for _ in range(50):
             busy = busy @ busy
         optimizer.step()
