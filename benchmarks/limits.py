@@ -3,8 +3,8 @@
     python benchmarks/limits.py [--models llama distilgpt2]
 
 A decoding pass is held against the longer of reading its weights once and running its matmuls bare, each matmul with
-the fastest of four kernels. Training is held against one large matmul. It counts 6 operations for each weight and token,
-and none for attention. All figures are medians, in float32.
+the fastest of four kernels. Training is held against one large matmul. It counts 6 operations for each weight and
+token, and none for attention. All figures are medians, in float32.
 """
 
 import argparse
@@ -59,9 +59,14 @@ def matrices(model):
     return found
 
 
-def bare_matmuls(weights, rows):
-    x = torch.randn(rows, weights[0].shape[1])
-    return min(seconds(lambda kernel=kernel: [kernel(x, weight) for weight in weights]) for kernel in KERNELS)
+def bare_matmuls(by_shape, rows):
+    """They are timed all together, since the weights of one shape might stay in the CPU's cache."""
+    calls = []
+    for weights in by_shape:
+        x = torch.randn(rows, weights[0].shape[1])
+        timed = {kernel: seconds(lambda: [kernel(x, weight) for weight in weights], 1) for kernel in KERNELS}  # noqa: B023
+        calls += [(min(timed, key=timed.get), x, weight) for weight in weights]
+    return seconds(lambda: [kernel(x, weight) for kernel, x, weight in calls])
 
 
 def decoding(config):
@@ -85,7 +90,7 @@ def decoding(config):
     by_shape = matrices(model).values()
     for rows in (1, 2, 4, 8):
         read = seconds(lambda: [weight.sum() for weights in by_shape for weight in weights])
-        bare = sum(bare_matmuls(weights, rows) for weights in by_shape)
+        bare = bare_matmuls(by_shape, rows)
         slow, fast = (statistics.median(passes(engine, rows)) for engine in (eager, compiled))
         times = f"read {read * 1e3:.0f} ms, matmuls {bare * 1e3:.0f}, eager {slow * 1e3:.0f}, compiled {fast * 1e3:.0f}"
         print(f"{rows} rows: {times}: {fast / max(read, bare):.2f}x the limit", flush=True)

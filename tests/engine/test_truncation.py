@@ -3,6 +3,7 @@
 import json
 import math
 import random
+import re
 from types import SimpleNamespace
 
 import numpy as np
@@ -139,7 +140,7 @@ def test_every_way_to_sample_draws_from_the_truncated_distribution(model_folder,
         assert request.ids == drawn[:, 0].tolist()
         assert request.logprobs == approx(expected.gather(1, drawn)[:, 0].tolist(), abs=1e-4)
         assert request.support_sizes == (expected.isfinite().sum(-1).tolist() if top_k or top_p < 1 else [])
-    assert "failed" not in (printed := capsys.readouterr().out) and "cannot" not in printed  # nothing fell back
+    assert not re.search("sampler: (?!compiling, which)", capsys.readouterr().out)  # nothing fell back
     free, limited = (sample(engine, temperature=0, **more) for more in ({}, {"top_k": 2, "top_p": 0.5}))
     assert [(x.ids, x.logprobs, []) for x in free] == [(x.ids, x.logprobs, x.support_sizes) for x in limited]
 
