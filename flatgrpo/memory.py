@@ -57,7 +57,7 @@ USABLE_ON_RESUME = 0.95  # so that a little less free memory changes nothing
 CACHE_SHARE = 0.8  # of what is left for a cache. The rest lets a resume keep a cache that is a fifth larger.
 LEAST_CACHE = 0.04  # of a device. Short answers leave more than the estimate says, and one row at a time would be slow.
 SHORTEST_PASS = 128  # and the step from one automatic length to the next
-FASTEST_CPU_PASS = 640  # a CPU's matmuls gain little from more rows
+FASTEST_CPU_PASS = 2048  # a CPU's matmuls gain nothing from more rows
 CUDA_HOST_BYTES = 2e9  # of each process that uses a GPU
 
 Parts = dict[str, float]  # bytes, by a name that `run.py --check` shows
@@ -312,8 +312,6 @@ class Estimate:
         tokens = with_logits = prompt + self.completion  # the plain forward takes a whole row, with all its logits
         if not model.plain:
             tokens = min(segment_len, self.step_tokens)
-            if not self.on_gpu and self.config.train.segment_mode == "exact":  # as the trainer's `Policy` plans them
-                tokens = min(tokens, max(FASTEST_CPU_PASS, prompt + self.completion))
             with_logits = min(tokens, lm_head.CHUNK_LOGITS[self.device] // model.vocabulary)
         # Each attention call keeps a copy of its prompt's keys and values. On a CPU, a call joins short completions.
         completions = self.group_size * self.completion  # of one prompt

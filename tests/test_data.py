@@ -1,4 +1,5 @@
 import math
+import zlib
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -106,6 +107,23 @@ def test_the_rows_of_an_episode_count_once(tmp_path):
 def test_a_bad_row_is_named_with_its_file_and_cause(tmp_path, change, cause):
     with pytest.raises(UserError, match=f"part-000-of-001.parquet, row 70: .*{cause}"):
         read(tiny.write_rollouts(tmp_path, [GOOD] * 70 + [GOOD | change]))
+
+
+@pytest.mark.parametrize(
+    ("allowed", "indices", "cause"),
+    [
+        (zlib.compress(b"\xff\x03"), [0, 1], "2 entries for 3"),
+        (zlib.compress(b"\xff\x03"), [0, 0, 2], "allowed_indices"),
+        (zlib.compress(b"\xff\x03"), [1, 0, 0], "token 0 has an allowed set, and is masked out"),
+        (zlib.compress(b"\x00\x02"), [0, 0, 1], "token 2 .* not in that set"),
+        (b"\xff\x03", [0, 0, 1], "not compressed with zlib"),
+    ],
+)
+def test_a_bad_allowed_set_is_named_with_its_row(tmp_path, allowed, indices, cause):
+    table = pa.Table.from_pylist([GOOD | {"allowed_sets": [b"", allowed], "allowed_indices": indices}])
+    pq.write_table(table.replace_schema_metadata({"format_version": "5"}), path := tmp_path / "part.parquet")
+    with pytest.raises(UserError, match=f"row 0: .*{cause}"):
+        read([path])
 
 
 def test_a_bad_file_is_named_with_its_cause(tmp_path):

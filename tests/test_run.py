@@ -222,3 +222,10 @@ def test_cores_and_gpus_are_divided():
     assert parts("CUDA_VISIBLE_DEVICES", 8, ["0"], 1) == ["0", "0"]
     with pytest.raises(UserError, match="Lower it to 1"):
         parts("CUDA_VISIBLE_DEVICES", 8, ["0"], 2)
+
+
+@pytest.mark.parametrize("script", ["run.py", "infer.py"])
+def test_windows_gets_one_line_that_names_wsl(script):
+    code = "import argparse, runpy, statistics, sys; sys.platform = 'win32'; runpy.run_path(sys.argv[1])"
+    result = tiny.python("-c", code, script, check=False)
+    assert result.returncode == 1 and len(result.stdout.splitlines()) == 1 and "WSL" in result.stdout

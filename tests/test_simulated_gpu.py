@@ -61,7 +61,7 @@ def test_an_update_waits_for_the_device_once_however_many_chunks_and_passes(mode
 def test_a_bucket_that_cannot_be_captured_costs_only_its_own_graph(tmp_path, gpu, monkeypatch, capsys):
     """On an A100, many rows make the experts read their offsets on the host."""
     monkeypatch.setenv("FAKE_CUDA", "a100")
-    shape = tiny.COMMON | tiny.ARCHITECTURES["qwen3_moe"][1] | dict(moe_intermediate_size=4096, num_hidden_layers=1)
+    shape = tiny.COMMON | tiny.ARCHITECTURES["qwen3_moe"][1] | dict(moe_intermediate_size=16384, num_hidden_layers=1)
     AutoModelForCausalLM.from_config(AutoConfig.for_model("qwen3_moe", **shape)).save_pretrained(
         folder := str(tmp_path)
     )

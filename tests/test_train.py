@@ -123,6 +123,30 @@ def test_a_non_finite_gradient_is_skipped_by_all_ranks_and_three_in_a_row_stop_t
     assert [torch.equal(*pair) for pair in itertools.pairwise(versions)] == [True, False, True, True]
 
 
+@pytest.mark.parametrize("shard", [False, True])
+def test_float16_keeps_a_tiny_gradient_and_lowers_its_scale_for_a_large_one(model_folder, tmp_path, shard):
+    base, out = textbook.load(model_folder()), tmp_path / "out"
+    records = textbook.make_records(base, STEPS[0])
+    for step, size in enumerate([1e-6, 1e3, 1e-6]):
+        tiny.write_rollouts(out, [{**row, "advantages": row["advantages"] * size} for row in records], step)
+    flags = [*SGD, "--model.dtype=float16", "--loss.kl_coef=0", "--train.max_bad_gradients=1", "--train.shard", shard]
+    for steps in (2, 3):
+        tiny.script("train.py", tiny.write_config(tmp_path, model_folder()), *flags, "--steps", steps, ranks=1 + shard)
+    norm = sum(g.square().sum() for g in textbook.gradient(base, base, records, 0).values()).sqrt().item()
+    first, second, _ = metrics = tiny.read_metrics(out)
+    assert first["grad_norm"] == approx(1e-6 * norm, rel=0.02) and second["grad_norm"] is None
+    assert [m["skipped_updates"] for m in metrics] == [0, 1, 1]
+    assert json.loads((out / "checkpoints/step_000003/progress.json").read_text())["loss_scale"] == 2**14 / 8
+
+
+def test_a_mismatch_without_lag_stops_a_run_on_vllm(model_folder, tmp_path):
+    row = {"input_ids": [1, 2, 3], "advantages": 1.0, "logprobs": [0.0, -20.0, -20.0], "policy_version": 0}
+    tiny.write_rollouts(tmp_path / "out", [row])
+    result = tiny.script("train.py", tiny.write_config(tmp_path, model_folder()), "--infer.engine=vllm", check=False)
+    assert result.returncode == 1 and "vLLM does not compute the trainer's model" in result.stdout
+    assert not (tmp_path / "out/weights/step_000001").exists()
+
+
 def test_fake_data_trains_under_accelerate_with_no_sampler_or_tokenizer(model_folder, tmp_path):
     shutil.copytree(model_folder(), tmp_path / "model", ignore=shutil.ignore_patterns("token*", "*.jinja"))
     (tmp_path / "run.toml").write_text(f'model.name = "{tmp_path / "model"}"\ninfer.max_new_tokens = 5')

@@ -19,7 +19,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from flatgrpo import launch, memory
+from flatgrpo import launch
 from flatgrpo.config import LossConfig, TrainConfig
 from flatgrpo.devices import to_device
 from flatgrpo.errors import UserError
@@ -176,8 +176,6 @@ class Policy(nn.Module):
         plain_images = any(row.images for row in rows) and not probe.fast_with_images(model)
         if any(row.expiry is not None for row in rows):
             attention.require_fast_path(model, "The rollouts have evictions", plain_images)
-        if model.device.type == "cpu" and not detached:  # where a longer pass takes more memory and no less time
-            segment_len = min(segment_len, max([memory.FASTEST_CPU_PASS, *(len(row.keys) for row in rows)]))
         shared, plain = [], []
         for row in rows:
             if fast and not (row.images and plain_images):

@@ -130,13 +130,16 @@ def test_check_shows_the_tree_of_calls(tmp_path):
     assert printed.count("'referee' have no reward") == 1
 
 
-@pytest.mark.parametrize("flags", [[], ["--infer.top_k", 3]])
-def test_a_json_schema_without_an_agent_is_trained_over_the_allowed_tokens(tmp_path, flags):
+@pytest.mark.parametrize(("flags", "fallback"), [([], False), (["--infer.top_k", 3], False), ([], True)])
+def test_a_json_schema_without_an_agent_is_trained_over_the_allowed_tokens(tmp_path, flags, fallback):
     schema = {"type": "object", "properties": {"a": {"type": "string", "maxLength": 3}}, "required": ["a"]}
     flags = [*flags, "--agent.name", "", "--infer.json_schema", json.dumps(schema | {"additionalProperties": False})]
     (tmp_path / "spread.py").write_text("def spread(completion_ids, **_): return [sum(x) for x in completion_ids]")
     flags += ["--rewards", json.dumps([{"name": f"{tmp_path}/spread.py:spread"}]), "--infer.max_new_tokens", 40]
-    tiny.run(write_config(tmp_path), *flags)
+    config, settings = write_config(tmp_path), tmp_path / "model/config.json"
+    if fallback:  # a setting that the model's own forward ignores makes it fail the probe
+        settings.write_text(json.dumps(json.loads(settings.read_text()) | {"logit_scale": 2}))
+    assert ("own forward" in tiny.run(config, *flags).stdout) == fallback
     for row in check_against_textbook(tmp_path, top_k=3 if "--infer.top_k" in flags else 0):
         assert len(json.loads(row["completion"])["a"]) <= 3 and row["finish_reason"] == "stop"
 
