@@ -120,7 +120,7 @@ def main() -> None:
                     evaluator.write_part(job, engine, run_episode)
                     engine.take_metrics()  # or the next step would count the evaluation's tokens
                 else:
-                    sampler.run(sampler.pipeline(run, job, sample))  # later steps start as places come free
+                    sampler.run(sampler.pipeline(run, job, sample))  # later steps start as groups end
 
 
 if __name__ == "__main__":

@@ -49,8 +49,8 @@ class Sampler:
         self.scorer = replace(task.scorer, rewards=task.eval_rewards) if is_eval else task.scorer
         self.overlaps = infer.max_staleness > 0 and engine.loads_in_flight and not is_eval
         # However many steps are under way, no more groups are open than one step has: a server may allow no more.
-        self.open_groups = task.eval_batch_size if is_eval else -(-infer.prompts_per_step // infer.workers)
-        self.places = asyncio.Semaphore(self.open_groups)
+        self.max_open_groups = task.eval_batch_size if is_eval else -(-infer.prompts_per_step // infer.workers)
+        self.group_slots = asyncio.Semaphore(self.max_open_groups)
         self.version: Version | None = Version()  # of the engine's weights; None after a load that failed
         self.timings: Metrics = {}  # since the last file was written
 
@@ -87,10 +87,10 @@ class Sampler:
                 log('To go on without the episodes that fail, set infer.on_reward_error = "invalid".')
             raise first from first.__cause__
         finally:
-            self.places = asyncio.Semaphore(self.open_groups)  # groups that were cancelled have kept theirs
+            self.group_slots = asyncio.Semaphore(self.max_open_groups)  # groups that were cancelled have kept theirs
 
     async def pipeline(self, run: RunDir, job: Job, sample: Callable[[Job], Coroutine[Any, Any, None]]) -> None:
-        """`sample` the job, and each later one that infer.max_staleness allows once a place is free.
+        """`sample` the job, and each later one that infer.max_staleness allows once a group can start.
 
         It returns when no step is under way. That is so before any evaluation, which therefore sees one version.
         """
@@ -105,9 +105,9 @@ class Sampler:
                     for task in steps.values():
                         task.cancel()
                     return
-                match None if self.places.locked() else run.next_job(worker, under_way=steps):
-                    case Job(version=self.version, is_eval=False) as later:
-                        steps[later.step] = tasks.create_task(sample(later))
+                later = None if self.group_slots.locked() else run.next_job(worker, under_way=steps)
+                if isinstance(later, Job) and later.version == self.version and not later.is_eval:
+                    steps[later.step] = tasks.create_task(sample(later))
 
     def _follow_trainer(self, run: RunDir) -> bool:
         """Load the newest weights. False if a resume has abandoned those that the steps under way were sampled with."""
@@ -132,7 +132,7 @@ class Sampler:
                 if self.task.environment.class_name:
                     await self.task.environment.close(list(chain(*ended)))
                     for _ in ended:
-                        self.places.release()
+                        self.group_slots.release()
         groups = [task.result() for task in playing]
         if failures := [episode.error for episode in chain(*groups) if episode.error]:
             who, count = "agent" if self.task.agent else "environment", len(groups) * self.group_size
@@ -142,8 +142,8 @@ class Sampler:
     async def _to_score(self, playing: list[asyncio.Task[Group]], timings: Metrics) -> AsyncIterator[list[Group]]:
         """Batches of groups that have ended. Rewards work best on large ones, so groups wait while the engine is busy.
 
-        Single turns have no slow episodes, so their step is one batch. So is that of a reward which has got a sampler
-        killed, since its attempts are counted by batch.
+        Single turns have no slow episodes, so their step is one batch. After a reward has hung, whole steps are
+        scored too, so that its count of attempts finds the same batch.
         """
         has_hung = self.scorer.notes is not None and self.scorer.notes.exists()
         early = self.overlaps and (self.task.multi_turn or self.task.agent) and not has_hung
@@ -151,14 +151,15 @@ class Sampler:
             with timed(timings, "time_generate"):
                 await asyncio.wait(playing, timeout=POLL_SECONDS if early else None)
             ended = [task for task in playing if task.done()]
-            if len(ended) == len(playing) or len(self.engine.waiting) <= self.open_groups * self.group_size / 2:
+            is_half_idle = len(self.engine.in_flight) <= self.max_open_groups * self.group_size / 2
+            if ended and (len(ended) == len(playing) or is_half_idle):
                 playing = [task for task in playing if task not in ended]
-                size = self.task.eval_scoring_size if self.is_eval else len(ended) + 1
+                size = self.task.eval_scoring_size if self.is_eval else len(ended)
                 for first in range(0, len(ended), size):
                     yield [task.result() for task in ended[first : first + size]]
 
     async def _play_group(self, prompt: Prompt, seed: tuple[int, ...]) -> Group:
-        await self.places.acquire()
+        await self.group_slots.acquire()
         task, infer = self.task, self.config.infer
         max_turns = self.config.chat.max_turns if task.multi_turn else 1
         group = [
@@ -167,8 +168,8 @@ class Sampler:
         ]
         async with asyncio.TaskGroup() as tasks:
             playing = [self._start_episode(tasks, episode) for episode in group]
-        if not task.environment.class_name:  # an instance keeps the place until it is scored and closed
-            self.places.release()
+        if not task.environment.class_name:  # an instance keeps the slot until it is scored and closed
+            self.group_slots.release()
         if self.is_eval:  # it measures an agent's first role
             return [players.result()[0] for players in playing]
         return by_role([episode for players in playing for episode in players.result() if episode.rows])

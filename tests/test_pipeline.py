@@ -68,7 +68,8 @@ def versions_of_turns(folder, row, newest):
 
 
 def test_later_steps_pass_a_slow_episode_as_far_as_the_staleness_allows(tmp_path):
-    flags = write_config(tmp_path, 2, 5, {0: "rollouts/step_000002/part-000-of-001.parquet"})
+    """Episode 0 is the first evaluation's."""
+    flags = write_config(tmp_path, 2, 5, {1: "rollouts/step_000002/part-000-of-001.parquet"})
     tiny.run(*flags, "--eval.path", tmp_path / "prompts.jsonl", "--eval.every", 4, "--eval.max_prompts", 1)
     for step in range(5):
         rows = rows_of(tmp_path, step)

@@ -48,7 +48,8 @@ def test_a_run_learns_and_records_what_it_did(model_folder, tmp_path):
     metrics = tiny.read_metrics(out)
     assert [m["step"] for m in metrics] == list(range(25))
     assert metrics[-1]["reward"] > metrics[0]["reward"] + 0.4
-    assert all(m["policy_lag"] in (0, 1) and m["time_publish"] > 0 and m["time_load"] > 0 for m in metrics)
+    assert all(m["policy_lag"] in (0, 1) and m["time_publish"] > 0 for m in metrics)
+    assert sum(m["time_load"] > 0 for m in metrics) >= 12  # one version serves two steps at most
     assert all(m["mismatch_kl"] < 1e-9 for m in metrics if m["policy_lag"] == 0)
     manual = "".join(page.read_text() for page in (tiny.ROOT / "docs").glob("*.md"))
     assert [name for name in metrics[0] if f"`{name}`" not in manual] == ["reward_count_a"]

@@ -126,17 +126,21 @@ def test_a_non_finite_gradient_is_skipped_by_all_ranks_and_three_in_a_row_stop_t
 @pytest.mark.parametrize("shard", [False, True])
 def test_float16_keeps_a_tiny_gradient_and_lowers_its_scale_for_a_large_one(model_folder, tmp_path, shard):
     base, out = textbook.load(model_folder()), tmp_path / "out"
-    records = textbook.make_records(base, STEPS[0])
-    for step, size in enumerate([1e-6, 1e3, 1e-6]):
-        tiny.write_rollouts(out, [{**row, "advantages": row["advantages"] * size} for row in records], step)
-    flags = [*SGD, "--model.dtype=float16", "--loss.kl_coef=0", "--train.max_bad_gradients=1", "--train.shard", shard]
+    records = [row | {"reward": i} for i, row in enumerate(textbook.make_records(base, [(7, [5, 12])]))]
+    for row in records:  # on-policy, so that rounding takes no token across the clip
+        row["logprobs"] = textbook.logprobs(base, row["input_ids"], row["temperature"]).tolist()
+    for step, size in enumerate([1e-6, 1e3, 1e-6]):  # the textbook's advantages are plus and minus the root of 1/2
+        tiny.write_rollouts(out, [row | {"advantages": (row["reward"] - 0.5) * 2**0.5 * size} for row in records], step)
+    flags = [*SGD, "--model.dtype=float16", "--loss.kl_coef=0", "--train.shard", shard]
     for steps in (2, 3):
         tiny.script("train.py", tiny.write_config(tmp_path, model_folder()), *flags, "--steps", steps, ranks=1 + shard)
     norm = sum(g.square().sum() for g in textbook.gradient(base, base, records, 0).values()).sqrt().item()
     first, second, _ = metrics = tiny.read_metrics(out)
     assert first["grad_norm"] == approx(1e-6 * norm, rel=0.02) and second["grad_norm"] is None
     assert [m["skipped_updates"] for m in metrics] == [0, 1, 1]
-    assert json.loads((out / "checkpoints/step_000003/progress.json").read_text())["loss_scale"] == 2**14 / 8
+    assert json.loads((out / "checkpoints/step_000003/progress.json").read_text())["loss_scale"] == approx(
+        2 ** (11 + 2 / 25)
+    )
 
 
 def test_a_mismatch_without_lag_stops_a_run_on_vllm(model_folder, tmp_path):

@@ -22,7 +22,7 @@ from typing import Any
 
 import psutil
 
-from flatgrpo import reaper
+from flatgrpo import reaper, workers
 from flatgrpo.agents import process
 from flatgrpo.agents.endpoint import Endpoint
 from flatgrpo.agents.session import Session
@@ -136,7 +136,8 @@ class Agent:
             raise UserError("could not be started in a process of its own, as printed above.") from None
         try:
             worker.send(job)
-            await asyncio.wait_for(_readable(worker), self.settings.timeout)
+            # Its clock stops while a reward or a load of weights holds up the endpoint.
+            await workers.call(partial(_readable, worker), timeout=self.settings.timeout, what="An agent is late.")
             result = worker.recv()
         except TimeoutError:
             result = UserError(f"did not finish in {self.settings.timeout:g} s. Fix it, or raise agent.timeout.")

@@ -15,7 +15,7 @@ from flatgrpo.chat.template import ChatTemplate
 from flatgrpo.config import EvalConfig, InferConfig
 from flatgrpo.engine.engine import Engine, Request, SamplingParams
 
-LONGEST_TURN = 0.1  # seconds of passes, after which the event loop may have something else to do
+LONGEST_BURST = 0.1  # seconds of passes, after which the event loop may have something else to do
 THREAD = workers.Thread()  # always the same, since each thread that uses torch gets its own pool of more
 
 
@@ -43,8 +43,8 @@ class AsyncEngine:
         self.unfinished = 0  # episodes
         self.lockstep = lockstep
         self.gpu = torch.cuda.current_device() if torch.cuda.is_available() else None
-        self.waiting: dict[Request, asyncio.Future[None]] = {}
-        self.orders: deque[Callable[[], None]] = deque()  # to be carried out between two passes
+        self.in_flight: dict[Request, asyncio.Future[None]] = {}
+        self.pending_calls: deque[Callable[[], None]] = deque()  # to be carried out between two passes
         self.changed = asyncio.Event()
         # A turn's text leaves out stop and padding tokens, unless they are ordinary pieces of text.
         hidden = {*end_tokens, engine.tokenizer.pad_token_id}
@@ -54,16 +54,16 @@ class AsyncEngine:
 
     async def generate(self, request: Request) -> None:
         """Return when the engine has filled in the request. If this is cancelled, so is the request."""
-        finished = self.waiting[request] = asyncio.Future()
-        self._order(partial(self.engine.submit, request))
+        finished = self.in_flight[request] = asyncio.Future()
+        self._between_passes(partial(self.engine.submit, request))
         try:
             await finished
         except asyncio.CancelledError:
-            self._order(partial(self.engine.abort, request))
+            self._between_passes(partial(self.engine.abort, request))
             raise
 
     def end_session(self, session: Hashable) -> None:
-        self._order(partial(self.engine.end_session, session))
+        self._between_passes(partial(self.engine.end_session, session))
 
     def start_episode(self) -> None:
         self.unfinished += 1
@@ -78,39 +78,39 @@ class AsyncEngine:
         async with asyncio.TaskGroup() as tasks:
             passes = tasks.create_task(self._serve())
             yield
-            while self.waiting or self.orders:  # of episodes that have ended or were cancelled
+            while self.in_flight or self.pending_calls:  # of episodes that have ended or were cancelled
                 await asyncio.sleep(0.001)
             passes.cancel()
 
     async def _serve(self) -> None:
         while True:
-            if (self.waiting or self.orders) and not (self.lockstep and len(self.waiting) < self.unfinished):
+            if (self.in_flight or self.pending_calls) and not (self.lockstep and len(self.in_flight) < self.unfinished):
                 async with nullcontext() if self.lockstep else workers.MAIN.turn:
-                    turn = asyncio.ensure_future(workers.call(self._step, workers.MAIN if self.lockstep else THREAD))
+                    burst = asyncio.ensure_future(workers.call(self._step, workers.MAIN if self.lockstep else THREAD))
                     try:
-                        await asyncio.shield(turn)
+                        await asyncio.shield(burst)
                     finally:  # whoever comes next must find the engine between two passes
-                        await asyncio.gather(turn, return_exceptions=True)
-                for request in turn.result():
-                    finished = self.waiting.pop(request)
+                        await asyncio.gather(burst, return_exceptions=True)
+                for request in burst.result():
+                    finished = self.in_flight.pop(request)
                     if not finished.cancelled():
                         finished.set_result(None)
             else:
                 self.changed.clear()
                 await self.changed.wait()
 
-    def _order(self, order: Callable[[], None]) -> None:
-        self.orders.append(order)
+    def _between_passes(self, call: Callable[[], None]) -> None:
+        self.pending_calls.append(call)
         self.changed.set()
 
     def _step(self) -> list[Request]:
         """Run passes until some request finishes. It saves a trip to the event loop for every token."""
         if self.gpu is not None:
             torch.cuda.set_device(self.gpu)  # which each thread does for itself
-        deadline = time.monotonic() + LONGEST_TURN
+        deadline = time.monotonic() + LONGEST_BURST
         while time.monotonic() < deadline:
-            while self.orders:
-                self.orders.popleft()()
+            while self.pending_calls:
+                self.pending_calls.popleft()()
             if not self.engine.busy:
                 break
             if finished := self.engine.step():

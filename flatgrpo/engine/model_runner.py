@@ -60,7 +60,7 @@ class ModelRunner:
         self.graph_backends: list[Backend] = [flex, gathered] if compiles and self.on_gpu else []  # the best first
         self.compiled = CompiledLayers(model, cache.layers) if compiles else None
         self.memory_pool: Any = None  # of the graphs
-        self.checked: set[bool] = set()  # whether the compiled layers have passed on one row (True), and on several
+        self.unchecked = {"one row", "several rows"}  # the compiler makes other code for each
 
     def queue_prefill(self, sequence: Sequence, end: int) -> None:
         """Give pages to the sequence's tokens up to `end`, and add them to the next `prefill`."""
@@ -176,12 +176,12 @@ class ModelRunner:
 
     def forward(self, batch: DecodeBatch, backend: Backend = gathered) -> Tensor:
         """A decoding pass, on the compiled layers if they work."""
-        one_row = len(batch.positions) == 1  # the compiler takes that size for a constant
-        if self.compiled and one_row not in self.checked:
+        kind = "one row" if len(batch.positions) == 1 else "several rows"
+        if self.compiled and kind in self.unchecked:
             log_once("sampler: compiling, which takes a while for each new shape. infer.compile can turn that off.")
-            self.checked.add(one_row)
-            fast = partial(self._forward, backend=backend, compiled=self.compiled)
-            if not self._agrees(lambda: fast, batch, backend, "compiling the model's layer", "decoding is eager"):
+            self.unchecked.remove(kind)
+            fast = partial(self._forward, backend=gathered, compiled=self.compiled)
+            if not self._agrees(lambda: fast, batch, "compiling the model's layer", "decoding is eager"):
                 self.compiled = None
         return self._forward(batch, backend, self.compiled)
 
@@ -222,16 +222,12 @@ class ModelRunner:
             graph: FastPass | None = None
             for backend in self.graph_backends:
                 what = f"a CUDA graph of {shape[0]} rows with {backend.__name__} attention"
-                graph = graph or self._agrees(
-                    partial(self._capture, batch, backend), batch, gathered, what, "it is left out"
-                )
+                graph = graph or self._agrees(partial(self._capture, batch, backend), batch, what, "it is left out")
             graphs[shape] = graph or self.forward
         return graphs[shape](batch)
 
-    def _agrees(
-        self, make: Callable[[], FastPass], batch: DecodeBatch, backend: Backend, what: str, instead: str
-    ) -> FastPass | None:
-        """The fast pass that `make` gives, if it can be made and has the logits of the eager one with `backend`."""
+    def _agrees(self, make: Callable[[], FastPass], batch: DecodeBatch, what: str, instead: str) -> FastPass | None:
+        """The fast pass that `make` gives, if it can be made and has the logits of the eager one."""
         # A pass writes the same keys and values however often it runs, but recurrent states move on each time.
         saved = [(state, state[batch.batch_slots]) for state in self.cache.state_tensors]
 
@@ -241,7 +237,7 @@ class ModelRunner:
             return run(batch)[:CHECKED_ROWS].float().log_softmax(-1)
 
         try:
-            expected = logprobs(partial(self._forward, backend=backend))
+            expected = logprobs(partial(self._forward, backend=gathered))
             fast = make()
             kl = (expected.exp() * (expected - logprobs(fast))).sum(-1).max()
             if not kl <= (1e-5 if self.model.dtype == torch.float32 else 2e-2) and expected.isfinite().all():

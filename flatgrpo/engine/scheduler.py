@@ -154,6 +154,7 @@ class PagedEngine(HFEngine):
                 sequence.prompt_pages = len(sequence.pages)
                 self.prefixes.store(key, sequence)
             self._prefill(sequence, len(tokens))
+        # If requests still wait, admit again once an eighth of the running ones have ended.
         if admitted or not self.waiting:
             self.refill_at = REFILL_AT * len(self.running) if self.waiting else math.inf
         if admitted:

@@ -103,7 +103,7 @@ def _fused_forward(module: Any, x: Tensor) -> Tensor:
     return fused.forward(index, x)
 
 
-@torch.inference_mode(False)  # in which tensors count their changes
+@torch.inference_mode(False)  # inference tensors have no `_version`, which shows an edit in place
 @torch.no_grad()
 def _sharing_an_input(model: PreTrainedModel) -> list[list[nn.Linear]]:
     """The linear layers that a pass calls once, on one unchanged tensor, in the order of their calls."""

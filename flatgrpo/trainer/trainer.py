@@ -35,7 +35,8 @@ from flatgrpo.trainer.loading import load_policies
 
 MAX_FAILED_STEPS = 5  # in a row in which a reward failed on every sample
 VLLM_MISMATCH = 0.05  # several times what bfloat16 gives a mixture of experts
-LOSS_SCALE_GROWS_EVERY, LARGEST_LOSS_SCALE = 100, 2.0**16  # in steps; float16 ends at 65,504
+# float16's loss scale doubles in 25 updates. Below the least, small gradients round to 0, and float16 ends at 65,504.
+LOSS_SCALE_GROWTH, LEAST_LOSS_SCALE, LARGEST_LOSS_SCALE = 2 ** (1 / 25), 2.0**6, 2.0**15
 
 
 class Stopped(Exception):
@@ -191,14 +192,9 @@ class Trainer:
                 self._before_first_step()
             optimizer.step()
             progress.skipped_in_a_row = 0
-            if (progress.step + 1) % LOSS_SCALE_GROWS_EVERY == 0:
-                progress.loss_scale = min(2 * progress.loss_scale, LARGEST_LOSS_SCALE)
-        elif scale > 1:
-            progress.skipped_updates += 1
-            progress.loss_scale = max(1.0, scale / 8)
-            if self.world.rank == 0:
-                log(f"trainer: skipping a gradient that overflowed float16. The loss scale is {progress.loss_scale:g}.")
+            progress.loss_scale = min(progress.loss_scale * LOSS_SCALE_GROWTH, LARGEST_LOSS_SCALE)
         else:
+            progress.loss_scale = max(progress.loss_scale / 8, LEAST_LOSS_SCALE)  # in case it overflowed
             progress.skipped_updates += 1
             progress.skipped_in_a_row += 1
             if progress.skipped_in_a_row >= settings.max_bad_gradients:

@@ -139,7 +139,7 @@ def test_a_json_schema_without_an_agent_is_trained_over_the_allowed_tokens(tmp_p
     config, settings = write_config(tmp_path), tmp_path / "model/config.json"
     if fallback:  # a setting that the model's own forward ignores makes it fail the probe
         settings.write_text(json.dumps(json.loads(settings.read_text()) | {"logit_scale": 2}))
-    assert ("own forward" in tiny.run(config, *flags).stdout) == fallback
+    assert ("plain forward" in tiny.run(config, *flags).stdout) == fallback
     for row in check_against_textbook(tmp_path, top_k=3 if "--infer.top_k" in flags else 0):
         assert len(json.loads(row["completion"])["a"]) <= 3 and row["finish_reason"] == "stop"
 
@@ -280,3 +280,28 @@ def test_a_resumed_run_ends_with_the_weights_of_an_unbroken_one(tmp_path):
     for steps in (1, 2):
         tiny.run(*flags, "--steps", steps)
     assert torch.equal(tiny.flat(tmp_path / "out/final"), tiny.flat(tmp_path / "whole/final"))
+
+
+def test_a_slow_reward_uses_up_none_of_another_agents_time(tmp_path):
+    """The first group's reward holds up the sampler for longer than the limit, while the second group's agents wait."""
+    (tmp_path / "late.py").write_text(
+        f"""
+import os, time, urllib.request, json
+
+def solve(prompt, base_url, api_key):
+    while prompt == "late" and not os.path.exists("{tmp_path}/scored"):
+        time.sleep(0.01)
+    body = json.dumps(dict(model="m", messages=[dict(role="user", content=prompt)])).encode()
+    headers = {{"Authorization": "Bearer " + api_key, "Content-Type": "application/json"}}
+    urllib.request.urlopen(urllib.request.Request(base_url + "/chat/completions", body, headers))
+
+def judge(completions, **_):
+    time.sleep(0 if os.path.exists("{tmp_path}/scored") else 4)
+    open("{tmp_path}/scored", "w").close()
+    return [1.0] * len(completions)
+"""
+    )
+    config = write_config(tmp_path, f"{tmp_path}/late.py:solve", ("early", "late"))
+    rewards = json.dumps([{"name": f"{tmp_path}/late.py:judge"}])
+    tiny.run(config, "--rewards", rewards, "--agent.timeout", 3.5, "--infer.max_staleness", 1)
+    assert [row["reward"] for row in stored_rows(tmp_path)] == [1.0] * 6

@@ -1,6 +1,5 @@
 """The paged engine: scheduler, caches and decoding pass. The slow twin is a plain forward of each row on its own."""
 
-import heapq
 import shutil
 from functools import cache
 
@@ -224,26 +223,30 @@ def test_an_episode_holds_only_its_prompt_and_window_at_rest_and_when_rebuilt(
 def test_requests_that_are_preempted_after_evictions_go_on_as_if_they_were_not(model_folder, monkeypatch, runs_ahead):
     monkeypatch.setattr(scheduler, "CHUNK_TOKENS", 2)
     window, preempted = CompactionConfig(window_size=8, stride=8), set()
-    engine = load(model_folder(), endless=True, runs_ahead=runs_ahead, page_size=1, pages=33, window=window)
+    engine = load(model_folder(), endless=True, runs_ahead=runs_ahead, page_size=1, pages=43, window=window)
 
     def watch():
         preempted.update(x.window_start for x in engine.waiting if x.ids and evictions_by_hand(x, window))
 
     first = decode.requests([[5, 2, 6]], group_size=8, max_new_tokens=20)
     decode.check(model_folder(), decode.converse(engine, first, [(3, 14, 0)], 0, watch))
-    assert preempted == {None, 3} and pages_allocated(engine) <= 33  # in first turns and in later ones
+    assert preempted == {None, 3} and pages_allocated(engine) <= 43  # in first turns and in later ones
 
 
-def test_no_batch_slot_idles_while_a_request_waits(model_folder):
+def test_waiting_requests_are_admitted_once_an_eighth_of_the_batch_is_free(model_folder):
     lengths, engine = [1, 2, 3, 5, 6, 9, 16, 50], load(model_folder(), endless=True, batch_size=16)
     sample(
         engine, [[3 + group] * 5 for group in range(8)], room=[lengths] * 8, group_size=8, max_new_tokens=50, stop=[]
     )
-    free_at = [0] * 16  # a row's first token comes with its prefill, and each other takes a pass
-    for length in lengths * 8:
-        heapq.heappush(free_at, heapq.heappop(free_at) + length - 1)
-    used = 8 * (sum(lengths) - 8) / (16 * max(free_at))
-    assert engine.take_metrics() == {"decode_passes": max(free_at), "prefill_tokens": 40, "slot_use": used}
+    waiting, left, passes = [length - 1 for length in lengths * 8], [], 0  # the first token comes with the prefill
+    while waiting or left:
+        if waiting and len(left) <= 14:
+            left, waiting = left + waiting[: 16 - len(left)], waiting[16 - len(left) :]
+        else:
+            left, passes = [tokens - 1 for tokens in left], passes + 1
+        left = [tokens for tokens in left if tokens]
+    used = 8 * (sum(lengths) - 8) / (16 * passes)
+    assert engine.take_metrics() == {"decode_passes": passes, "prefill_tokens": 40, "slot_use": used}
 
 
 def test_the_cache_holds_a_prompt_once_and_grows_with_what_is_held(model_folder):
@@ -407,10 +410,13 @@ def test_a_pass_runs_on_tensors_that_have_no_values(model_folder, monkeypatch, a
 def test_all_layers_of_a_kind_share_their_compiled_code(model_folder, monkeypatch, capsys, architecture):
     """Without the C++ compiler, which the next test has."""
     graphs, real = [], torch.compile
+
+    def backend(graph, _):
+        graphs.append(graph)
+        return graph
+
     torch._dynamo.reset()
-    monkeypatch.setattr(
-        torch, "compile", lambda f, **_: real(f, fullgraph=True, backend=lambda g, _: graphs.append(g) or g)
-    )
+    monkeypatch.setattr(torch, "compile", lambda function, **_: real(function, fullgraph=True, backend=backend))
     model = loading.load_for_sampling(Config(model={"name": model_folder(architecture), "dtype": "float32"}).model)
     decode.check(
         model_folder(architecture), sample(decode.engine(model, batch_size=5, compile=True), room=[3, 4, 5, 9])
