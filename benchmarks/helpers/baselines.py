@@ -91,7 +91,7 @@ def with_trl(model, tokenizer, prompts):
 
     settings, tools, room = dict(job["settings"]), None, max(job["lengths"][1])
     if job["turns"] > 1:
-        tokenizer.response_template = trl.chat_template_utils.qwen3_template
+        tokenizer.response_template = trl.chat_template_utils.qwen3_template | {"start_anchor": tool_work.START}
         tools, room = [tool_work.fetch], job["turns"] * (room + tool_work.RESULT_TOKENS) - 64
     if settings.get("use_transformers_continuous_batching"):  # by default its cache takes most of the memory
         blocks = ROWS * (2 + (job["prompt_len"] + max(job["lengths"][1])) // 32)
