@@ -21,8 +21,8 @@ from flatgrpo.model.attention import on_fast_path, require_fast_path
 
 __all__ = ["NO_SUPPORT_SIZES", "AsyncEngine", "Engine", "Request", "SamplingParams", "draw_uniforms"]
 
-# On a CPU, compiling takes half a minute, and saves some 10 ms of each pass.
-COMPILE_FROM_TOKENS, COMPILE_FROM_PARAMETERS = 10_000, 50e6
+# On a CPU, compiling takes half a minute. It saves SmolLM2-135M some 10 ms of each pass, and distilgpt2 nothing.
+COMPILE_FROM_TOKENS, COMPILE_FROM_PARAMETERS = 10_000, 100e6
 
 
 def load_engine(
@@ -41,6 +41,8 @@ def load_engine(
         model = loading.load_for_sampling(config.model)
         if in_run and config.lora.rank:
             lora.add(model, config, model.dtype)  # never merged, so that the base stays the same bit for bit
+        elif in_run:
+            loading.unmap(model)
         if worker is not None:
             # The automatic choices both affect rounding, so a resume must come to the same values.
             plan = memory.sampler_plan(config, worker)

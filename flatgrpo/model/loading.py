@@ -218,6 +218,13 @@ def load_for_sampling(settings: ModelConfig) -> PreTrainedModel:
     return model
 
 
+def unmap(model: PreTrainedModel) -> None:
+    """Copy the weights that still lie in the mapped file, which holds on to the pages of the fused ones too."""
+    for tensor in (*model.parameters(), *model.buffers()):
+        if not tensor.untyped_storage().resizable():
+            tensor.data = tensor.data.clone()
+
+
 def match_stored(model: PreTrainedModel, stored_names: Collection[str]) -> set[str]:
     """Make `model` ready for a run's stored tensors. Returns the trained parameters that are not among them.
 
