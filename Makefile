@@ -5,7 +5,7 @@ BIN := .venv/bin
 # An earlier release put this start-up hook into .venv. It imports a folder that is gone.
 $(shell rm -f .venv/lib/*/site-packages/flatgrpo-checkout.pth)
 
-.PHONY: run test test-gpu setup imports docs
+.PHONY: run test test-cpu test-gpu setup imports docs
 
 # make run CONFIG=configs/sentiment.toml ARGS="--seed 1"
 run: .venv/requirements.txt
@@ -18,13 +18,15 @@ test: imports
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --num-workers 2
 	$(BIN)/python -m compileall -q -x '\.venv|outputs' . # the tests start hundreds of processes
+	$(MAKE) -j2 test-cpu test-gpu # side by side, since many tests wait for other processes
+
+test-cpu: .venv/requirements-dev.txt
 	$(BIN)/pytest -n 2 --dist worksteal -m "not cuda"
-	$(MAKE) test-gpu
 
 # The tests of the CUDA paths: on a GPU if torch sees one, and otherwise on a simulated one, which needs g++.
 test-gpu: .venv/requirements-dev.txt
 	if $(BIN)/python -c "import torch; exit(not torch.cuda.is_available())"; then $(BIN)/pytest -m cuda; else \
-		$(MAKE) .venv/libfakecuda.so && FAKE_CUDA=h100 PYTHONPATH=tests/startup $(BIN)/pytest -n 2 --dist worksteal -m cuda; fi
+		$(MAKE) .venv/libfakecuda.so && FAKE_CUDA=h100 PYTHONPATH=tests/startup $(BIN)/pytest -m cuda; fi
 
 .venv/libfakecuda.so: tests/fakecuda/backend.cpp .venv/requirements.txt
 	tests/fakecuda/build.sh $(BIN)/python
