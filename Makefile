@@ -5,7 +5,7 @@ BIN := .venv/bin
 # An earlier release put this start-up hook into .venv. It imports a folder that is gone.
 $(shell rm -f .venv/lib/*/site-packages/flatgrpo-checkout.pth)
 
-.PHONY: run test test-cpu test-gpu setup imports docs
+.PHONY: run test test-cpu test-gpu types setup imports docs
 
 # make run CONFIG=configs/sentiment.toml ARGS="--seed 1"
 run: .venv/requirements.txt
@@ -16,9 +16,11 @@ setup: .venv/requirements.txt
 test: imports
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy --num-workers 2
 	$(BIN)/python -m compileall -q -x '\.venv|outputs' . # the tests start hundreds of processes
-	$(MAKE) -j2 test-cpu test-gpu # side by side, since many tests wait for other processes
+	$(MAKE) -j2 test-cpu types test-gpu # side by side, since many tests wait for other processes
+
+types: .venv/requirements-dev.txt
+	$(BIN)/mypy
 
 test-cpu: .venv/requirements-dev.txt
 	$(BIN)/pytest -n 2 --dist worksteal -m "not cuda"

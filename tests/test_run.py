@@ -53,17 +53,21 @@ def test_a_run_learns_and_records_what_it_did(model_folder, tmp_path):
     assert all(m["mismatch_kl"] < 1e-9 for m in metrics if m["policy_lag"] == 0)
     manual = "".join(page.read_text() for page in (tiny.ROOT / "docs").glob("*.md"))
     assert [name for name in metrics[0] if f"`{name}`" not in manual] == ["reward_count_a"]
-    for step in (0, 1, 12, 24):
+    for step in range(25):
         version = rows(out, step)[0]["policy_version"]
-        model = textbook.load(out / "weights" / f"step_{version:06d}" if version else model_folder())
-        for row in rows(out, step):
-            expected = textbook.logprobs(model, row["input_ids"], 0.7)[row["prompt_len"] :]
-            assert row["logprobs"][row["prompt_len"] :] == approx(expected.tolist(), abs=1e-4)
-            assert row["reward"] == row["reward_count_a"] == row["completion"].count("a") / 6
-    stored = pq.read_metadata(next((out / "rollouts" / "step_000024").iterdir())).metadata[b"weights_id"]
-    assert (
-        json.loads(stored) == json.loads((out / "weights" / f"step_{version:06d}" / "version.json").read_text())["id"]
-    )
+        oldest = out / "weights" / f"step_{version:06d}"
+        newest = json.loads(
+            pq.read_metadata(next((out / f"rollouts/step_{step:06d}").iterdir())).metadata[b"weights_id"]
+        )
+        if newest != (json.loads((oldest / "version.json").read_text())["id"] if version else "base"):
+            assert version == step - 1  # the step's own weights came while its rows were in flight
+            assert newest == json.loads((out / f"weights/step_{step:06d}/version.json").read_text())["id"]
+        elif step % 10 < 2:
+            model = textbook.load(oldest if version else model_folder())
+            for row in rows(out, step):
+                expected = textbook.logprobs(model, row["input_ids"], 0.7)[row["prompt_len"] :]
+                assert row["logprobs"][row["prompt_len"] :] == approx(expected.tolist(), abs=1e-4)
+                assert row["reward"] == row["reward_count_a"] == row["completion"].count("a") / 6
 
     evals = [json.loads(path.read_text()) for path in sorted((out / "evals").iterdir())]
     assert [e["step"] for e in evals] == [0, 10, 20, 25] and evals[-1]["reward"] > evals[0]["reward"] + 0.4
@@ -191,7 +195,8 @@ def test_a_run_on_a_gpu_stops_resumes_and_samples_what_it_trains(model_folder, t
         launcher.terminate()
         launcher.join(60)
     stopped = len(tiny.read_metrics(out))
-    printed = tiny.python(*flags, "--steps", stopped + 2, **on_gpu).stdout
+    sides = [forks.start(script, *flags[1:], "--steps", stopped + 2, **on_gpu) for script in ("train.py", "infer.py")]
+    printed = forks.finish(sides).stdout
     metrics = tiny.read_metrics(out)
     assert f"x cuda, resuming after step {stopped}" in printed and len(metrics) == stopped + 2
     assert all(m["grad_norm"] > 0 and m["mismatch_kl"] < 2e-3 for m in metrics[:2] + metrics[-2:])

@@ -4,6 +4,7 @@ The CPU's variants run all but the capture and FlexAttention. The truth is HF's 
 """
 
 import copy
+import os
 from functools import cache
 
 import pytest
@@ -23,6 +24,13 @@ import tiny
 
 WIDE = dict(head_dim=64, hidden_size=128, initializer_range=0.08, max_position_embeddings=4096)  # for fused kernels
 TOLERANCE = {"cpu": 1e-4, "cuda": 1e-2}
+
+
+@pytest.fixture(autouse=True)
+def short_simulated_pages(monkeypatch):
+    """Rows are measured in pages, and the simulated GPU is slow."""
+    if os.getenv("FAKE_CUDA"):
+        monkeypatch.setitem(PAGE_TOKENS, "cuda", 32)
 
 
 @pytest.fixture(scope="module")
