@@ -1,7 +1,8 @@
-"""From a step's rollout files to one rank's batch. train.py calls these in turn:
+"""From a step's rollout files to one rank's batches. train.py calls these in turn:
 
     read            parse and check every row
     add_advantages  compare the rewards within each group
+    minibatches     split the groups among the step's updates
     shard           choose the tokens that train, and keep this rank's part
     step_metrics    what the step's log says about the samples
 
@@ -49,18 +50,23 @@ def add_advantages(samples: list[Sample], loss: ModuleType, settings: LossConfig
 
     An episode counts once in its group's baseline, however many samples it has.
     """
+    loss_terms.check_settings_arrive(loss, settings)
     episodes = _scored_episodes(samples)
     numbers: dict[Hashable, int] = {}
     group_ids = [numbers.setdefault(episode[0].group, len(numbers)) for episode in episodes]
-    penalties = [0.0] * len(episodes)
+    overlong = [0.0] * len(episodes)
     if settings.overlong_buffer:  # max_new_tokens limits a turn, so an episode's longest turn decides
         for index, episode in enumerate(episodes):
             longest = max((turn.stop - turn.start for sample in episode for turn in sample.turns()), default=0)
-            fraction = loss.overlong_penalty(longest, max_new_tokens, settings.overlong_buffer)
-            penalties[index] = settings.overlong_penalty * fraction
-    rule = {"baseline": settings.baseline, "scale": settings.scale}
-    rewards = [episode[0].reward - penalty for episode, penalty in zip(episodes, penalties, strict=True)]
-    by_episode = loss.group_advantages(rewards, group_ids, **rule).tolist()
+            overlong[index] = loss.overlong_penalty(longest, max_new_tokens, settings.overlong_buffer)
+    penalties = [settings.overlong_penalty * fraction for fraction in overlong]
+    rule = loss_terms.settings_for(loss.group_advantages, settings)
+    if settings.scale == "reward":  # each reward is normalised within the group, and only then weighted
+        parts = [*_reward_parts([episode[0] for episode in episodes]), (-settings.overlong_penalty, overlong)]
+        rule["scale"] = "group"
+    else:
+        parts = [(1.0, [episode[0].reward - penalty for episode, penalty in zip(episodes, penalties, strict=True)])]
+    by_episode = sum(weight * loss.group_advantages(scores, group_ids, **rule) for weight, scores in parts).tolist()
 
     # In a group with process rewards, each token has its own advantage.
     process_groups = {sample.group for sample in chain(*episodes) if sample.scores_by_token is not None}
@@ -76,6 +82,16 @@ def add_advantages(samples: list[Sample], loss: ModuleType, settings: LossConfig
                     advantages[turn] = by_turn[index].pop(0).numpy()
             if sample.advantages is None:
                 sample.advantages = advantages
+
+
+def minibatches(samples: list[Sample], count: int) -> list[list[Sample]]:
+    """Whole groups, dealt out in the order of their ids. With fewer groups than `count`, each is a minibatch."""
+    keys = [(0, sample.group_id) if sample.group_id is not None else (1, row) for row, sample in enumerate(samples)]
+    turn = {key: place % count for place, key in enumerate(sorted(set(keys)))}
+    parts: list[list[Sample]] = [[] for _ in range(min(count, len(turn)) or 1)]
+    for key, sample in zip(keys, samples, strict=True):
+        parts[turn[key]].append(sample)
+    return parts
 
 
 def shard(samples: list[Sample], world: World, settings: LossConfig, max_new_tokens: int) -> Batch:
@@ -129,6 +145,19 @@ def step_metrics(samples: list[Sample], config: Config) -> dict[str, float | Non
     return metrics | {"samples": len(samples), "tokens": metrics[f"{config.loss.primary.label()}/tokens"]}
 
 
+def update_metrics(updates: list[dict[str, float | None]]) -> dict[str, float | None]:
+    """Those of one pass over the minibatches, as a mean by their scored tokens."""
+    if len(updates) == 1:
+        return updates[0]
+    metrics: dict[str, float | None] = {}
+    tokens = [update["scored_tokens"] or 0 for update in updates]
+    for name in dict.fromkeys(chain(*updates)):
+        known = [(update.get(name), count) for update, count in zip(updates, tokens, strict=True) if count]
+        known = [(value, count) for value, count in known if value is not None]
+        metrics[name] = fmean(*zip(*known, strict=True)) if known else updates[0].get(name)
+    return metrics | {"scored_tokens": sum(tokens)}
+
+
 def _scored_episodes(samples: list[Sample]) -> list[list[Sample]]:
     """The samples of each episode that has a reward."""
     episodes: dict[Hashable, list[Sample]] = defaultdict(list)
@@ -142,6 +171,20 @@ def _scored_episodes(samples: list[Sample]) -> list[list[Sample]]:
                     f"has {episode[0].reward}. Give all rows of an episode its one reward."
                 )
     return list(episodes.values())
+
+
+def _reward_parts(episodes: list[Sample]) -> list[tuple[float, list[float | None]]]:
+    """Each reward function's weight, and its score of each episode, which is None where it did not apply."""
+    weights: dict[str, float] = {}
+    for sample in episodes:
+        weights |= sample.reward_weights
+        total = sum(weight * sample.extra.get(f"reward_{name}", 0) for name, weight in sample.reward_weights.items())
+        if sample.scores_by_token is not None or not math.isclose(total, sample.reward, rel_tol=1e-6, abs_tol=1e-6):
+            raise UserError(
+                f'{sample.where}: loss.scale = "reward" needs a reward that is the weighted sum of the reward_<name> '
+                'columns, with reward_weights in the metadata, and no process rewards. Set loss.scale to "group".'
+            )
+    return [(weight, [sample.extra.get(f"reward_{name}") for sample in episodes]) for name, weight in weights.items()]
 
 
 def _scores_by_turn(episode: list[Sample], penalty: float) -> list[torch.Tensor]:

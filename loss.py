@@ -3,10 +3,13 @@
 Departures from the paper: log-ratios are clamped before `exp`, so that no gap can overflow, and by default the loss
 is a mean over tokens, not over sequences. docs/loss.md lists the settings of each published objective.
 
-Runs train on `group_advantages` and `grpo_loss`: edit one, and the next run follows.
+Runs train on `group_advantages` and `grpo_loss`: edit one, and the next run follows. Each gets the `loss.`
+settings that it names as arguments.
 
 Axes: B samples, T tokens of a sample, N tokens of any samples. Everything is computed in float32 or wider.
 """
+
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -89,6 +92,7 @@ def process_advantages(
     group_ids: Tensor | list[int],  # [B]
     baseline: str = "mean",
     scale: str = "group",
+    **settings: Any,  # any that you add to `group_advantages`
 ) -> list[list[Tensor]]:  # shaped like `scores`
     """For each token, `group_advantages` of the rewards to go: the sums of each episode's scores from that place on.
 
@@ -105,7 +109,7 @@ def process_advantages(
         places = torch.arange(max(map(len, own)))
         table = torch.stack([x[places.clamp(max=len(x) - 1)] for x in own], 1)  # [T, B]
         distinct, index = table.unique_consecutive(dim=0, return_inverse=True)  # scores by turn leave one row
-        advantages = torch.stack([group_advantages(r, group_ids, baseline=baseline, scale=scale) for r in distinct])
+        advantages = torch.stack([group_advantages(r, group_ids, None, baseline, scale, **settings) for r in distinct])
         for episode, turns in enumerate(scores):
             if turn < len(turns):
                 found[episode].append(advantages[index[: len(turns[turn])], episode].float())

@@ -28,19 +28,27 @@ def main() -> None:
             files = trainer.wait_for_rollouts()  # rank 0 lists and broadcasts
             samples = data.read(files, trainer.limits(), config, world.rank)
             data.add_advantages(samples, loss, config.loss, config.infer.max_new_tokens)
-            batch = data.shard(samples, world, config.loss, config.infer.max_new_tokens)
+            parts = data.minibatches(samples, config.train.minibatches)
+            batches = [data.shard(part, world, config.loss, config.infer.max_new_tokens) for part in parts]
             metrics = data.step_metrics(samples, config)
-            trainer.record(samples, batch, metrics)
-            del samples  # all ranks' rows; the batch has only this rank's
+            trainer.record(samples, batches, metrics)
+            del samples, parts  # all ranks' rows; the batches have only this rank's
 
-            trainer.add_reference_logprobs(batch)  # and the teacher's, if there is one
+            trainer.add_reference_logprobs(batches)  # and the teacher's, if there is one
+            if len(batches) > 1:
+                trainer.score_step(batches)  # later minibatches need their log-probabilities from before any update
             metrics["lr"] = utils.set_lr(optimizer, step, config.steps, config.train)
             for _ in range(config.train.updates_per_batch):
-                metrics |= trainer.forward_backward(batch, loss.grpo_loss, loss.penalties)  # a prefix tree, in segments
-                metrics["grad_norm"] = trainer.optimizer_step(optimizer)  # all-reduce, clip, step
+                updates = []
+                for batch in batches:
+                    update = trainer.forward_backward(
+                        batch, loss.grpo_loss, loss.penalties
+                    )  # a prefix tree, in segments
+                    update["grad_norm"] = trainer.optimizer_step(optimizer)  # all-reduce, clip, step
+                    updates.append(update)
 
             trainer.publish_weights()
-            trainer.log(metrics, files, batch)
+            trainer.log(metrics | data.update_metrics(updates), files, batches)
 
 
 if __name__ == "__main__":

@@ -277,7 +277,11 @@ class TrainConfig(Section):
     schedule: Literal["constant", "linear", "cosine"] = "constant"
     """`"constant"`, or a `"linear"` or `"cosine"` decay from the peak towards 0 at `steps`."""
     updates_per_batch: PositiveInt = 1
-    """Optimizer updates in a step, each on the whole batch."""
+    """How often a step goes through its batch."""
+    minibatches: PositiveInt = 1
+    """Split the batch's groups into this many parts, and take an optimizer update on each."""
+    max_policy_lag: Int0 = 0
+    """Accept rows that are this many updates old, as a replay buffer needs. It is at least `infer.max_staleness`."""
     weight_decay: Float0 = 0.0
     """AdamW's weight decay, on all parameters."""
     max_grad_norm: Float0 = 1.0
@@ -342,8 +346,9 @@ class LossConfig(Section):
     """The ratio is clipped above at 1 plus this."""
     baseline: Literal["mean", "leave_one_out"] = "mean"
     """The group's `"mean"`, or `"leave_one_out"` for the mean of the other samples."""
-    scale: Literal["group", "batch", "none"] = "group"
-    """Divide advantages by the standard deviation of the `"group"`, of the `"batch"`, or by `"none"`."""
+    scale: Literal["group", "batch", "reward", "none"] = "group"
+    """Divide advantages by the standard deviation of the `"group"`, of the `"batch"`, or by `"none"`. `"reward"`
+    normalises each reward within the group before it is weighted."""
     ratio: Literal["token", "sequence"] = "token"
     """One ratio for each `"token"`, or the geometric mean over a `"sequence"`."""
     trust_region: Literal["clip", "clamp", "probability", "none"] = "clip"

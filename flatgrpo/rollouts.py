@@ -71,7 +71,7 @@ class Limits:
     """What the trainer holds a step's samples to."""
 
     step: int
-    max_staleness: int
+    max_staleness: int  # the most updates by which a sample may lag
     vocab_size: int = 2**31
     context: int | None = None
     temperature: float = 1.0  # for samples that name none
@@ -103,6 +103,7 @@ class Sample:
 
     # The rest is not stored. The trainer fills it in.
     where: str = ""  # the file and row, for messages
+    reward_weights: dict[str, float] = field(default_factory=dict)  # from the file's metadata, by function
     lag: int | None = None  # updates since it was sampled, if that is known
     images_start: int = 0  # the first image token
     images_end: int | None = None  # the first token after the images and the token that closes them
@@ -208,7 +209,7 @@ class Sample:
 
         step, oldest, version = limits.step, max(0, limits.step - limits.max_staleness), self.policy_version
         if version is not None:
-            problem = f"policy_version is {version}, but infer.max_staleness allows {oldest} to {step} at this step"
+            problem = f"policy_version is {version}, but this step allows {oldest} to {step} (see train.max_policy_lag)"
             _require(oldest <= version <= step, problem)
             self.lag = step - version
         elif oldest == step:
@@ -308,6 +309,7 @@ def read(path: Path, limits: Limits | None = None, all_columns: bool = False) ->
     """One file's samples, checked if there are `limits`. By default `extra` has only what the step's metrics need."""
     samples: list[Sample] = []
     stored: dict[str, list[bytes]] = defaultdict(list)  # by column, the values of the rows so far
+    reward_weights = metadata(path, "reward_weights") or {}
     with _open(path) as file:
         kinds = {column.name: _kind(column.type) for column in file.schema_arrow}
         fields = _check_schema(path, file, kinds)
@@ -327,7 +329,7 @@ def read(path: Path, limits: Limits | None = None, all_columns: bool = False) ->
                     raise UserError(
                         f"{where}: {error}. Fix the program that wrote it; docs/formats.md has the format."
                     ) from None
-                sample.where = where
+                sample.where, sample.reward_weights = where, reward_weights
                 samples.append(sample)
     return samples
 

@@ -69,7 +69,8 @@ class Sampler:
                 sample.policy_version = job.version.number
         timings = {"time_load": 0.0} | self.timings | timings | self.engine.engine.take_metrics()
         self.timings = {}
-        run.write_rollouts(replace(job, version=self.version), samples, metadata | {"timings": timings})
+        metadata = metadata | {"timings": timings, "reward_weights": {x.name: x.weight for x in self.scorer.rewards}}
+        run.write_rollouts(replace(job, version=self.version), samples, metadata)
 
     def run(self, work: Coroutine[Any, Any, T]) -> T:
         """Run a coroutine that plays groups. However it ends, no environment is left open."""

@@ -218,3 +218,22 @@ def test_the_rows_of_an_episode_are_one_sequence(tmp_path, normalize, denominato
 def test_only_rank_zero_scans_for_repetition(tmp_path):
     files = tiny.write_rollouts(tmp_path, [GOOD | {"completion": "again " * 500}])
     assert [read(files, rank, 2)[1]["repetition_frac"] for rank in (0, 1)] == [1, None]
+
+
+def test_each_reward_is_normalised_apart_before_it_is_weighted(tmp_path):
+    """By hand: 0, 100, 200 have a deviation of 100, and 1, 0 one of the root of 1/2."""
+    scores = [(0, 1), (100, 0), (200, None), (5, 1), (5, 1)]
+    rows = [
+        GOOD | {"group_id": row // 3, "reward": wide - 2 * (narrow or 0), "reward_wide": wide, "reward_narrow": narrow}
+        for row, (wide, narrow) in enumerate(scores)
+    ]
+    config = Config(model={"name": "x"}, loss={"scale": "reward"})
+
+    def advantages(metadata):
+        path = stepping.write_records(tmp_path / "part.parquet", rows, metadata)
+        return stepping.read_batch([path], LIMITS, config, 0, 1, tiny.CPU)[0].advantages[::2].tolist()
+
+    assert advantages({"reward_weights": {"wide": 1, "narrow": -2}}) == approx([-1 - 2**0.5, 2**0.5, 1, 0, 0], abs=1e-4)
+    for metadata in ({}, {"reward_weights": {"wide": 1}}):
+        with pytest.raises(UserError, match=r"row 0: loss\.scale"):
+            advantages(metadata)

@@ -42,7 +42,7 @@ def rows(out, step):
 def test_a_run_learns_and_records_what_it_did(model_folder, tmp_path):
     config, out = tiny.write_config(tmp_path, model_folder()), tmp_path / "out"
     flags = ["--steps", "25", "--infer.group_size", "8", "--infer.temperature", "0.7", "--weights.keep_last", "25"]
-    flags += ["--eval.path", tmp_path / "prompts.jsonl", "--eval.every", "10"]
+    flags += ["--eval.path", tmp_path / "prompts.jsonl", "--eval.every", "10", "--loss.scale", "reward"]
     assert "step 25/25" in tiny.run(config, *flags).stdout
 
     metrics = tiny.read_metrics(out)

@@ -5,6 +5,7 @@ import json
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
+import pyarrow.parquet as pq
 import pytest
 import torch
 from pytest import approx
@@ -66,6 +67,28 @@ def test_each_update_is_the_textbooks(model_folder, tmp_path, architecture, rank
     check_updates(folder, out, records)
     final = textbook.load(out / "final")
     assert (final.lm_head.weight is final.get_input_embeddings().weight) == (architecture in ("gpt2", "qwen3", "bloom"))
+
+
+@pytest.mark.parametrize(("ranks", "shard"), [(1, False), (2, True)])
+def test_each_minibatch_gets_the_textbooks_update_in_turn(model_folder, tmp_path, ranks, shard):
+    records, out = write_steps(model_folder(), tmp_path / "out")[0], tmp_path / "out"
+    flags = [*SGD, "--steps=1", "--train.minibatches=2", "--train.updates_per_batch=2", "--train.export_tokens"]
+    tiny.script("train.py", tiny.write_config(tmp_path, model_folder()), *flags, "--train.shard", shard, ranks=ranks)
+    base, model = textbook.load(model_folder()), textbook.load(model_folder())
+    for parity in (0, 1, 0, 1):
+        gradient = textbook.gradient(model, base, [row for row in records if row["group_id"] % 2 == parity], 0.1)
+        for name, parameter in model.named_parameters():
+            parameter.data -= LR * gradient[name]
+    found, expected = (
+        {name: (p - base.get_parameter(name)).detach() for name, p in after.named_parameters()}
+        for after in (textbook.load(out / "final"), model)
+    )
+    assert textbook.relative_error(found, expected) < 1e-4
+    gaps = torch.cat([row.new - row.old for row in textbook.scored(base, base, base, records)])
+    (metrics,) = tiny.read_metrics(out)
+    assert metrics["mismatch_kl"] == approx((gaps.exp() - gaps - 1).mean().item(), rel=1e-3)  # before any update
+    assert metrics["scored_tokens"] == metrics["tokens"] == len(gaps)
+    assert pq.read_table(out / "tokens/step_000000").num_rows == len(records)
 
 
 def test_two_nodes_of_plain_torchrun_make_the_textbooks_updates(model_folder, tmp_path):

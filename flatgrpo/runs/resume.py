@@ -116,11 +116,12 @@ class Resume:
         run, out, step = self.run, self.run.path, version.number
         task_changed = other_rows or history.task_changed_since(out, step)
         sample_again = task_changed or any(key.startswith(history.SAMPLING) for key in changes)
+        if run.refusal().exists():  # an edit may have mended the code that wrote them
+            sample_again |= any("code" in note and note["step"] >= step for note in history.notes(out))
         run.point_latest(step)  # first, so that no sampler takes up the later weights any more
         for name in ("weights", "checkpoints", "code"):
             for leftover in out.glob(f"{name}/.*.tmp"):
                 remove(leftover)
-        remove(out / "stuck")  # a reward that was stuck may be mended now
 
         _set_aside_torn_parts(run, step)
         aside = list(out.glob(migrate.OLD_EVAL_PARTS))
@@ -137,6 +138,7 @@ class Resume:
                 if sample_again or has_failed_reward or not version.descends_from(weights_id):
                     aside.append(part)
         run.set_aside(aside)
+        remove(out / "stuck")  # a reward that was stuck may be mended now
 
         # There is one line a step. Those before the checkpoint were on disk before it was; later ones may be torn.
         metrics = out / "metrics.jsonl"

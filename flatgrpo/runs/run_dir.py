@@ -132,6 +132,10 @@ class RunDir:
     def eval_result(self, step: int) -> Path:
         return self.path / "evals" / f"{step_name(step)}.json"
 
+    def refusal(self) -> Path:
+        """It exists if the trainer last stopped at rollouts that it could not use."""
+        return self.path / "stuck" / "trainer.txt"
+
     def stuck_notes(self, worker: int) -> Path:
         """Where a sampler counts the reward calls of its current job that hung and got it killed."""
         return self.path / "stuck" / f"sampler-{worker}"

@@ -17,6 +17,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -38,8 +39,6 @@ INPUTS = (
     "logprobs", "entropy", "weight", "advantages", "token_ids", "old_logprobs", "start_logprobs", "ref_logprobs",
     "teacher_logprobs", "full_logprobs", "full_start_logprobs",
 )  # fmt: skip
-POLICY_KEYS = {"ratio", "trust_region", "clip_low", "clip_high", "max_probability_shift", "importance_cap"}
-PENALTY_KEYS = {"kl_coef", "kl_clamp", "kl_cap", "log_ratio_coef", "entropy_coef"}
 GRPO_POSITIONAL = ("logprobs", "old_logprobs", "weight", "ref_logprobs")  # the inputs that `grpo_loss` takes first
 RESERVED_METRICS = ("loss", "tokens", "weight")  # every term has these
 
@@ -47,6 +46,21 @@ TokenLoss = Callable[[Scores, Tensor], Tensor]  # the scores of n tokens, and th
 Inputs = dict[str, Any]  # by the names in INPUTS: [n], or None
 
 _load = cache(load_function)
+
+
+def settings_for(function: Callable, settings: LossConfig) -> dict[str, Any]:
+    """The settings that a function of loss.py names. `loss.normalize` reaches it as the step's `normalizer`."""
+    return wanted(function, {name: value for name, value in settings if name != "normalize"})
+
+
+def check_settings_arrive(loss: ModuleType, settings: LossConfig) -> None:
+    """A setting that only the helpers of `grpo_loss` name would quietly keep its default there."""
+    passed = settings_for(loss.grpo_loss, settings).keys()
+    for inner in (loss.policy_loss, loss.penalties):
+        if lost := settings_for(inner, settings).keys() - passed:
+            raise UserError(
+                f"In loss.py, {inner.__name__} takes loss.{min(lost)}, but grpo_loss does not. Add it, and pass it on."
+            )
 
 
 def reads_samples(settings: LossConfig) -> bool:
@@ -160,6 +174,7 @@ class Objective:
 
     def __init__(self, batch: Batch, settings: LossConfig, grpo_loss: Callable, penalties: Callable) -> None:
         self.batch, self.settings, self.grpo_loss, self.penalties = batch, settings, grpo_loss, penalties
+        self.penalty_settings, self.grpo_settings = settings_for(penalties, settings), settings_for(grpo_loss, settings)
         self.sums: MetricSums = defaultdict(list, scored_tokens=[(len(batch.targets),)])
         # Whether a token's loss may depend on the other tokens of its sample.
         whole = settings.whole_rows or settings.ratio == "sequence"
@@ -194,8 +209,7 @@ class Objective:
         def average(values: Tensor, term: int) -> Tensor:  # these tokens' part of a term's mean over the step
             return (values * masks[term] / denominators[term].clamp(min=1)).sum()
 
-        penalty_settings = settings.model_dump(include=PENALTY_KEYS)
-        penalties, kl = self.penalties(logprobs, old, ref, entropy, full_logprobs=full, **penalty_settings)
+        penalties, kl = self.penalties(logprobs, old, ref, entropy, full_logprobs=full, **self.penalty_settings)
         self._add_mean("entropy", entropy, masks[0])
         self._add_mean("kl", kl, masks[0] & (ref is not None))
         if batch.support_sizes is not None:
@@ -216,7 +230,11 @@ class Objective:
             elif term.from_user():
                 value = average(self._user_term(term, inputs, batch.sample_index[slots], masks[k]), k) + penalty
             else:
-                options = settings.model_dump(include=POLICY_KEYS) | (penalty_settings if primary else {"kl_coef": 0.0})
+                options = self.grpo_settings
+                if not primary:  # the penalties are the primary term's alone
+                    options = {key: x for key, x in options.items() if key not in self.penalty_settings} | {
+                        "kl_coef": 0
+                    }
                 value = self._grpo_term(name, options, inputs, samples, batch.host_denominators[k, host_slots])
             total = total + value
             self.sums[f"{name}/loss"].append(((value - penalty).detach(),))

@@ -5,11 +5,12 @@ import math
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
+import pyarrow as pa
 import torch
 import torch.distributed as dist
 from torch.optim import Optimizer
@@ -27,7 +28,7 @@ from flatgrpo.runs.resume import Resume
 from flatgrpo.runs.run_dir import RunDir
 from flatgrpo.runs.sharing import Trackers, check_trackers
 from flatgrpo.trainer import loss_terms
-from flatgrpo.trainer.batch import Batch
+from flatgrpo.trainer.batch import Batch, Scores
 from flatgrpo.trainer.checkpoint import WeightWriter
 from flatgrpo.trainer.distributed import World
 from flatgrpo.trainer.gradients import Gradients
@@ -57,7 +58,7 @@ class Trainer:
         self.held = ExitStack()  # the run's lock, and the trackers
         self.gpu_turn = ExitStack()
         self.can_checkpoint = False  # whether an error now would leave all ranks with the weights of a whole step
-        self.failed_steps = 0
+        self.failed_steps, self.stopwatch = 0, Stopwatch()
 
     def __enter__(self) -> Self:
         world, resume = self.world, Resume(self.run)
@@ -139,13 +140,12 @@ class Trainer:
         """What this step's rows must keep to."""
         infer, model = self.config.infer, self.policy.model.config
         sizes = model.get_text_config().vocab_size, loading.context_length(model)
-        return Limits(
-            self.progress.step, infer.max_staleness, *sizes, infer.temperature, self.config.compaction.window_size
-        )
+        max_lag = max(infer.max_staleness, self.config.train.max_policy_lag)
+        return Limits(self.progress.step, max_lag, *sizes, infer.temperature, self.config.compaction.window_size)
 
-    def record(self, samples: list[Sample], batch: Batch, metrics: Metrics) -> None:
+    def record(self, samples: list[Sample], batches: list[Batch], metrics: Metrics) -> None:
         """Note each sample's advantage and weights for trained/, and stop if a reward has ceased to work."""
-        self.trained = rollouts.trained_table(samples, batch.term_names)
+        self.trained = rollouts.trained_table(samples, batches[0].term_names)
         errors = [sample.extra["scoring_error"] for sample in samples if "scoring_error" in sample.extra]
         self.failed_steps = self.failed_steps + 1 if errors and metrics["invalid_frac"] == 1 else 0
         if self.failed_steps >= MAX_FAILED_STEPS:
@@ -153,17 +153,29 @@ class Trainer:
                 f"{self.failed_steps} steps in a row have had no valid sample, since a reward fails. {errors[0]}"
             )
 
-    def add_reference_logprobs(self, batch: Batch) -> None:
+    def add_reference_logprobs(self, batches: list[Batch]) -> None:
         """Begin the step's passes with those of the frozen models."""
         self.stopwatch.start("time_wait")
         if self.plan.take_turns:  # with the samplers, on one GPU
             self.world.on_rank_zero(lambda: bool(self.gpu_turn.enter_context(self.plan.gpu_turn(self.config))))
         self.stopwatch.start("time_train")
         self.can_checkpoint = self.world.size == 1  # an error in a pass leaves the other ranks inside a collective
-        if self.reference:
-            batch.ref_logprobs = self.reference.logprobs(batch, self.plan.segment_len)
-        if self.teacher:
-            batch.teacher_logprobs = self.teacher.teacher_logprobs(batch, self.plan.segment_len)
+        for batch in batches:
+            if self.reference:
+                batch.ref_logprobs = self.reference.logprobs(batch, self.plan.segment_len)
+            if self.teacher:
+                batch.teacher_logprobs = self.teacher.teacher_logprobs(batch, self.plan.segment_len)
+
+    def score_step(self, batches: list[Batch]) -> Scores:
+        """The policy's scores of all the step's tokens, on all ranks, in one forward pass with no gradient.
+
+        Each batch gets those of its own tokens as `start`. The result is on the CPU, in no particular order.
+        """
+        own = []
+        for batch in batches:
+            batch.start = self.policy.score(batch, self.plan.segment_len)
+            own.append(torch.stack(list(batch.start)).cpu())
+        return Scores(*torch.cat(self.world.all_gather(torch.cat(own, 1)), 1))
 
     def forward_backward(self, batch: Batch, grpo_loss: Callable[..., Any], penalties: Callable[..., Any]) -> Metrics:
         """Add this rank's part of the gradient to the policy's `.grad`. Returns the loss and metrics of all ranks."""
@@ -216,13 +228,13 @@ class Trainer:
         self.progress.version = self.progress.version.next()
         self.stopwatch.seconds |= self.writer.publish()
 
-    def log(self, metrics: Metrics, rollout_files: list[Path], batch: Batch) -> None:
+    def log(self, metrics: Metrics, rollout_files: list[Path], batches: list[Batch]) -> None:
         """Write the step's records, and then any checkpoint that is due: a resume needs the records before it."""
         config, world, step = self.config, self.world, step_name(self.progress.step - 1)
         metrics = metrics | self.stopwatch.stop() | {"skipped_updates": self.progress.skipped_updates}
         if config.train.export_tokens:
             path = self.run.path / "tokens" / step / f"part-{world.rank:03d}-of-{world.size:03d}.parquet"
-            rollouts.write_table(path, batch.token_table(truncates(config.infer)))
+            rollouts.write_table(path, pa.concat_tables(x.token_table(truncates(config.infer)) for x in batches))
         if world.rank == 0:
             rollouts.write_table(self.run.path / "trained" / step / "rows.parquet", self.trained)
             self.logger.log(self.progress.version, metrics | rollouts.timings(rollout_files), rollout_files)
@@ -232,6 +244,9 @@ class Trainer:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if error and not isinstance(error, Stopped):
             if isinstance(error, Exception) and hasattr(self, "writer"):
+                if self.world.rank == 0 and self.stopwatch.phase == "time_read":
+                    with suppress(UserError, OSError):
+                        files.write_text(self.run.refusal(), str(error))
                 self.writer.save_after_error(checkpoint=self.can_checkpoint)
             self.held.__exit__(type(error), error, error.__traceback__)
             return
