@@ -66,7 +66,8 @@ def add_advantages(samples: list[Sample], loss: ModuleType, settings: LossConfig
         rule["scale"] = "group"
     else:
         parts = [(1.0, [episode[0].reward - penalty for episode, penalty in zip(episodes, penalties, strict=True)])]
-    by_episode = sum(weight * loss.group_advantages(scores, group_ids, **rule) for weight, scores in parts).tolist()
+    weighted = [weight * loss.group_advantages(scores, group_ids, **rule) for weight, scores in parts]
+    by_episode = torch.stack(weighted).sum(0).tolist()
 
     # In a group with process rewards, each token has its own advantage.
     process_groups = {sample.group for sample in chain(*episodes) if sample.scores_by_token is not None}
