@@ -54,29 +54,33 @@ def add_advantages(samples: list[Sample], loss: ModuleType, settings: LossConfig
     episodes = _scored_episodes(samples)
     numbers: dict[Hashable, int] = {}
     group_ids = [numbers.setdefault(episode[0].group, len(numbers)) for episode in episodes]
-    overlong = [0.0] * len(episodes)
+    penalties = [0.0] * len(episodes)
     if settings.overlong_buffer:  # max_new_tokens limits a turn, so an episode's longest turn decides
         for index, episode in enumerate(episodes):
             longest = max((turn.stop - turn.start for sample in episode for turn in sample.turns()), default=0)
-            overlong[index] = loss.overlong_penalty(longest, max_new_tokens, settings.overlong_buffer)
-    penalties = [settings.overlong_penalty * fraction for fraction in overlong]
-    rule = loss_terms.settings_for(loss.group_advantages, settings)
+            fraction = loss.overlong_penalty(longest, max_new_tokens, settings.overlong_buffer)
+            penalties[index] = settings.overlong_penalty * fraction
+    options = loss_terms.settings_for(loss.group_advantages, settings)
+
+    def compare(scores: Sequence[float | None], **changes: str) -> torch.Tensor:
+        return loss.group_advantages(scores, group_ids, **options | changes)
+
     if settings.scale == "reward":  # each reward is normalised within the group, and only then weighted
-        parts = [*_reward_parts([episode[0] for episode in episodes]), (-settings.overlong_penalty, overlong)]
-        rule["scale"] = "group"
+        by_episode = -compare(penalties, scale="none") if settings.overlong_buffer else torch.zeros(len(episodes))
+        for weight, scores in _reward_parts([episode[0] for episode in episodes]):
+            by_episode += weight * compare(scores, scale="group")
     else:
-        parts = [(1.0, [episode[0].reward - penalty for episode, penalty in zip(episodes, penalties, strict=True)])]
-    weighted = [weight * loss.group_advantages(scores, group_ids, **rule) for weight, scores in parts]
-    by_episode = torch.stack(weighted).sum(0).tolist()
+        rewards = [episode[0].reward - penalty for episode, penalty in zip(episodes, penalties, strict=True)]
+        by_episode = compare(rewards)
 
     # In a group with process rewards, each token has its own advantage.
     process_groups = {sample.group for sample in chain(*episodes) if sample.scores_by_token is not None}
     if process_groups:
-        by_turn = loss.process_advantages(list(map(_scores_by_turn, episodes, penalties)), group_ids, **rule)
+        by_turn = loss.process_advantages(list(map(_scores_by_turn, episodes, penalties)), group_ids, **options)
 
     for index, episode in enumerate(episodes):
         for sample in episode:
-            advantages = by_episode[index]
+            advantages: float | np.ndarray = by_episode[index].item()
             if sample.group in process_groups:
                 advantages = np.zeros(len(sample.input_ids), np.float32)
                 for turn in sample.turns():
@@ -88,10 +92,10 @@ def add_advantages(samples: list[Sample], loss: ModuleType, settings: LossConfig
 def minibatches(samples: list[Sample], count: int) -> list[list[Sample]]:
     """Whole groups, dealt out in the order of their ids. With fewer groups than `count`, each is a minibatch."""
     keys = [(0, sample.group_id) if sample.group_id is not None else (1, row) for row, sample in enumerate(samples)]
-    turn = {key: place % count for place, key in enumerate(sorted(set(keys)))}
-    parts: list[list[Sample]] = [[] for _ in range(min(count, len(turn)) or 1)]
+    minibatch_of = {key: place % count for place, key in enumerate(sorted(set(keys)))}
+    parts: list[list[Sample]] = [[] for _ in range(min(count, len(minibatch_of)) or 1)]
     for key, sample in zip(keys, samples, strict=True):
-        parts[turn[key]].append(sample)
+        parts[minibatch_of[key]].append(sample)
     return parts
 
 

@@ -281,7 +281,7 @@ class TrainConfig(Section):
     minibatches: PositiveInt = 1
     """Split the batch's groups into this many parts, and take an optimizer update on each."""
     max_policy_lag: Int0 = 0
-    """Accept rows that are this many updates old, as a replay buffer needs. It is at least `infer.max_staleness`."""
+    """How many steps old a row may be, for a replay buffer. The larger of this and `infer.max_staleness` applies."""
     weight_decay: Float0 = 0.0
     """AdamW's weight decay, on all parameters."""
     max_grad_norm: Float0 = 1.0

@@ -142,3 +142,13 @@ def test_replayed_rows_show_their_age_and_a_mended_sampler_samples_again(model_f
     assert [(x["input_ids"], x["logprobs"]) for x in second[12:]] == [
         (x["input_ids"], x["logprobs"]) for x in first[:12]
     ]
+
+
+def test_a_new_penalty_reaches_rows_without_advantage(model_folder, tmp_path):
+    edit((copy := checkout(tmp_path)) / "flatgrpo/config.py", "    kl_cap: ", "    nll_coef: float = 0.0\n    kl_cap: ")
+    edit(copy / "loss.py", '    normalize: str = "token",', '    nll_coef: float = 0.0,\n    normalize: str = "token",')
+    edit(copy / "loss.py", RESULT, "return average(-nll_coef * new), {")
+    records, found, _ = update_by(copy, model_folder(), tmp_path, "--loss.nll_coef=1", "--loss.kl_coef=0")
+    model = textbook.load(model_folder())
+    torch.cat([-row.new for row in textbook.scored(model, model, model, records)]).mean().backward()
+    assert textbook.relative_error(found, {name: p.grad for name, p in model.named_parameters()}) < 1e-4

@@ -85,7 +85,7 @@ def select_tokens(
     def select(term: TermConfig) -> list[tuple]:
         return [_mask_and_weight(term, sample, columns.get(sample), groups[sample.group]) for sample in samples]
 
-    penalised = settings.kl_coef or settings.entropy_coef or settings.log_ratio_coef or settings.balance_coef
+    penalised = any(value for name, value in settings if name.endswith("_coef"))  # a penalty's factor is named so
     for term in settings.terms().values():
         name = term.label()
         # The user's functions may be random, and the ranks must agree on the tokens and the denominators.
@@ -232,9 +232,7 @@ class Objective:
             else:
                 options = self.grpo_settings
                 if not primary:  # the penalties are the primary term's alone
-                    options = {key: x for key, x in options.items() if key not in self.penalty_settings} | {
-                        "kl_coef": 0
-                    }
+                    options = {key: 0.0 if key.endswith("_coef") else value for key, value in options.items()}
                 value = self._grpo_term(name, options, inputs, samples, batch.host_denominators[k, host_slots])
             total = total + value
             self.sums[f"{name}/loss"].append(((value - penalty).detach(),))

@@ -203,7 +203,8 @@ class Trainer:
             if settings.optimizer == "adamw" and not optimizer.state:
                 self._before_first_step()
             optimizer.step()
-            progress.skipped_in_a_row = 0
+            if norm:  # an update with no signal says nothing
+                progress.skipped_in_a_row = 0
             progress.loss_scale = min(progress.loss_scale * LOSS_SCALE_GROWTH, LARGEST_LOSS_SCALE)
         else:
             progress.loss_scale = max(progress.loss_scale / 8, LEAST_LOSS_SCALE)  # in case it overflowed
@@ -213,7 +214,7 @@ class Trainer:
                 raise UserError(
                     f"{progress.skipped_in_a_row} gradients in a row were not finite, the last at step "
                     f"{progress.step}. None was applied. Check the size of the advantages, or resume with a lower "
-                    "train.lr."
+                    "train.lr. In float16, raise train.max_bad_gradients so that the loss scale can fall further."
                 )
         self.gradients.zero()
         return norm
@@ -234,7 +235,8 @@ class Trainer:
         metrics = metrics | self.stopwatch.stop() | {"skipped_updates": self.progress.skipped_updates}
         if config.train.export_tokens:
             path = self.run.path / "tokens" / step / f"part-{world.rank:03d}-of-{world.size:03d}.parquet"
-            rollouts.write_table(path, pa.concat_tables(x.token_table(truncates(config.infer)) for x in batches))
+            tables = [batch.token_table(truncates(config.infer)) for batch in batches]
+            rollouts.write_table(path, pa.concat_tables(tables, promote_options="default"))
         if world.rank == 0:
             rollouts.write_table(self.run.path / "trained" / step / "rows.parquet", self.trained)
             self.logger.log(self.progress.version, metrics | rollouts.timings(rollout_files), rollout_files)
