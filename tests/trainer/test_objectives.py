@@ -1,5 +1,6 @@
 """Objectives and loss terms, from parquet to `.grad`, against each formula written out over plain autograd."""
 
+import functools
 import json
 import re
 import tomllib
@@ -327,6 +328,7 @@ def test_grpo_loss_gets_each_token_once_with_the_steps_normaliser(model_folder, 
     policy, batch, config, _ = start(model_folder(), tmp_path, records, {"whole_rows": whole_rows}, segment_len=5)
     lengths, normalizers = [], set()
 
+    @functools.wraps(grpo_loss)  # it gets the settings that its signature names
     def spy(logprobs, old_logprobs, advantages, mask, *rest, normalizer, **options):
         lengths.extend(mask.sum(1).tolist())
         normalizers.add(normalizer)
