@@ -112,7 +112,7 @@ def test_a_run_keeps_its_code_and_shows_what_it_trained_on_after_an_edit(model_f
     for command in ("init", "add .", "-c user.name=a -c user.email=a@example.com commit -m start"):
         subprocess.run(["git", *command.split()], cwd=checkout, check=True, capture_output=True)
     code = (checkout / "data.py").read_text()
-    (checkout / "data.py").write_text(code.replace("= by_episode[index]", "= by_episode[index] + 7"))
+    (checkout / "data.py").write_text(code.replace("= by_episode[index].item()", "= 7.0"))
     config = tiny.write_config(tmp_path, model_folder())
     (tmp_path / "judges").mkdir()
     (tmp_path / "judges" / "scale.py").write_text("BY = 1")
@@ -127,7 +127,7 @@ def test_a_run_keeps_its_code_and_shows_what_it_trained_on_after_an_edit(model_f
 
     kept = out / "code" / "1"  # the sampler ran from the other checkout
     assert {path.name for path in (kept / "user").rglob("*.py")} == {"rewards.py", "scale.py"}
-    assert "+            advantages = by_episode[index] + 7" in (kept / "scripts.diff").read_text()
+    assert "+            advantages: float | np.ndarray = 7.0" in (kept / "scripts.diff").read_text()
     assert (kept / "scripts" / "data.py").read_text() == (checkout / "data.py").read_text()
     step = first_step_in_the_report(out)  # with this checkout's data.py, which would give 0
     episodes = [episode for group in step["groups"] for episode in group["episodes"]]
