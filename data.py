@@ -26,6 +26,7 @@ from flatgrpo.errors import UserError
 from flatgrpo.model import vision
 from flatgrpo.repeats import has_repetition
 from flatgrpo.rollouts import Limits, Sample
+from flatgrpo.runs import diagnosis
 from flatgrpo.trainer import loss_terms, prefix_tree
 from flatgrpo.trainer.batch import Batch
 from flatgrpo.trainer.distributed import World
@@ -107,6 +108,9 @@ def shard(samples: list[Sample], world: World, settings: LossConfig, max_new_tok
         trained = [sample for sample in valid if sample.episode not in truncated]
     loss_terms.select_tokens(trained, valid, world, settings, max_new_tokens)
     needed = [sample for sample in trained if any(sample.denominators.values())]  # the others have no gradient
+    if not needed:  # one group still runs, outside the loss, so that the step has its entropy and its update_kl
+        sampled = [sample for sample in samples if sample.loss_mask.any()]
+        needed = [sample for sample in sampled if sample.group == sampled[0].group]
     own = prefix_tree.partition(needed, world.size)[world.rank]
     return Batch(own, world, [term.label() for term in settings.terms().values()])
 
@@ -147,6 +151,7 @@ def step_metrics(samples: list[Sample], config: Config) -> dict[str, float | Non
         taken = [sample.terms[name] for sample in samples if sample.terms]
         tokens = metrics[f"{name}/tokens"] = sum(count for count, _ in taken)
         metrics[f"{name}/weight"] = sum(count * (weight or 0) for count, weight in taken) / tokens if tokens else None
+    metrics |= diagnosis.sample_metrics(samples)
     return metrics | {"samples": len(samples), "tokens": metrics[f"{config.loss.primary.label()}/tokens"]}
 
 

@@ -13,6 +13,7 @@ import math
 import re
 import time
 from collections.abc import Iterable
+from dataclasses import asdict
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -79,6 +80,7 @@ def main() -> None:
         "finished": (run.folder / "final").is_dir(),
         "config": run.record and redact(run.config.model_dump(mode="json"), public=True),
         **headline_of([run]),
+        "findings": list(map(asdict, run.findings())),
         "curves": run.curves({*steps, *spaced}),
         "on_disk": run.steps,
         "megabytes": flags.megabytes,

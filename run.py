@@ -3,7 +3,7 @@
     python run.py [CONFIG] [--check] [--section.key VALUE ...]
 
 With no CONFIG it runs configs/quickstart.toml. The same command resumes a run that was stopped or killed.
---check only estimates the memory, and shows one group of each source: its prompt, completions and rewards.
+--check only estimates the memory, shows one group of each source from the newest weights, and tries trivial replies.
 From a notebook or a program, call `run`.
 """
 

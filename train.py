@@ -41,11 +41,10 @@ def main() -> None:
             for _ in range(config.train.updates_per_batch):
                 updates = []
                 for batch in batches:
-                    update = trainer.forward_backward(
-                        batch, loss.grpo_loss, loss.penalties
-                    )  # a prefix tree, in segments
+                    update = trainer.forward_backward(batch, loss.grpo_loss, loss.penalties)  # as a prefix tree
                     update["grad_norm"] = trainer.optimizer_step(optimizer)  # all-reduce, clip, step
                     updates.append(update)
+            metrics["update_kl"] = trainer.update_kl(batches[0])
 
             trainer.publish_weights()
             trainer.log(metrics | data.update_metrics(updates), files, batches)

@@ -4,6 +4,7 @@
     flatgrpo train | infer | eval [CONFIG] [...]       one trainer rank, one sampler, or an evaluation
     flatgrpo eval [CONFIG] --step N [--export DIR]     evaluate or export a step that the run has kept
     flatgrpo serve OUTPUT_DIR [--step N] [--port P]    a run's weights behind OpenAI's and Anthropic's APIs
+    flatgrpo diagnose OUTPUT_DIR [--json FILE]         why a run does not learn, and the setting to try
     flatgrpo report OUTPUT_DIR [OUTPUT_DIR ...]        one HTML page of a run's curves and rollouts, or of several runs
     flatgrpo report --compare A B                      two evaluations, prompt by prompt
     flatgrpo repetition INPUT --output REPORT.json     find responses that loop
@@ -21,7 +22,7 @@ from pathlib import Path
 
 from flatgrpo import INSTALLED, PACKAGE, ROOT, SCRIPTS
 
-COMMANDS = ("run", "train", "infer", "eval", "serve", "report", "repetition")
+COMMANDS = ("run", "train", "infer", "eval", "serve", "diagnose", "report", "repetition")
 
 
 def main() -> None:

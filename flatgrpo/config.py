@@ -296,6 +296,8 @@ class TrainConfig(Section):
     """Train the vision tower too."""
     max_bad_gradients: PositiveInt = 3
     """A gradient that is not finite is skipped. This many in a row stop the run."""
+    stop_on_collapse: bool = True
+    """Save and stop a run that has collapsed, once its rewards have given no gradient for 20 steps."""
     export_tokens: bool = False
     """Write each step's per-token values to `tokens/`."""
 

@@ -19,6 +19,8 @@ from typing import Any
 from flatgrpo import SCRIPTS, flags, launch, pickling, reaper
 from flatgrpo.config import QUICKSTART, Config, all_keys, load_config
 from flatgrpo.errors import UserError, log, printable
+from flatgrpo.runs.diagnosis import Finding
+from flatgrpo.viewer.runs import Run
 
 ROW_KEYS = {"data.path": "dataset", "eval.path": "eval_dataset", "data.mix.path": "mix", "eval.sets.path": "set"}
 FUNCTION_KEYS = re.compile(
@@ -35,9 +37,11 @@ class Result:
     evals: list[dict[str, Any]]  # one for each held-out evaluation, as in evals/
     model: Path  # final/
     output_dir: Path
+    findings: list[Finding]  # as diagnose.py prints them
 
     def __repr__(self) -> str:
-        return f"Result({len(self.metrics)} metrics, {len(self.evals)} evals, model={str(self.model)!r})"
+        found = f", findings={[finding.kind for finding in self.findings]}" if self.findings else ""
+        return f"Result({len(self.metrics)} metrics, {len(self.evals)} evals, model={str(self.model)!r}{found})"
 
 
 def run(
@@ -62,9 +66,8 @@ def run(
         except UserError as error:  # the temporary file's name means nothing to the user
             raise UserError(printable(str(error)).removeprefix(f"{arguments[0]}: ")) from None
         watch_launcher([str(SCRIPTS / "run.py"), *arguments], folder)
-    metrics = [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
-    evals = [json.loads(path.read_text()) for path in sorted(out.glob("evals/step_*.json"))]
-    return Result(metrics, evals, out / "final", out)
+    stored = Run(out)
+    return Result(list(stored.metrics.values()), list(stored.evals.values()), out / "final", out, stored.findings())
 
 
 def settings_from(config: Any, rewards: Any, dataset: Any, eval_dataset: Any, overrides: Settings) -> Settings:

@@ -1,23 +1,29 @@
 """Look at a task before it runs: measure its prompts, and for `run.py --check` show one group and warn about it."""
 
+import copy
 import json
+import random
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from itertools import groupby
+from statistics import fmean, mode
 from typing import Any
 
 from flatgrpo import images, memory, rollouts, supervised
 from flatgrpo.config import Config, check_sampling
-from flatgrpo.engine import load_engine
+from flatgrpo.engine import Engine, Request, load_engine
 from flatgrpo.errors import UserError, log
 from flatgrpo.prompts.curriculum import Curriculum
 from flatgrpo.prompts.source import Source
 from flatgrpo.rewards.reward import AGENTS_OWN
+from flatgrpo.rewards.scoring import Scorer
 from flatgrpo.rollouts import Sample
-from flatgrpo.runs import weights
+from flatgrpo.runs import history, weights
+from flatgrpo.runs.diagnosis import full_reward
 from flatgrpo.sampler import RunEpisode, Sampler
 from flatgrpo.task import Task
+from flatgrpo.viewer.runs import Run
 
 MEASURED_PROMPTS = 32  # of each source
 
@@ -51,17 +57,85 @@ def check(config: Config, run_episode: RunEpisode, sample_step: Callable[..., An
     task = Task(config)
     log(memory.report(config, prompt_lengths(task)) + "\n")
     config.infer = config.infer.model_copy(update={"prompts_per_step": 1, "workers": 1, "resample_rounds": 0})
-    sampler = Sampler(task, load_engine(config, task.tokenizer), run_episode)
+    engine = _newest_engine(task)
+    sampler = Sampler(task, engine, run_episode)
     for source in task.train:
         if source.weight:
             samples, _ = sampler.run(sample_step(sampler, Curriculum(config, [source]), step=0, worker=0, timings={}))
-            show(samples, source, task)
+            if not samples:
+                raise UserError("The first conversation is skipped, so there is nothing to show. Try another --seed.")
+            show(samples, source, task, score_trivial_replies(samples, source, sampler))
+    if (config.output_dir / "metrics.jsonl").exists():
+        for finding in Run(config.output_dir).findings():
+            log(f"finding: {finding}")
 
 
-def show(samples: list[Sample], source: Source, task: Task) -> None:
+def _newest_engine(task: Task) -> Engine:
+    """With the newest weights in output_dir, if that holds a run of this model."""
+    config = task.config
+    record = history.read_record(config.output_dir)
+    if record is None or record.changes(config, ("model.", "lora.rank", "lora.alpha", "lora.targets")):
+        return load_engine(config, task.tokenizer)
+    saved = weights.SavedStep.find(config, None)
+    engine = load_engine(config, task.tokenizer, in_run=bool(config.lora.rank))
+    saved.load_into(engine)
+    log(f"These samples are from the weights of {config.output_dir} after {saved.version.number} steps.")
+    return engine
+
+
+class FixedReplies(Engine):
+    """In place of a model: it answers each request with `reply` of the prompt's text, whatever the limits."""
+
+    def __init__(self, like: Engine, reply: Callable[[str], str]) -> None:
+        super().__init__(like.tokenizer, like.end_tokens)
+        self.reply = reply
+
+    def step(self) -> list[Request]:
+        finished = list(self.waiting)
+        self.waiting.clear()
+        for request in finished:
+            text = self.reply(str(self.tokenizer.decode(request.prompt_ids, skip_special_tokens=True)))
+            end = sorted(self.end_tokens or request.params.stop_token_ids)[:1]
+            request.ids = self.tokenizer.encode(text, add_special_tokens=False) + end
+            request.logprobs, request.finish_reason = [0.0] * len(request.ids), "stop"
+        return finished
+
+
+def score_trivial_replies(samples: list[Sample], source: Source, sampler: Sampler) -> dict[str, float]:
+    """The mean reward of replies that take no skill, on some of the source's rows. `samples` are the model's own."""
+    task, config = copy.copy(sampler.task), sampler.config
+    rewards = [reward for reward in task.rewards if not reward.per_group]  # a ranking of equal replies says nothing
+    if task.imitates or not any(reward.weight for reward in rewards):
+        return {}
+    # As many episodes are open at once as in a group. An empty reply may well break an agent, which is no error here.
+    infer = {
+        "group_size": 1,
+        "prompts_per_step": config.infer.group_size,
+        "on_reward_error": "invalid",
+        "reward_retries": 0,
+    }
+    task.config = config.model_copy(update={"infer": config.infer.model_copy(update=infer)})
+    task.scorer = Scorer(rewards, task.config.infer)
+    rows = random.Random(config.seed).sample(range(len(source)), min(len(source), MEASURED_PROMPTS))
+    prompts = source.take(rows)
+    answers = [prompt.answer for prompt in prompts if prompt.answer]
+    constant = mode(answers or [sample.extra["completion"] for sample in samples])
+    replies: dict[str, Callable[[str], str]] = {
+        "an empty reply": lambda _: "",
+        "a copy of the prompt": lambda prompt: prompt,
+        f"always {constant[:40]!r}": lambda _: constant,
+    }
+    scores = {}
+    for name, reply in replies.items():
+        player = Sampler(task, FixedReplies(sampler.engine.engine, reply), sampler.run_episode)
+        groups = player.run(player.play(prompts, [(config.seed, prompt.id) for prompt in prompts], 0, {}))
+        if earned := [group[0].reward for group in groups if group and group[0].reward is not None]:
+            scores[name] = fmean(earned)
+    return scores
+
+
+def show(samples: list[Sample], source: Source, task: Task, trivial: dict[str, float]) -> None:
     """Print a group's prompt, each episode with its rewards, and warnings about what would waste the run."""
-    if not samples:
-        raise UserError("The first conversation is skipped, so there is nothing to show. Try another --seed.")
     first = samples[0]
     if source.name:
         log(f'\nSource "{source.name}"')
@@ -76,7 +150,9 @@ def show(samples: list[Sample], source: Source, task: Task) -> None:
     episodes = [list(rows) for _, rows in groupby(samples, lambda sample: sample.episode)]
     for number, rows in enumerate(episodes, 1):
         _show_episode(number, rows)
-    warnings = _warnings([rows[0] for rows in episodes], ids, task)
+    if trivial:
+        log("\nMean reward of replies that take no skill: " + ", ".join(f"{x} {y:.3g}" for x, y in trivial.items()))
+    warnings = [*_warnings([rows[0] for rows in episodes], ids, task), *_too_easy(trivial, samples, task.config)]
     log("\n" + ("\n".join(f"Warning: {warning}" for warning in warnings) or "No warnings."))
 
 
@@ -162,3 +238,12 @@ def _warnings(episodes: list[Sample], prompt_ids: list[int], task: Task) -> Iter
             f"the prompt starts with two BOS tokens ({task.tokenizer.bos_token}). Remove one from the data, "
             "data.prompt_template or the chat template."
         )
+
+
+def _too_easy(trivial: dict[str, float], samples: list[Sample], config: Config) -> Iterator[str]:
+    """A reply does well if it gets half of the full reward. On another scale, it must beat the model's own."""
+    own, full = [sample.reward for sample in samples if sample.has_reward], full_reward(config)
+    has_known_scale = all(0 <= reward <= full for reward in [*own, *trivial.values()])
+    for name, reward in trivial.items():
+        if reward >= full / 2 if has_known_scale else bool(own) and reward > fmean(own):
+            yield f"{name} earns {reward:.3g}, so the model may learn that in place of the task. Tighten the reward."

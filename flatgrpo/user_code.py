@@ -13,7 +13,20 @@ from typing import Any
 from flatgrpo import SCRIPTS, pickling
 from flatgrpo.errors import UserError
 
-SCRIPT_NAMES = ("train", "infer", "loss", "data", "utils", "run", "eval", "serve", "report", "repetition", "processes")
+SCRIPT_NAMES = (
+    "train",
+    "infer",
+    "loss",
+    "data",
+    "utils",
+    "run",
+    "eval",
+    "serve",
+    "diagnose",
+    "report",
+    "repetition",
+    "processes",
+)
 
 
 def load_function(spec: str, key: str) -> Callable[..., Any]:

@@ -79,7 +79,7 @@ def test_a_step_of_episodes_that_never_began_is_shown_and_trains_nothing(tmp_pat
     source, engine = task.train[1], chatty.ScriptedEngine(task.tokenizer, [])
     samples = chatty.sample_step(engine, task, [source])
 
-    preview.show(samples, source, task)
+    preview.show(samples, source, task, {})
     printed = capsys.readouterr().out
     assert "other.jsonl, row 1" in printed and re.search(r"not scored: Broken.reset .*: \\ud83d", printed)
     assert re.findall("Warning: (.*?) See", printed) == ["2 of 2 completions could not be scored."]

@@ -116,7 +116,7 @@ def test_init_gives_the_clones_files_unchanged_and_overwrites_nothing(site, tmp_
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        (["fit"], "Use run, train, infer, eval, serve, report, repetition or init."),
+        (["fit"], "Use run, train, infer, eval, serve, diagnose, report, repetition or init."),
         (["train", "configs/typo.toml"], "configs/quickstart.toml"),
         (["init"], "flatgrpo init DIR"),
     ],

@@ -41,7 +41,7 @@ FIXED = (
 SAMPLING = (*FIXED, "data.", "rewards", "infer.", "chat.", "environment.", "agent.", "compaction.")
 # These change how a run is carried out and what it keeps, but not what it learns.
 INCIDENTAL = (
-    "steps", "train.ranks", "train.shard", "train.export_tokens", "train.max_bad_gradients",
+    "steps", "train.ranks", "train.shard", "train.export_tokens", "train.max_bad_gradients", "train.stop_on_collapse",
     "infer.workers", "infer.batch_size", "infer.cache_gb", "infer.compile", "infer.engine", "infer.reward_",
     "chat.concurrency", "environment.concurrency", "agent.concurrency", "agent.host", "eval.keep_best",
     "repetition.", "weights.", "checkpoint.", "rollouts.", "log.",

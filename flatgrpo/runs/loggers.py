@@ -1,4 +1,4 @@
-"""What the trainer's rank 0 records: each step's metrics, each held-out result, and the weights with the best result.
+"""What the trainer's rank 0 records: each step's metrics and findings, held-out results, and the best weights.
 
 It is the only writer of metrics.jsonl, tensorboard/, evals/, evaluated/, best/ and best_steps/.
 """
@@ -24,15 +24,13 @@ from flatgrpo.files import Metrics, atomic, numbered, read_json, write_json, wri
 from flatgrpo.model import export
 from flatgrpo.prompts.curriculum import keep_outcomes
 from flatgrpo.runs import evaluation, migrate, weights
+from flatgrpo.runs.diagnosis import Diagnosis, Finding
 from flatgrpo.runs.evaluation import Result, headline, numbers
 from flatgrpo.runs.history import last_evaluation_change
 from flatgrpo.runs.retention import discard, prune
-from flatgrpo.runs.run_dir import RunDir, Version
+from flatgrpo.runs.run_dir import RunDir, Version, read_metrics, read_results
 from flatgrpo.runs.sharing import write_cards
 
-# k3 is half the squared gap, so these stand for log-probabilities that typically differ by 0.0014 and by 0.14.
-MISMATCH_LIMIT = {"torch.float32": 1e-6, "torch.bfloat16": 1e-2, "torch.float16": 1e-2}
-NO_SIGNAL_STEPS = 5  # in a row, before a warning
 SAMPLES_EVERY = 10  # steps between completions in TensorBoard
 SAMPLER_GRACE_SECONDS = 60  # for a sampler to start, or be started again, when only the last evaluation is missing
 BEST_FILE = "best.json"
@@ -44,15 +42,16 @@ class Logger:
 
     def __init__(self, config: Config, dtype: object, version: Version, step_line: Callable[[Metrics], str]) -> None:
         self.config, self.run, self.step_line = config, RunDir(config), step_line
-        self.mismatch_limit = MISMATCH_LIMIT[str(dtype)]
         self.first_step = version.number
         self.durations: deque[float] = deque(maxlen=50)
-        self.steps_without_signal = 0
         self.graded: set[str] = set()  # the rewards that have given more than 0 and 1 in training, and so no accuracy
         self.board_folder = self.run.path / "tensorboard"
         with writing(self.board_folder):  # `purge_step` hides what earlier attempts wrote from that step on
             self.board = SummaryWriter(self.board_folder, purge_step=version.number)
         BestWeights(self.run).update(version)
+        self.diagnosis = Diagnosis(config, dtype)
+        if version.number:  # what it finds in the steps so far has been printed before
+            self.diagnosis.replay(read_metrics(self.run.path)[0], read_results(self.run.path))
 
     def log(self, version: Version, metrics: Metrics, rollout_files: list[Path]) -> None:
         """Record the step that made `version`."""
@@ -70,6 +69,7 @@ class Logger:
         if config.eval.on and unknown:
             for row in evaluation.read_records(rollout_files[0], unknown):
                 self.graded |= {name for name, score in row.items() if score not in (0, 1, None)}
+        findings = self.diagnosis.add_step({"step": step} | metrics)
         # Every sampler wrote its part of this step's evaluation before its rollouts. So the evaluation is joined
         # before any later checkpoint, from which a resume would not come back to it.
         self._join_evaluations(version)
@@ -79,7 +79,7 @@ class Logger:
         self.durations.append(metrics["time_step"] or 0)
         left = timedelta(seconds=round(sum(self.durations) / len(self.durations) * (config.steps - version.number)))
         log(f"step {version.number:>{len(str(config.steps))}}/{config.steps}  {self.step_line(metrics)}  {left} left")
-        self._warn(metrics)
+        _announce(findings)
         if config.rollouts.keep_last:
             self._prune_rollouts(version.number - config.rollouts.keep_last)
 
@@ -109,21 +109,6 @@ class Logger:
         write_cards(run)
         return True
 
-    def _warn(self, metrics: Metrics) -> None:
-        mismatch = metrics["mismatch_kl_no_lag"] or 0
-        if mismatch > self.mismatch_limit:
-            log(
-                f"warning: rows with no policy lag have a mismatch_kl of {mismatch:.2g}, far above rounding. "
-                "Check that the sampler has the trainer's weights, type and temperature, and records every eviction."
-            )
-        no_signal = metrics["no_signal_frac"] == 1 and self.config.loss.primary.function == "rl"
-        self.steps_without_signal = self.steps_without_signal + 1 if no_signal else 0
-        if self.steps_without_signal % 50 == NO_SIGNAL_STEPS:
-            log(
-                f"warning: for {self.steps_without_signal} steps no group has had rewards that differ, so there is "
-                "nothing to learn from. Look at the samples with report.py, or with run.py CONFIG --check."
-            )
-
     @files.retried
     def _join_evaluations(self, version: Version) -> None:
         """Record each evaluation whose parts are all there. To do so twice, as after a kill, does no harm."""
@@ -147,6 +132,7 @@ class Logger:
             key, kind = headline([result]), "on training prompts" if result.get("on_training_prompts") else "held-out"
             sets = "".join(f"  |  {name}: {_result_line(own, key)}" for name, own in result.get("sets", {}).items())
             log(f"{kind} after {step} steps: {_result_line(result, key)}{sets}")
+            _announce(self.diagnosis.add_result(result))
 
     def _prune_rollouts(self, before: int) -> None:
         """Those since the newest checkpoint stay: a resume needs them again, if another program wrote them."""
@@ -157,6 +143,11 @@ class Logger:
                 keep_outcomes(run, step)
         for name in ("rollouts", "trained", "tokens"):
             prune(run.path / name, before, every)
+
+
+def _announce(findings: list[Finding]) -> None:
+    for finding in findings:
+        log(f"finding: {finding}")
 
 
 def _result_line(result: Result, key: str) -> str:

@@ -327,6 +327,35 @@ class RunDir:
                 raise UserError(f"The run was resumed with {key} = {values[0]}. Start this sampler again with it.")
 
 
+def read_metrics(folder: Path) -> tuple[dict[int, dict[str, Any]], list[int]]:
+    """The records of metrics.jsonl by step, and the numbers of the lines that are none. The run may be live."""
+    path, records, broken = folder / "metrics.jsonl", {}, []
+    lines = path.read_bytes().splitlines(keepends=True) if path.exists() else []
+    for number, line in enumerate(lines, 1):
+        record = _json_object(line)
+        if isinstance(record.get("step"), int):
+            records[record["step"]] = record
+        elif line.strip() and line.endswith(b"\n"):  # without its newline, the trainer is still writing it
+            broken.append(number)
+    return records, broken
+
+
+def read_results(folder: Path) -> dict[int, dict[str, Any]]:
+    """Those in evals/, by step. A file that holds no result gives an empty one."""
+    results = {}
+    for step, path in numbered(folder / "evals").items():
+        with suppress(FileNotFoundError, IsADirectoryError):  # a resume has just moved it, or it is the user's
+            results[step] = _json_object(path.with_suffix(".json").read_bytes())
+    return results
+
+
+def _json_object(raw: bytes) -> dict[str, Any]:
+    with suppress(ValueError):
+        if isinstance(value := json.loads(raw), dict):
+            return value
+    return {}
+
+
 def _is_live(part: Path, version: Version, eval_hash: str = "") -> bool:
     """Whether the part is there, is from `version` or one of its ancestors, and has the `eval_hash` if one is given."""
     try:

@@ -14,6 +14,9 @@ from torch import Tensor
 from flatgrpo.rollouts import Sample
 from flatgrpo.trainer.distributed import World
 
+ONE_CPU = World()
+PROBE_EVERY, PROBE_TOKENS = 16, 16  # a probe has one group in so many, and so many tokens of each of its samples
+
 
 class Scores(NamedTuple):
     """What a model makes of some scored tokens."""
@@ -24,15 +27,21 @@ class Scores(NamedTuple):
 
 
 class Batch:
-    """With no `term_names`, it scores the tokens of `loss_mask`, and is good only for log-probabilities."""
+    """It scores the tokens that the terms take, or else those of `loss_mask`: at most `limit` of each sample."""
 
-    def __init__(self, samples: Sequence[Sample], world: World = World(), term_names: Sequence[str] = ()) -> None:  # noqa: B008
+    def __init__(
+        self,
+        samples: Sequence[Sample],
+        world: World = ONE_CPU,
+        term_names: Sequence[str] = (),
+        limit: int | None = None,
+    ) -> None:
         self.samples, self.world, self.term_names = samples, world, term_names
         # For each sample, the indices of the tokens that any term needs. They may be more or fewer than `loss_mask`.
         self.scored = []
         for sample in samples:
-            masks = [sample.masks[name] for name in term_names if sample.denominators[name]]
-            self.scored.append(np.flatnonzero(np.any(masks or [sample.loss_mask], axis=0)))
+            masks = [sample.masks[name] for name in term_names if sample.denominators.get(name)]
+            self.scored.append(np.flatnonzero(np.any(masks or [sample.loss_mask], axis=0))[:limit])
 
         self.targets = self._per_token((sample.input_ids for sample in samples), np.int64)
         self.sample_index = self._per_token(range(len(samples)), np.int64)
@@ -57,8 +66,9 @@ class Batch:
         self.weights = self.advantages.new_zeros(len(term_names), len(self.targets))
         self.denominators = self.weights.long()
         for k, name in enumerate(term_names):
-            self.denominators[k] = self._per_token((s.masks[name] * s.denominators[name] for s in samples), np.int64)
-            self.weights[k] = self._per_token(s.weights[name] for s in samples).where(self.denominators[k] > 0, 0)
+            denominators = (s.masks.get(name, 0) * s.denominators.get(name, 0) for s in samples)
+            self.denominators[k] = self._per_token(denominators, np.int64)
+            self.weights[k] = self._per_token(s.weights.get(name) for s in samples).where(self.denominators[k] > 0, 0)
 
         # With these, the loss can lay out a chunk's tokens without waiting for a GPU.
         self.host_sample_index, self.host_denominators = self.sample_index.cpu(), self.denominators.cpu()
@@ -66,6 +76,16 @@ class Batch:
         self.ref_logprobs: Tensor | None = None
         self.teacher_logprobs: Tensor | None = None
         self.start: Scores | None = None  # the policy's before the first update, which sets them
+
+    def probe(self) -> tuple["Batch", Tensor]:
+        """A small part to measure an update on, and its tokens' slots in this batch."""
+        groups = list(dict.fromkeys(sample.group for sample in self.samples))
+        chosen = set(groups[::PROBE_EVERY])
+        rows = [row for row, sample in enumerate(self.samples) if sample.group in chosen]
+        part = Batch([self.samples[row] for row in rows], self.world, self.term_names, PROBE_TOKENS)
+        starts = np.cumsum([0, *map(len, self.scored)])
+        slots = [starts[row] + np.arange(len(scored)) for row, scored in zip(rows, part.scored, strict=True)]
+        return part, torch.from_numpy(np.concatenate([np.empty(0, np.int64), *slots])).to(self.world.device)
 
     def _per_token(self, values: Iterable[Any], dtype: type = np.float32) -> Tensor:
         """For each sample one value, or one for each of its `input_ids` -> [N]. None becomes NaN."""

@@ -210,8 +210,9 @@ class Objective:
             return (values * masks[term] / denominators[term].clamp(min=1)).sum()
 
         penalties, kl = self.penalties(logprobs, old, ref, entropy, full_logprobs=full, **self.penalty_settings)
-        self._add_mean("entropy", entropy, masks[0])
-        self._add_mean("kl", kl, masks[0] & (ref is not None))
+        measured = masks[0] | ~masks.any(0)  # a step with no signal runs some tokens that no term takes
+        self._add_mean("entropy", entropy, measured)
+        self._add_mean("kl", kl, measured & (ref is not None))
         if batch.support_sizes is not None:
             self._add_mean("kept_tokens", batch.support_sizes[slots], batch.support_sizes[slots] > 0)
 

@@ -219,6 +219,14 @@ class Trainer:
         self.gradients.zero()
         return norm
 
+    def update_kl(self, batch: Batch) -> float | None:
+        """How far the step's updates have moved the policy: the k3 estimate of KL(before || after), on a few tokens."""
+        assert batch.start is not None
+        probe, slots = batch.probe()
+        after = self.policy.logprobs(probe, self.plan.segment_len)
+        log_ratio = (after - batch.start.full_logprobs[slots]).double().clamp(-20, 20)
+        return self.world.reduce_metrics({"kl": [((log_ratio.expm1() - log_ratio).sum(), len(slots))]})["kl"]
+
     def publish_weights(self) -> None:
         """Hand the new weights to the samplers. Above staleness 0 a thread writes them, beside the next step."""
         if self.plan.shares_gpu:
@@ -230,7 +238,10 @@ class Trainer:
         self.stopwatch.seconds |= self.writer.publish()
 
     def log(self, metrics: Metrics, rollout_files: list[Path], batches: list[Batch]) -> None:
-        """Write the step's records, and then any checkpoint that is due: a resume needs the records before it."""
+        """Write the step's records, and then any checkpoint that is due: a resume needs the records before it.
+
+        It stops a run that has collapsed.
+        """
         config, world, step = self.config, self.world, step_name(self.progress.step - 1)
         metrics = metrics | self.stopwatch.stop() | {"skipped_updates": self.progress.skipped_updates}
         if config.train.export_tokens:
@@ -242,6 +253,10 @@ class Trainer:
             self.logger.log(self.progress.version, metrics | rollouts.timings(rollout_files), rollout_files)
         if config.checkpoint.every and self.progress.step % config.checkpoint.every == 0:
             self.writer.start_checkpoint()
+        if config.train.stop_on_collapse:
+            self.can_checkpoint = True
+            if reason := world.on_rank_zero(lambda: self.logger.diagnosis.reason_to_stop()):
+                raise UserError(reason)
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if error and not isinstance(error, Stopped):
@@ -271,6 +286,8 @@ class Trainer:
             complete = self.world.on_rank_zero(lambda: self.logger.finish(self.progress.version, launch.asked_to_stop))
         if self.world.rank == 0 and complete:
             log(f"trainer: done, the model is in {config.output_dir / 'final'}")
+            if faults := [x.kind for x in self.logger.diagnosis.findings.values() if not x.solved]:
+                log(f"trainer: it has findings ({', '.join(faults)}). See them with diagnose.py {config.output_dir}")
         elif self.world.rank == 0:
             log(f"trainer: stopped after step {self.progress.step}; the same command resumes from there")
         return complete

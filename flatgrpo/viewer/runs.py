@@ -9,9 +9,6 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
 from flatgrpo import rollouts
 from flatgrpo.config import Config
 from flatgrpo.errors import UserError
@@ -19,11 +16,20 @@ from flatgrpo.files import numbered, step_name
 from flatgrpo.redact import redact
 from flatgrpo.rollouts import Sample
 from flatgrpo.runs import evaluation, history
+from flatgrpo.runs.diagnosis import Diagnosis, Finding, sample_metrics
+from flatgrpo.runs.run_dir import read_metrics, read_results
 from flatgrpo.viewer.compare import compare
-from flatgrpo.viewer.groups import by_group
 
 INCIDENTAL = (*history.INCIDENTAL, "seed", "eval.every")  # runs that differ only in these are seeds of one experiment
-ONLY_LOOKS = ("report.py", "eval.py", "repetition.py", "viewer/", "flatgrpo/viewer/", "compat/")  # never trains
+ONLY_LOOKS = (
+    "report.py",
+    "diagnose.py",
+    "eval.py",
+    "repetition.py",
+    "viewer/",
+    "flatgrpo/viewer/",
+    "compat/",
+)  # never trains
 
 Curves = dict[str, list[tuple[int, float]]]  # by name: each step's value
 
@@ -49,7 +55,14 @@ class Run:
             if what:
                 self.notes.append(f"Changed after {change['step']} steps: {'; '.join(what)}.")
                 self.changed_at.append(change["step"])
-        self.evals = self._evals()
+        self.metrics, broken = read_metrics(folder)
+        if broken:
+            self.notes.append(
+                f"Lines of metrics.jsonl that are no step's record: {len(broken)}, from line {broken[0]}."
+            )
+        self.evals = read_results(folder)
+        for step in [step for step, result in self.evals.items() if not result]:
+            self.notes.append(f"evals/{step_name(step)}.json holds no results and is left out.")
 
     def samples(self, step: int, all_columns: bool = False) -> list[Sample]:
         folder = self.folder / "rollouts" / step_name(step)
@@ -61,42 +74,28 @@ class Run:
         return [sample for part in parts for sample in rollouts.read(part, rollouts.Limits(step, step), all_columns)]
 
     def curves(self, steps: Iterable[int]) -> dict[str, Curves]:
-        """Under "evals", "evals on <set>" and "metrics". `variety` is measured here, on the rollouts of `steps`."""
-        metrics, evals = self._metrics(), self.evals
-        found = {"evals": evals}
-        for step, result in evals.items():
+        """Under "evals", "evals on <set>" and "metrics". It reads rollouts of only these `steps`."""
+        self._measure(steps)
+        found = {"evals": self.evals}
+        for step, result in self.evals.items():
             sets = result["sets"] if isinstance(result.get("sets"), dict) else {}
             for name, own in sets.items():
                 if isinstance(own, dict):
                     found.setdefault(f"evals on {name}", {})[step] = own
+        return {kind: _curves(records) for kind, records in (found | {"metrics": self.metrics}).items()}
+
+    def findings(self) -> list[Finding]:
+        self._measure(self.metrics)
+        config = self.config.model_copy(update={"output_dir": self.folder})
+        diagnosis = Diagnosis(config, self.record and self.record.stored.get("compute_dtype"))
+        return diagnosis.replay({step: x for step, x in self.metrics.items() if "reward" in x}, self.evals)
+
+    def _measure(self, steps: Iterable[int]) -> None:
+        """Add `sample_metrics` to the steps that lack them: the trainer has yet to log them, or its release did not."""
         for step in steps:
-            with suppress(UserError, OSError):
-                metrics.setdefault(step, {})["variety"] = mean_variety(self.samples(step))
-        return {kind: _curves(records) for kind, records in (found | {"metrics": metrics}).items()}
-
-    def _metrics(self) -> dict[int, dict[str, Any]]:
-        path, records, broken = self.folder / "metrics.jsonl", {}, []
-        lines = path.read_bytes().splitlines(keepends=True) if path.exists() else []
-        for number, line in enumerate(lines, 1):
-            record = _json_object(line)
-            if isinstance(record.get("step"), int):
-                records[record["step"]] = record
-            elif line.strip() and line.endswith(b"\n"):  # without its newline, the trainer is still writing it
-                broken.append(number)
-        if broken:
-            self.notes.append(
-                f"Lines of metrics.jsonl that are no step's record: {len(broken)}, from line {broken[0]}."
-            )
-        return records
-
-    def _evals(self) -> dict[int, dict[str, Any]]:
-        results = {}
-        for step, path in numbered(self.folder / "evals").items():
-            with suppress(FileNotFoundError, IsADirectoryError):  # a resume has just moved it, or it is the user's
-                results[step] = _json_object(path.with_suffix(".json").read_bytes())
-                if not results[step]:
-                    self.notes.append(f"evals/{path.name} holds no results and is left out.")
-        return results
+            if "variety" not in self.metrics.get(step, {}):
+                with suppress(UserError, OSError):
+                    self.metrics[step] = sample_metrics(self.samples(step)) | self.metrics.get(step, {})
 
     def settings(self) -> dict[str, str]:
         """The config, and what else would make it another experiment: the base's weights, the data, the code."""
@@ -136,13 +135,6 @@ def headline_of(runs: list[Run]) -> dict[str, Any]:
     }
 
 
-def _json_object(raw: bytes) -> dict[str, Any]:
-    with suppress(ValueError):
-        if isinstance(value := json.loads(raw), dict):
-            return value
-    return {}
-
-
 def _curves(records: dict[int, dict[str, Any]]) -> Curves:
     """For each name, its (step, value) wherever that is a finite number."""
     found = defaultdict(list)
@@ -151,26 +143,6 @@ def _curves(records: dict[int, dict[str, Any]]) -> Curves:
             if name != "step" and evaluation.is_number(value) and math.isfinite(value):
                 found[name].append((step, float(f"{value:.6g}")))
     return found
-
-
-def variety(completions: list[NDArray[np.int64]]) -> float:
-    """Of a completion's distinct pairs of neighbouring tokens, the share that another completion of the group lacks.
-
-    The start counts as a token, so that a completion of one token has a pair.
-    """
-    # With return_counts, numpy sorts, which is several times faster than the hashing that it does without.
-    pairs = [np.unique(np.append(-1, tokens[:-1]) * 2**32 + tokens, return_counts=True)[0] for tokens in completions]
-    having = np.unique(np.concatenate(pairs), return_counts=True)[1]  # how many completions have each pair
-    return float(1 - (having * (having - 1)).sum() / (having.sum() * (len(completions) - 1)))
-
-
-def mean_variety(samples: list[Sample]) -> float | None:
-    """Over the groups of two or more episodes. It needs only tokens, so any program's rollouts have it."""
-    found = []
-    for episodes in by_group([sample for sample in samples if sample.loss_mask.any()]):
-        if len(episodes) > 1:
-            found.append(variety([np.concatenate([s.input_ids[s.loss_mask] for s in rows]) for rows in episodes]))
-    return fmean(found) if found else None
 
 
 def side_by_side(runs: list[Run], steps: list[int], score: str | None, room: float) -> dict[str, Any]:
