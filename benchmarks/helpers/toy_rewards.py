@@ -1,0 +1,27 @@
+"""Rewards for the small tasks of diagnosis.py and recipes.py."""
+
+
+def names_the_city(completions, answer):
+    """The quickstart's reward without its format, which the smallest models would take long to find."""
+    return [
+        float(text.split()[:1] != [] and text.split()[0].strip(".,") == city[:-1])
+        for text, city in zip(completions, answer, strict=True)
+    ]
+
+
+def never(completions):
+    return [0.0] * len(completions)
+
+
+def always(completions):
+    return [1.0] * len(completions)
+
+
+def has_comma(completions):
+    """Easy to learn, and of no help in any task."""
+    return [float("," in text) for text in completions]
+
+
+def whole_sentence(completions):
+    """It needs more tokens than diagnosis.py's limit mostly leaves."""
+    return [float(len(text.split()) >= 5 and text.endswith(".")) for text in completions]
