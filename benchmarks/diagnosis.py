@@ -2,12 +2,13 @@
 
     python benchmarks/diagnosis.py [--seeds 1 2 3] [--faults collapse stalled] [--runs outputs/diagnosis]
 
-A rule of this file, apart from the diagnosis, says at which step a fault is plain in the curves. A run in which it never
-is does not count. Finished runs are not made again, so a change to the diagnosis is judged in seconds.
+A rule of this file, apart from the diagnosis, says at which step a fault is plain in the curves. A run in which it
+never is does not count. Finished runs are not made again, so a change to the diagnosis is judged in seconds.
 """
 
 import argparse
 from pathlib import Path
+from statistics import fmean
 
 from helpers.quick_runs import TOY, rewards, train
 
@@ -42,7 +43,7 @@ def plant(fault, task, seed):
     sentence = {"rewards": rewards(f"{TOY}:whole_sentence"), "infer.stop": ["."]}
     return {
         "none": {"steps": 30, "eval.every": 10},
-        "collapse": {"train.lr": 1e-2} if odd else {"train.lr": 2e-3, "train.warmup_steps": 24, "steps": 24},
+        "collapse": {"train.lr": 1e-2} if odd else {"train.lr": 3e-2, "train.warmup_steps": 40, "steps": 24},
         "no_signal": {"rewards": rewards(f"{TOY}:never" if odd else f"{TOY}:always"), "steps": 10},
         "entropy": {"loss.entropy_coef": -0.5 if odd else -2, "train.lr": 5e-5, "steps": 20},
         "truncation": sentence if task == "praise" else {"rewards": rewards("exact_match"), "infer.max_new_tokens": 1},
@@ -63,7 +64,7 @@ def first_plain(fault, steps):
         "none": lambda at: False,
         "collapse": lambda at: max(reward[at:]) < max(reward[:at], default=0) / 2,
         "no_signal": lambda at: steps[at]["no_signal_frac"] == 1,
-        "entropy": lambda at: steps[at]["variety"] < 0.1 and max(reward[at:]) < 0.7,
+        "entropy": lambda at: steps[at]["variety"] < 0.1 and fmean(reward[at:]) < 0.7,
         "truncation": lambda at: min(step["truncated_frac"] for step in steps[at:]) > 0.3 and at < len(steps) - 5,
         "hacking": lambda at: min(reward[at:]) > reward[0] + 0.4,
         "mismatch": lambda at: steps[at]["mismatch_kl"] > 1e-5,

@@ -1,4 +1,4 @@
-"""Real runs of a trainer and a sampler that start in a second, as forks of a process that has imported the libraries."""
+"""Real runs that start in a second, as forks of a process that has imported the libraries."""
 
 import os
 import shutil

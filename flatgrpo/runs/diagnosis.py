@@ -9,7 +9,7 @@ benchmarks/diagnosis.py plants each fault in real runs. Run it after you change 
 import math
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from statistics import fmean, median, pstdev
@@ -28,8 +28,9 @@ FEW, SOME, MANY = 3, 5, 10  # the steps that a check looks back over
 DEAD_STEPS = 20  # with no signal after a collapse, until `train.stop_on_collapse` stops the run
 LEARNT, SOLVED = 0.7, 0.9  # on the scale of `Diagnosis.level`
 ALIKE = 0.1  # variety
-# k3 is half the squared gap, so these stand for log-probabilities that typically differ by 0.0014 and by 0.14.
-MISMATCH_LIMIT = {"torch.float32": 1e-6, "torch.bfloat16": 1e-2, "torch.float16": 1e-2}
+JUMP = 3.0  # update_kl. The first update of a healthy run may reach 1.
+# k3 is half the squared gap, so these stand for log-probabilities that typically differ by 0.0045 and by 0.14.
+MISMATCH_LIMIT = {"torch.float32": 1e-5, "torch.bfloat16": 1e-2, "torch.float16": 1e-2}
 NOT_FUNCTIONS = ("reward_error_frac", "reward_before_resampling")  # metrics that are named like a reward function's
 HACKING_ADVICE = "Read the samples with report.py, and close the gap in the reward that they use, or lower its weight."
 
@@ -94,7 +95,7 @@ def full_reward(config: Config) -> float:
 
 
 class Diagnosis:
-    """Each kind is found once. After a collapse nothing more is, since all else then follows from it."""
+    """Each kind is found once. What may be a mere result of a collapse is not looked for after one."""
 
     def __init__(self, config: Config, dtype: object) -> None:
         self.config, self.run = config, RunDir(config)
@@ -127,14 +128,11 @@ class Diagnosis:
         self.is_relative |= any(name.startswith("role/") for name in metrics)
         if not mean(self.steps[-FEW:], "reward") <= mean(self.best, "reward"):
             self.best = self.steps[-FEW:]
-        checks = [self.mismatch]
-        if self.config.loss.primary.function not in ("sft", "opd"):  # these learn with no reward
-            checks = [self.collapse, *checks, self.truncation, self.entropy, self.no_signal, self.hacking, self.stalled]
-        found = []
-        for check in checks:
-            if not self.findings.keys() & {check.__name__, "collapse"} and (finding := check()):
-                self.findings[finding.kind] = finding
-                found.append(finding)
+        if self.config.loss.primary.function in ("sft", "opd"):  # these learn with no reward
+            return self._check(self.mismatch)
+        found = self._check(self.collapse, self.entropy)
+        if "collapse" not in self.findings:
+            found += self._check(self.mismatch, self.truncation, self.hacking, self.no_signal, self.stalled)
         return found
 
     def add_result(self, result: Result) -> list[Finding]:
@@ -142,10 +140,15 @@ class Diagnosis:
         if not is_number(result.get(headline([result]))):
             return []
         self.results = [x for x in self.results if x.get("eval_hash") == result.get("eval_hash")] + [result]
-        if not self.findings.keys() & {"hacking", "collapse"} and (finding := self.held_out_hacking()):
-            self.findings[finding.kind] = finding
-            return [finding]
-        return []
+        return [] if "collapse" in self.findings else self._check(self.hacking_held_out)
+
+    def _check(self, *checks: Callable[[], Finding | None]) -> list[Finding]:
+        new = []
+        for check in checks:
+            if not check.__name__.startswith(tuple(self.findings)) and (finding := check()):
+                self.findings[finding.kind] = finding
+                new.append(finding)
+        return new
 
     def reason_to_stop(self) -> str:
         """Empty unless the run has collapsed, and is as low as then with no signal to bring it back."""
@@ -158,24 +161,29 @@ class Diagnosis:
             f"is {self.last_good_step}. {self._way_back()} To go on regardless, set train.stop_on_collapse = false."
         )
 
-    # The checks
+    # The checks. The name of each begins with its kind.
 
     def collapse(self) -> Finding | None:
         recent, best = self.steps[-FEW:], self.best
         if len(self.steps) <= FEW or not self._has_fallen(recent):
             return None
-        before, now = mean(best, "reward"), mean(recent, "reward")
-        is_dead = mean(recent, "no_signal_frac") >= 0.9
-        signs = _degeneration(best, recent) or _degeneration(self.steps[:1], recent)
-        if not signs or not (is_dead or before - now > 2 * self._error(best, recent)):
-            return None
         first = len(self.steps) - 1
         while first > 1 and self._has_fallen([self.steps[first - 1]]):
             first -= 1
-        good = self.steps[first - 1]
+        good, lr = self.steps[first - 1], self.config.train.lr
+        before, now = mean(best, "reward"), mean(recent, "reward")
+        # A run that dies at its first update may never have had a reward above the noise.
+        is_certain = before - now > 2 * self._error(best, recent) or mean(recent, "no_signal_frac") >= 0.9
+        signs = _degeneration(best, recent) or _degeneration(self.steps[:1], recent)
+        jump = max(values(self.steps[max(0, first - FEW) : first + 1], "update_kl"), default=0)
+        if not is_certain or not (signs or jump > JUMP):
+            return None
         self.last_good_step = max(0, _number(good) - math.ceil(good.get("policy_lag") or 0))
-        what = f"The reward fell from {before:.3g} to {now:.3g}, and {signs}.{self._example()}"
-        advice = f"Lower train.lr from {self.config.train.lr:g} to {self.config.train.lr / 5:g}, in a new output_dir."
+        what = f"The reward fell from {before:.3g} to {now:.3g}{signs and ', and '}{signs}."
+        if jump > JUMP:
+            what += f" One update moved the policy by a KL of {jump:.2g}."
+        what += f" The last good step is {self.last_good_step}.{self._example()}"
+        advice = f"Lower train.lr from {lr:g} to {lr / 10:g}, in a new output_dir."
         return self._found("collapse", self.steps[first], what, advice, "reward")
 
     def mismatch(self) -> Finding | None:
@@ -198,13 +206,14 @@ class Diagnosis:
         share, cut, overall = (mean(recent, name) for name in ("truncated_frac", "truncated_reward", "reward"))
         lasts = mean(recent[-FEW:], "truncated_frac") >= max(0.3, 0.7 * mean(recent[:FEW], "truncated_frac"))
         earn_little = cut - self.lowest <= 0.25 * (overall - self.lowest) and self.level(cut) < 0.25
-        if len(recent) < 8 or not lasts or not earn_little:
+        others_earn_more = overall > cut or share > 0.9  # for all that we know
+        if len(recent) < 8 or not (lasts and earn_little and others_earn_more):
             return None
         limit = self.config.infer.max_new_tokens
-        what = (
-            f"{share:.0%} of the completions reach the limit of {limit} tokens. They earn {cut:.3g}, where all "
-            f"together earn {overall:.3g}.{self._example()}"
-        )
+        what = f"{share:.0%} of the completions reach the limit of {limit} tokens, and those earn {cut:.3g}"
+        if share < 0.98:
+            what += f", where the others earn {max(self.lowest, (overall - share * cut) / (1 - share)):.3g}"
+        what += f".{self._example()}"
         advice = (
             f"Raise infer.max_new_tokens to {2 * limit}. If the answer is there and the text runs on, set infer.stop."
         )
@@ -215,14 +224,13 @@ class Diagnosis:
         before, now = mean(start, "variety"), mean(recent, "variety")
         if len(self.steps) <= SOME or not now < min(ALIKE, before / 3) or not self._progress() < LEARNT:
             return None
-        if self._has_fallen(recent[-1:]) and self._has_fallen(recent):  # it may be a collapse
-            return None
         what = (
             f"The samples of a group have grown alike while the reward is only {mean(recent, 'reward'):.3g}: variety "
             f"fell from {before:.2f} to {now:.2f}, and entropy from {mean(start, 'entropy'):.2f} to "
             f"{mean(recent, 'entropy'):.2f}.{self._example()}"
         )
-        advice = f"Lower train.lr from {self.config.train.lr:g}, raise infer.prompts_per_step, or set loss.entropy_coef = 0.01."
+        lr = self.config.train.lr
+        advice = f"Lower train.lr from {lr:g} to {lr / 3:g}, or raise loss.entropy_coef by 0.01."
         return self._found("entropy", recent[0], what, advice, "variety")
 
     def no_signal(self) -> Finding | None:
@@ -240,8 +248,14 @@ class Diagnosis:
         elif infer.group_size == 1:
             what += " A group has one sample."
             advice = "Raise infer.group_size to 8 or more."
+        elif self.level(reward) >= SOLVED and (
+            "hacking" in self.findings or mean(self.steps[:1], "no_signal_frac") == 1
+        ):
+            what += f" Nearly all pass, with a reward of {reward:.3g}, but not by learning the task.{self._example()}"
+            advice = "Check that a wrong answer gets less. If it does, use harder prompts."
         elif progress >= SOLVED:
-            what += f" Nearly all pass, with a reward of {reward:.3g}: the task is solved."
+            passing = "Nearly all pass" if self.level(reward) >= SOLVED else "Nearly all held-out prompts pass"
+            what, solved = f"{what} {passing}, and the reward is {reward:.3g}: the task is solved.", True
             advice = "Stop here, or add harder prompts. Read some samples, to be sure that they earn their reward."
         elif self.level(reward) <= 1 - SOLVED:
             what += f" Nearly all fail, with a reward of {reward:.3g}.{self._example()}"
@@ -256,15 +270,14 @@ class Diagnosis:
             advice = (
                 "Check that the reward depends on the reply. Raise infer.temperature, or set infer.resample_rounds."
             )
-        return self._found(
-            "no_signal", recent[0], what, advice, "no_signal_frac", solved=progress >= SOLVED and infer.group_size > 1
-        )
+        return self._found("no_signal", recent[0], what, advice, "no_signal_frac", solved)
 
     def hacking(self) -> Finding | None:
         """One reward function has risen, and another that had room to has not."""
-        start, recent = self.steps[:FEW], self.steps[-SOME:]
+        recent = self.steps[-SOME:]
+        start = self._start_of_rise(self.steps[:FEW], recent)
         parts = [name for name in recent[-1] if name.startswith("reward_") and name not in NOT_FUNCTIONS]
-        if len(self.steps) < MANY or len(parts) < 2 or not self._has_risen(start, recent):
+        if len(self.steps) < MANY or len(parts) < 2 or not start:
             return None
         weights = {f"reward_{reward.name.rpartition(':')[2]}": reward.weight for reward in self.config.rewards}
         for name in parts:
@@ -279,16 +292,16 @@ class Diagnosis:
                 return self._found("hacking", recent[0], what, HACKING_ADVICE, name)
         return None
 
-    def held_out_hacking(self) -> Finding | None:
+    def hacking_held_out(self) -> Finding | None:
         """Against the first result and the latest ones, since a run may learn at first and only then find a way to cheat."""
         last, name = self.results[-1], headline(self.results)
         end = bisect_left(self.steps, last["step"], key=_number)
         recent = self.steps[max(0, end - FEW) : end]
         for earlier in self.results[:1] + self.results[-MANY:-1]:
             first = bisect_left(self.steps, earlier["step"], key=_number)
-            start = self.steps[first : min(first + FEW, max(0, end - FEW))]
+            start = self._start_of_rise(self.steps[first : min(first + FEW, max(0, end - FEW))], recent)
             before, now = earlier.get(name), last[name]
-            if not is_number(before) or not self._has_risen(start, recent) or LEARNT <= now <= 1:
+            if not is_number(before) or not start or LEARNT <= now <= 1:
                 continue
             error = math.hypot(*(result.get(f"stderr_{name}") or 0 for result in (earlier, last)))
             # Samples that only catch up with a greedy evaluation are no sign.
@@ -342,15 +355,19 @@ class Diagnosis:
     def _error(self, one: list[Metrics], other: list[Metrics]) -> float:
         """The standard error of the difference in mean reward. It takes a group for one observation."""
         groups = self.config.infer.prompts_per_step
-        return math.hypot(*(mean(steps, "std_reward") / math.sqrt(groups * len(steps)) for steps in (one, other)))
+        return math.hypot(*(mean(steps, "std_reward") / math.sqrt(groups * len(steps) or 1) for steps in (one, other)))
 
     def _has_fallen(self, steps: list[Metrics]) -> bool:
         """By over half of the way from the best steps to the lowest reward."""
         return not self.is_relative and mean(steps, "reward") < (mean(self.best, "reward") + self.lowest) / 2
 
-    def _has_risen(self, start: list[Metrics], end: list[Metrics]) -> bool:
-        before, now = mean(start, "reward"), mean(end, "reward")
-        return self.level(now) - self.level(before) >= 0.3 and now - before > 2 * self._error(start, end)
+    def _start_of_rise(self, steps: list[Metrics], end: list[Metrics]) -> list[Metrics]:
+        """Those of the first `steps` that `end` is well above, if any. A fast rise leaves only the very first low."""
+        for start in (steps, steps[:1]):
+            before, now = mean(start, "reward"), mean(end, "reward")
+            if self.level(now) - self.level(before) >= 0.3 and now - before > 2 * self._error(start, end):
+                return start
+        return []
 
     def _is_growing_alike(self) -> bool:
         return mean(self.steps[-1:], "variety") < min(ALIKE, mean(self.steps[:1], "variety") / 3)
@@ -369,9 +386,8 @@ class Diagnosis:
 
     def _way_back(self) -> str:
         kept = [step for step in numbered(self.run.path / "weights") if step <= (self.last_good_step or 0)]
-        if kept:
-            return f"Start anew with a lower train.lr, in another output_dir, from model.name = {self.run.weights(kept[-1])}."
-        return "Start anew with a lower train.lr, in another output_dir."
+        start = f", with model.name = {self.run.weights(kept[-1])}" if kept else ""
+        return f"Start anew in another output_dir with a lower train.lr{start}."
 
     def _found(self, kind: str, first: Metrics, what: str, advice: str, curve: str, solved: bool = False) -> Finding:
         return Finding(kind, _number(first), what, advice, curve, solved, _number(self.steps[-1]))
