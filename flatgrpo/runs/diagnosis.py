@@ -214,9 +214,7 @@ class Diagnosis:
         if share < 0.98:
             what += f", where the others earn {max(self.lowest, (overall - share * cut) / (1 - share)):.3g}"
         what += f".{self._example()}"
-        advice = (
-            f"Raise infer.max_new_tokens to {2 * limit}. If the answer is there and the text runs on, set infer.stop."
-        )
+        advice = f"Raise infer.max_new_tokens to {2 * limit}. If the text runs on after the answer, set infer.stop."
         return self._found("truncation", recent[0], what, advice, "truncated_frac")
 
     def entropy(self) -> Finding | None:
@@ -238,20 +236,17 @@ class Diagnosis:
         share, reward = mean(recent, "no_signal_frac"), mean(recent, "reward")
         if len(recent) < SOME or not share >= 0.95:
             return None
-        what, progress = (
-            f"In {share:.0%} of the groups all rewards are equal, so the loss has no gradient there.",
-            self._progress(),
-        )
+        what = f"In {share:.0%} of the groups all rewards are equal, which gives the loss no gradient."
+        progress, solved = self._progress(), False
+        is_unearned = "hacking" in self.findings or self.level(mean(self.steps[:1], "reward")) >= SOLVED
         if math.isnan(reward):
             what += " No sample has a valid reward."
             advice = "See what the reward functions return, with run.py CONFIG --check."
         elif infer.group_size == 1:
             what += " A group has one sample."
             advice = "Raise infer.group_size to 8 or more."
-        elif self.level(reward) >= SOLVED and (
-            "hacking" in self.findings or mean(self.steps[:1], "no_signal_frac") == 1
-        ):
-            what += f" Nearly all pass, with a reward of {reward:.3g}, but not by learning the task.{self._example()}"
+        elif self.level(reward) >= SOLVED and is_unearned:
+            what += f" Nearly all pass, with a reward of {reward:.3g}, without having learnt the task.{self._example()}"
             advice = "Check that a wrong answer gets less. If it does, use harder prompts."
         elif progress >= SOLVED:
             passing = "Nearly all pass" if self.level(reward) >= SOLVED else "Nearly all held-out prompts pass"
