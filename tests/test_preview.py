@@ -93,3 +93,36 @@ def test_a_step_of_episodes_that_never_began_is_shown_and_trains_nothing(tmp_pat
     (group,) = json.loads(re.search('id="step-0">(.*?)</script>', (out / "report.html").read_text())[1])["groups"]
     (card,) = group["episodes"]
     assert (group["source"], card["finish"], card["advantage"], card["count"]) == ("b", "error", None, 2)
+
+
+def test_it_says_which_trivial_replies_do_well(tmp_path, capsys, model_folder):
+    rows = [{"prompt": f"{letter} cd", "answer": "so" if letter in "efg" else letter} for letter in "efghi"]
+    (tmp_path / "p.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    (tmp_path / "f.py").write_text(
+        "def has(completions, answer):\n    return [a in c for a, c in zip(answer, completions)]\n"
+        "def short(completions):\n    return [-len(c) for c in completions]"
+    )
+
+    def check(reward):
+        flags = ["--data.path", str(tmp_path / "p.jsonl"), "--rewards", json.dumps([{"name": reward}])]
+        printed = run_check(tmp_path, capsys, model_folder(), *flags)
+        return printed, re.findall("Warning: (.*) earns", printed)
+
+    printed, warned = check(f"{tmp_path}/f.py:has")
+    assert "an empty reply 0, a copy of the prompt 0.4, always 'so' 0.6\n" in printed and warned == ["always 'so'"]
+    assert check(f"{tmp_path}/f.py:short")[1][0] == "an empty reply"
+
+
+def test_it_samples_from_a_runs_newest_weights(tmp_path, capsys, model_folder):
+    config = tiny.write_config(tmp_path, model_folder())
+
+    def reward(*flags):
+        preview.check(load_config([config, "--infer.group_size=16", *flags], ""), infer.run_episode, infer.sample_step)
+        printed = capsys.readouterr().out
+        return sum(map(float, re.findall(r"Completion \d+: reward (\S+)", printed))) / 16, printed
+
+    before, _ = reward()
+    tiny.run(config, "--steps=8", "--infer.group_size=16", "--infer.max_staleness=0", "--train.lr=0.03")
+    after, printed = reward()
+    assert after > before + 0.3 and "after 8 steps" in printed
+    assert "after 8 steps" not in reward("--model.name", model_folder("gpt2"))[1]

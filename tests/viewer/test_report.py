@@ -226,6 +226,28 @@ def test_figures_sources_and_held_out_sets_are_shown_as_text(tab, tmp_path):
     assert tab.texts(".by-turn")[1] == "score (advantage) by turn: 1 (-0.707), 0 (-0.707)"
 
 
+def test_a_finding_leads_the_page_beside_its_curve_and_leads_to_its_samples(tab, tmp_path):
+    lines = []
+    for step in range(8):  # as an earlier release logged it, so that variety comes from the rollouts
+        alive = step < 4
+        rows = [row(float(alive and n % 2), input_ids=[1, 3 + n * alive], completion=HOSTILE) for n in range(4)]
+        tiny.write_rollouts(tmp_path, rows, step)
+        lines.append(json.dumps({"step": step, "reward": alive / 2, "no_signal_frac": 1 - alive}) + "\n")
+    (tmp_path / "metrics.jsonl").write_text("".join(lines))
+    tab.open(report(tmp_path))
+    assert tab.texts("#top .finding h2") == ["collapse, from step 4"] and tab.texts(".finding .chart b") == ["reward"]
+    assert HOSTILE[:40] in tab.texts(".finding .what")[0] and "train.lr" in tab.texts(".finding .advice")[0]
+    assert tab.evaluate("window.hacked") is None
+    words, curve, shaded, others = (
+        tab.evaluate(f"document.querySelector('{selector}').getBoundingClientRect().toJSON()")
+        for selector in (".finding .what", ".finding svg", ".finding .onset", "#curves")
+    )
+    assert words["right"] <= curve["left"] and curve["bottom"] <= others["top"]
+    assert shaded["width"] / curve["width"] == pytest.approx(3 / 7 * 230 / 280, abs=0.01)
+    tab.click(".finding button")
+    assert tab.evaluate("document.querySelector('#number').value") == "4"
+
+
 def test_variety_is_the_share_of_a_completions_token_pairs_that_another_lacks(tmp_path):
     def slowly(group):
         sets = [set(itertools.pairwise([None, *tokens])) for tokens in group]
