@@ -21,6 +21,11 @@ def soft_gate(
     return -weight * gate * 4 / sharpness, {"slope": 4 * gate * (1 - gate)}
 
 
+def entropy_target(entropy: Tensor, weight: Tensor, target: float = 0.5) -> Tensor:
+    """A term: an entropy bonus that acts only on a row whose mean entropy is below the target."""
+    return -weight * entropy * (entropy.mean() < target)
+
+
 def best_of_group(sample: Sample, group: list[Sample]) -> bool:
     """A mask: the completions that have their group's highest reward, unless all have."""
     rewards = [other["reward"] for other in group]

@@ -22,7 +22,7 @@ def test_it_shows_the_rendered_prompt_and_each_completion_with_its_reward(tmp_pa
     printed = run_check(tmp_path, capsys, model_folder(), *flags, prompts=["cd"])
     assert "\n<s>so cd?\n" in printed
     shown = re.findall(
-        r"\nCompletion \d+: reward (\S+) \(count_a \1\)[^\n]*(.*?)(?=\nCompletion|\nWarn)", printed, re.S
+        r"\nCompletion \d+: reward (\S+) \(count_a \1\)[^\n]*(.*?)(?=\nCompletion|\nMean reward)", printed, re.S
     )
     assert len(shown) == 24 and all(round(float(reward) * 6) == text.count("a") for reward, text in shown)
     assert "rewards are equal" not in printed and "two BOS" not in printed

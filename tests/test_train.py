@@ -198,7 +198,8 @@ def test_a_step_with_nothing_to_learn_from_moves_nothing(model_folder, tmp_path,
     flags = ["--steps", 1, "--loss.kl_coef", 0, "--train.shard", shard]
     tiny.script("train.py", tiny.write_config(tmp_path, model_folder()), *flags, ranks=2)
     (metrics,) = tiny.read_metrics(tmp_path / "out")
-    assert [metrics[name] for name in ("loss", "grad_norm", "no_signal_frac", "entropy", "kl")] == [0, 0, 1, None, None]
+    assert [metrics[name] for name in ("loss", "grad_norm", "no_signal_frac", "kl")] == [0, 0, 1, None]
+    assert metrics["entropy"] > 1 and metrics["update_kl"] < 1e-10
     before, after = (dict(textbook.load(f).named_parameters()) for f in (model_folder(), tmp_path / "out" / "final"))
     assert all(torch.equal(before[name], after[name]) for name in before)
 

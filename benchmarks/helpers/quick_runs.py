@@ -11,7 +11,7 @@ os.environ["PYTHONPATH"] = str(ROOT / "tests" / "startup")
 
 import forks
 
-TOY = "benchmarks/helpers/toy_rewards.py"
+TOY = "benchmarks/helpers/toy_tasks.py"
 
 
 def flags(settings):

@@ -26,7 +26,7 @@ from flatgrpo.runs.run_dir import RunDir
 
 FEW, SOME, MANY = 3, 5, 10  # the steps that a check looks back over
 DEAD_STEPS = 20  # with no signal after a collapse, until `train.stop_on_collapse` stops the run
-LEARNT, SOLVED = 0.7, 0.9  # on the scale of `Diagnosis.level`
+FAILING, LEARNT, SOLVED = 0.15, 0.7, 0.9  # on the scale of `Diagnosis.level`
 ALIKE = 0.1  # variety
 JUMP = 3.0  # update_kl. The first update of a healthy run may reach 1.
 # k3 is half the squared gap, so these stand for log-probabilities that typically differ by 0.0045 and by 0.14.
@@ -252,7 +252,7 @@ class Diagnosis:
             passing = "Nearly all pass" if self.level(reward) >= SOLVED else "Nearly all held-out prompts pass"
             what, solved = f"{what} {passing}, and the reward is {reward:.3g}: the task is solved.", True
             advice = "Stop here, or add harder prompts. Read some samples, to be sure that they earn their reward."
-        elif self.level(reward) <= 1 - SOLVED:
+        elif self.level(reward) < FAILING:
             what += f" Nearly all fail, with a reward of {reward:.3g}.{self._example()}"
             advice = (
                 "See with run.py CONFIG --check that a right answer is rewarded. If it is, use easier prompts, a "
@@ -288,7 +288,7 @@ class Diagnosis:
         return None
 
     def hacking_held_out(self) -> Finding | None:
-        """Against the first result and the latest ones, since a run may learn at first and only then find a way to cheat."""
+        """Against the first result and the latest ones: a run may learn at first, and only then find a cheat."""
         last, name = self.results[-1], headline(self.results)
         end = bisect_left(self.steps, last["step"], key=_number)
         recent = self.steps[max(0, end - FEW) : end]

@@ -75,27 +75,27 @@ class Run:
 
     def curves(self, steps: Iterable[int]) -> dict[str, Curves]:
         """Under "evals", "evals on <set>" and "metrics". It reads rollouts of only these `steps`."""
-        self._measure(steps)
+        varieties = {step: {"variety": self._measured(step).get("variety")} for step in steps}
+        metrics = varieties | {step: varieties.get(step, {}) | logged for step, logged in self.metrics.items()}
         found = {"evals": self.evals}
         for step, result in self.evals.items():
             sets = result["sets"] if isinstance(result.get("sets"), dict) else {}
             for name, own in sets.items():
                 if isinstance(own, dict):
                     found.setdefault(f"evals on {name}", {})[step] = own
-        return {kind: _curves(records) for kind, records in (found | {"metrics": self.metrics}).items()}
+        return {kind: _curves(records) for kind, records in (found | {"metrics": metrics}).items()}
 
     def findings(self) -> list[Finding]:
-        self._measure(self.metrics)
         config = self.config.model_copy(update={"output_dir": self.folder})
         diagnosis = Diagnosis(config, self.record and self.record.stored.get("compute_dtype"))
-        return diagnosis.replay({step: x for step, x in self.metrics.items() if "reward" in x}, self.evals)
+        return diagnosis.replay({step: self._measured(step) for step in self.metrics}, self.evals)
 
-    def _measure(self, steps: Iterable[int]) -> None:
-        """Add `sample_metrics` to the steps that lack them: the trainer has yet to log them, or its release did not."""
-        for step in steps:
-            if "variety" not in self.metrics.get(step, {}):
-                with suppress(UserError, OSError):
-                    self.metrics[step] = sample_metrics(self.samples(step)) | self.metrics.get(step, {})
+    def _measured(self, step: int) -> dict[str, Any]:
+        """A step's metrics with `sample_metrics`, also if the trainer has yet to log them or its release did not."""
+        logged = self.metrics.get(step, {})
+        with suppress(UserError, OSError):
+            return logged if "variety" in logged else sample_metrics(self.samples(step)) | logged
+        return logged
 
     def settings(self) -> dict[str, str]:
         """The config, and what else would make it another experiment: the base's weights, the data, the code."""

@@ -43,7 +43,7 @@ CASES = {
     "a reward stays": (
         [x | {"reward_a": x["reward"], "reward_b": 0.1} for x in RISING],
         {},
-        {"hacking": (9, "reward_b")},
+        {"hacking": (6, "reward_b")},
     ),
     "mismatch": ([step(0.1), step(0.1, mismatch_kl_no_lag=1e-3)], {}, {"mismatch": (1, "0.001")}),
     "stalled": ([step(0.2, update_kl=1e-7)] * 10, {}, {"stalled": (0, "1e-07")}),
@@ -112,7 +112,7 @@ def test_a_collapsed_run_says_so_once_saves_and_stops_on_all_ranks(model_folder,
     resumed = tiny.script("train.py", *flags, "--train.stop_on_collapse=false").stdout
     assert "finding:" not in resumed and "it has findings (collapse" in resumed
     printed = tiny.script("diagnose.py", out, "--json", tmp_path / "found.json").stdout
-    assert f"finding: {printed.splitlines()[0]}\n" in stopped.stdout
+    assert f"finding: {printed.splitlines()[2]}\n" in stopped.stdout
     first = json.loads((tmp_path / "found.json").read_text())[0]
     assert (first["kind"], first["step"]) == ("collapse", 3)
     assert "is no list of findings" in tiny.script("diagnose.py", out, "--json", flags[0], check=False).stdout

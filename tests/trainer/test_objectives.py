@@ -347,9 +347,10 @@ def test_an_overlay_of_zero_weights_keeps_no_row_alive(model_folder, tmp_path, o
     overlays = [{"function": "sft", "weight": "advantage"}, {"function": f"{own}:ignores_weight", "weight": 0}]
     policy, batch, config, counted = start(model_folder(), tmp_path, records, {"overlays": overlays})
     metrics = update(policy, batch, config)[1]
-    assert (metrics["scored_tokens"], metrics["loss"], counted["sft/weight"]) == (0, 0, 0)
+    assert (metrics["loss"], counted["sft/weight"]) == (0, 0)
+    assert not any(parameter.grad.any() for parameter in policy.parameters())
     assert counted["sft/tokens"] == sum(sum(record["loss_mask"]) for record in records)
-    assert batch.token_table(truncated=False).num_rows == 0
+    assert not batch.denominators.any() and len({sample.group for sample in batch.samples}) == 1  # it only measures
 
 
 def test_each_term_has_its_metrics_and_the_export_has_each_token(model_folder, tmp_path, own):

@@ -1,4 +1,20 @@
-"""Rewards for the small tasks of diagnosis.py and recipes.py."""
+"""The small tasks of diagnosis.py and recipes.py."""
+
+import random
+from itertools import permutations
+
+
+def pairs(held_out=False):
+    """Which of two numbers is larger? No held-out pair is trained on in either order."""
+    found = [
+        (a, b) for a, b in permutations(range(1, 41), 2) if ((a + 3 * b) % 7 == 0 or (b + 3 * a) % 7 == 0) == held_out
+    ]
+    random.Random(0).shuffle(found)
+    return [{"prompt": f"Of {a} and {b}, the larger number is", "answer": str(max(a, b))} for a, b in found]
+
+
+def held_out_pairs():
+    return pairs(held_out=True)[:150]
 
 
 def names_the_city(completions, answer):
