@@ -17,21 +17,21 @@ from flatgrpo.runs.run_dir import read_metrics, read_results
 
 PLAIN = {"steps": 1000, "eval.samples": 1, "loss.kl_coef": 0, "loss.scale": "group", "train.minibatches": 1}
 PLAIN |= {"train.schedule": "constant", "train.warmup_steps": 0}
-SMALLEST = {"model.name": "EleutherAI/pythia-14m", "eval.every": 3}
+SMALLEST = {"model.name": "EleutherAI/pythia-14m", "eval.every": 4}
 TASKS = {  # the config, its seconds, and its changes
     "facts": (
         "configs/quickstart.toml",
-        35,
+        36,
         {"eval.every": 6, "eval.max_prompts": 150, "train.lr": 3e-5, "infer.group_size": 8, "infer.max_new_tokens": 2},
     ),
     "praise": (
         "configs/ranking.toml",
-        7,
+        9,
         SMALLEST | {"rewards": rewards("examples/judge.py:praises"), "train.lr": 2e-5},
     ),
     "larger": (
         "configs/quickstart.toml",
-        12,
+        8,
         SMALLEST
         | {
             "data.path": f"{TOY}:pairs",
