@@ -31,13 +31,14 @@ TASKS = {  # the config, its seconds, and its changes
     ),
     "larger": (
         "configs/quickstart.toml",
-        8,
+        9,
         SMALLEST
         | {
             "data.path": f"{TOY}:pairs",
             "eval.path": f"{TOY}:held_out_pairs",
             "train.lr": 2e-5,
-            "infer.group_size": 8,
+            "infer.prompts_per_step": 8,
+            "infer.group_size": 32,
             "infer.max_new_tokens": 1,
         },
     ),

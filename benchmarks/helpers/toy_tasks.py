@@ -7,14 +7,14 @@ from itertools import permutations
 def pairs(held_out=False):
     """Which of two numbers is larger? No held-out pair is trained on in either order."""
     found = [
-        (a, b) for a, b in permutations(range(1, 41), 2) if ((a + 3 * b) % 7 == 0 or (b + 3 * a) % 7 == 0) == held_out
+        (a, b) for a, b in permutations(range(1, 21), 2) if ((a + 3 * b) % 7 == 0 or (b + 3 * a) % 7 == 0) == held_out
     ]
     random.Random(0).shuffle(found)
-    return [{"prompt": f"Larger: {a}, {b},", "answer": str(max(a, b))} for a, b in found]
+    return [{"prompt": f"Of {a} and {b}, the larger number is", "answer": str(max(a, b))} for a, b in found]
 
 
 def held_out_pairs():
-    return pairs(held_out=True)[:150]
+    return pairs(held_out=True)
 
 
 def names_the_city(completions, answer):
