@@ -108,7 +108,7 @@ def shard(samples: list[Sample], world: World, settings: LossConfig, max_new_tok
         trained = [sample for sample in valid if sample.episode not in truncated]
     loss_terms.select_tokens(trained, valid, world, settings, max_new_tokens)
     needed = [sample for sample in trained if any(sample.denominators.values())]  # the others have no gradient
-    if not needed:  # one group still runs, outside the loss, so that the step has its entropy and its update_kl
+    if not needed:  # no sample has a gradient. Run one group at zero weight, so that entropy and update_kl are logged.
         sampled = [sample for sample in samples if sample.loss_mask.any()]
         needed = [sample for sample in sampled if sample.group == sampled[0].group]
     own = prefix_tree.partition(needed, world.size)[world.rank]

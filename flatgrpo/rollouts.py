@@ -193,8 +193,9 @@ class Sample:
         if self.allowed_sets:
             count = len(self.allowed_sets)
             _require(count == length, f"allowed_indices has {count} entries for {length} input_ids")
+            size = 1 << int(ids.max()).bit_length()  # the report does not know the vocabulary
             for place, allowed in enumerate(self.allowed_sets):
-                if allowed and not (mask[place] and unpack_allowed(allowed, vocab_size)[ids[place]]):
+                if allowed and not (mask[place] and unpack_allowed(allowed, size)[ids[place]]):
                     raise ValueError(f"token {place} has an allowed set, and is masked out or not in that set")
         if self.temperature is None:
             self.temperature = limits.temperature

@@ -1,4 +1,5 @@
 import math
+import tracemalloc
 import zlib
 
 import pyarrow as pa
@@ -237,3 +238,13 @@ def test_each_reward_is_normalised_apart_before_it_is_weighted(tmp_path):
     for metadata in ({}, {"reward_weights": {"wide": 1}}):
         with pytest.raises(UserError, match=r"row 0: loss\.scale"):
             advantages(metadata)
+
+
+def test_reading_allowed_sets_with_no_known_vocabulary_takes_little_memory(tmp_path):
+    sets = [b"", rollouts.pack_allowed(bytes([0b1010]))]
+    rollouts.write(tmp_path / "a.parquet", [rollouts.Sample([1, 3], 1, group_id=0, reward=0.0, allowed_sets=sets)])
+    tracemalloc.start()
+    (sample,) = rollouts.read(tmp_path / "a.parquet")
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert list(sample.allowed_sets) == sets and peak < 1e8

@@ -9,10 +9,11 @@ benchmarks/diagnosis.py plants each fault in real runs. Run it after you change 
 import math
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from statistics import fmean, median, pstdev
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,12 +22,13 @@ from flatgrpo.config import Config
 from flatgrpo.errors import UserError
 from flatgrpo.files import Metrics, numbered
 from flatgrpo.rollouts import Sample, complete_parts
+from flatgrpo.runs import history
 from flatgrpo.runs.evaluation import Result, headline, is_number, read_records
-from flatgrpo.runs.run_dir import RunDir
+from flatgrpo.runs.run_dir import RunDir, Version
 
-FEW, SOME, MANY = 3, 5, 10  # the steps that a check looks back over
+SHORT, MEDIUM, LONG = 3, 5, 10  # windows: the steps that a check looks back over
 DEAD_STEPS = 20  # with no signal after a collapse, until `train.stop_on_collapse` stops the run
-FAILING, LEARNT, SOLVED = 0.15, 0.7, 0.9  # on the scale of `Diagnosis.level`
+FAILING, LEARNT, SOLVED = 0.15, 0.7, 0.9  # on the scale of `Diagnosis.normalised`
 ALIKE = 0.1  # variety
 JUMP = 3.0  # update_kl. The first update of a healthy run may reach 1.
 # k3 is half the squared gap, so these stand for log-probabilities that typically differ by 0.0045 and by 0.14.
@@ -35,7 +37,7 @@ NOT_FUNCTIONS = ("reward_error_frac", "reward_before_resampling")  # metrics tha
 HACKING_ADVICE = "Read the samples with report.py, and close the gap in the reward that they use, or lower its weight."
 
 
-@dataclass(frozen=True)
+@dataclass
 class Finding:
     kind: str
     step: int  # from which it holds, counted from 0 as in metrics.jsonl
@@ -89,26 +91,35 @@ def mean(steps: Sequence[Metrics], name: str) -> float:
     return fmean(values(steps, name) or [math.nan])
 
 
-def full_reward(config: Config) -> float:
-    """What a reply earns if every reward function gives it 1."""
-    return sum(reward.weight for reward in config.rewards if reward.weight > 0) or 1.0
+def full_reward(config: Config, metrics: Metrics) -> float:
+    """What a reply earns if every reward function gives it 1, except those that `metrics` show to be penalties."""
+    weights = [weight for name, weight in _weights(config).items() if weight > 0 and (metrics.get(name) or 0) >= 0]
+    return sum(weights) or 1.0
+
+
+def _weights(config: Config) -> dict[str, float]:
+    """By the names of the functions' metrics."""
+    return {f"reward_{reward.name.rpartition(':')[2]}": reward.weight for reward in config.rewards}
 
 
 class Diagnosis:
-    """Each kind is found once. What may be a mere result of a collapse is not looked for after one."""
+    """Each kind is found once."""
 
     def __init__(self, config: Config, dtype: object) -> None:
         self.config, self.run = config, RunDir(config)
         self.mismatch_limit = MISMATCH_LIMIT.get(str(dtype), max(MISMATCH_LIMIT.values()))
+        self.findings: dict[str, Finding] = {}  # by kind
+        self.last_good_step = 0  # after a collapse
+        self.rounding = 0.0  # the latest mismatch on rows with no lag
+        # From a resume with other rewards or data on, the curves cannot be compared with those before.
+        self.new_task_at = {note["step"] for note in history.notes(self.run.path) if _changes_task(note)}
+        self._forget()
+
+    def _forget(self) -> None:
         self.steps: list[Metrics] = []
         self.results: list[Result] = []
-        self.findings: dict[str, Finding] = {}  # by kind
-        self.lowest, self.highest = math.inf, -math.inf  # of any episode's reward
         self.best: list[Metrics] = []  # the few steps in a row with the highest reward
-        self.rounding = 0.0  # the latest mismatch on rows with no lag
-        self.last_good_step: int | None = None  # after a collapse
-        # A ranking and a game against itself have the same mean reward however good the policy is.
-        self.is_relative = any(reward.per_group for reward in config.rewards)
+        self.worst_mean, self.highest = math.inf, -math.inf  # of a step's reward, and of an episode's
 
     def replay(self, steps: dict[int, Metrics], results: dict[int, Result]) -> list[Finding]:
         """Go through a stored run."""
@@ -121,18 +132,21 @@ class Diagnosis:
 
     def add_step(self, metrics: Metrics) -> list[Finding]:
         """Returns the new findings."""
+        if metrics["step"] in self.new_task_at:
+            self._forget()
         self.steps.append(metrics)
-        self.lowest = min([self.lowest, *values([metrics], "min_reward"), *values([metrics], "reward")])
+        self.worst_mean = min([self.worst_mean, *values([metrics], "reward")])
         self.highest = max([self.highest, *values([metrics], "max_reward"), *values([metrics], "reward")])
         self.rounding = metrics.get("mismatch_kl_no_lag") or self.rounding
-        self.is_relative |= any(name.startswith("role/") for name in metrics)
-        if not mean(self.steps[-FEW:], "reward") <= mean(self.best, "reward"):
-            self.best = self.steps[-FEW:]
+        latest = self.steps[-SHORT:]
+        if values(latest, "reward") and (not self.best or mean(latest, "reward") > mean(self.best, "reward")):
+            self.best = latest
+
         if self.config.loss.primary.function in ("sft", "opd"):  # these learn with no reward
-            return self._check(self.mismatch)
-        found = self._check(self.collapse, self.entropy)
-        if "collapse" not in self.findings:
-            found += self._check(self.mismatch, self.truncation, self.hacking, self.no_signal, self.stalled)
+            return self._new(self.mismatch())
+        found = self._new(self.collapse(), self.entropy())
+        if "collapse" not in self.findings:  # or these would be mere results of it
+            found += self._new(self.mismatch(), self.truncation(), self.hacking(), self.no_signal(), self.stalled())
         return found
 
     def add_result(self, result: Result) -> list[Finding]:
@@ -140,14 +154,14 @@ class Diagnosis:
         if not is_number(result.get(headline([result]))):
             return []
         self.results = [x for x in self.results if x.get("eval_hash") == result.get("eval_hash")] + [result]
-        return [] if "collapse" in self.findings else self._check(self.hacking_held_out)
+        return [] if "collapse" in self.findings else self._new(self.hacking_held_out())
 
-    def _check(self, *checks: Callable[[], Finding | None]) -> list[Finding]:
-        new = []
-        for check in checks:
-            if not check.__name__.startswith(tuple(self.findings)) and (finding := check()):
-                self.findings[finding.kind] = finding
-                new.append(finding)
+    def _new(self, *findings: Finding | None) -> list[Finding]:
+        new = [finding for finding in findings if finding and finding.kind not in self.findings]
+        for finding in new:
+            if finding.kind not in ("mismatch", "stalled"):
+                finding.what += self._example()
+            self.findings[finding.kind] = finding
         return new
 
     def reason_to_stop(self) -> str:
@@ -161,99 +175,109 @@ class Diagnosis:
             f"is {self.last_good_step}. {self._way_back()} To go on regardless, set train.stop_on_collapse = false."
         )
 
-    # The checks. The name of each begins with its kind.
+    # The checks
 
     def collapse(self) -> Finding | None:
-        recent, best = self.steps[-FEW:], self.best
-        if len(self.steps) <= FEW or not self._has_fallen(recent):
+        recent, best, lr = self.steps[-SHORT:], self.best, self.config.train.lr
+        if "collapse" in self.findings or len(self.steps) <= SHORT or not self._has_fallen(recent):
+            return None
+        before, now = mean(best, "reward"), mean(recent, "reward")
+        # A run that dies at its first update may never have had a reward above the noise.
+        is_dead = mean(recent, "no_signal_frac") >= 0.9 and self._has_fallen(recent, by=0.9)
+        if not (is_dead or before - now > 2 * self._error(best, recent)):
             return None
         first = len(self.steps) - 1
         while first > 1 and self._has_fallen([self.steps[first - 1]]):
             first -= 1
-        good, lr = self.steps[first - 1], self.config.train.lr
-        before, now = mean(best, "reward"), mean(recent, "reward")
-        # A run that dies at its first update may never have had a reward above the noise.
-        is_certain = before - now > 2 * self._error(best, recent) or mean(recent, "no_signal_frac") >= 0.9
         signs = _degeneration(best, recent) or _degeneration(self.steps[:1], recent)
-        jump = max(values(self.steps[max(0, first - FEW) : first + 1], "update_kl"), default=0)
-        if not is_certain or not (signs or jump > JUMP):
+        jump = max(values(self.steps[max(0, first - SHORT) : first + 1], "update_kl"), default=0)
+        if not signs and jump < JUMP:
             return None
+
+        good = self.steps[first - 1]
         self.last_good_step = max(0, _number(good) - math.ceil(good.get("policy_lag") or 0))
-        what = f"The reward fell from {before:.3g} to {now:.3g}{signs and ', and '}{signs}."
-        if jump > JUMP:
+        what = f"The reward fell from {before:.3g} to {now:.3g}" + (f", and {signs}." if signs else ".")
+        if jump >= JUMP:
             what += f" One update moved the policy by a KL of {jump:.2g}."
-        what += f" The last good step is {self.last_good_step}.{self._example()}"
-        advice = f"Lower train.lr from {lr:g} to {lr / 10:g}, in a new output_dir."
+        what += f" The last good step is {self.last_good_step}."
+        advice = f"Lower train.lr to {(good.get('lr') or lr) / 10:.2g}, in a new output_dir."
         return self._found("collapse", self.steps[first], what, advice, "reward")
 
     def mismatch(self) -> Finding | None:
-        mismatch = mean(self.steps[-1:], "mismatch_kl_no_lag")
-        if not mismatch > self.mismatch_limit:
+        last, curve, limit = self.steps[-1], "mismatch_kl_no_lag", self.mismatch_limit
+        explained = "rounding explains"
+        if last.get(curve) is None:  # rows with a lag differ by the updates since, and the KL grows with its square
+            lag = last.get("policy_lag") or max(1, self.config.infer.max_staleness)
+            moves = values(self.steps[-LONG - math.ceil(lag) :], "update_kl")
+            curve, limit = "mismatch_kl", limit + 30 * lag**2 * max(moves, default=math.inf)
+            explained = "rounding and the rows' lag explain"
+        if not mean([last], curve) > limit:
             return None
         what = (
-            f"The sampler and the trainer disagree: on rows with no policy lag, mismatch_kl is {mismatch:.2g}, where "
-            f"rounding gives under {self.mismatch_limit:g}."
+            f"The sampler and the trainer disagree: mismatch_kl is {last[curve]:.2g}, and {explained} only {limit:.1g}."
         )
         advice = (
             "Check that the sampler has the trainer's weights, type and temperature, and records every eviction. "
             'If the cause is rounding in 16 bits, set model.dtype = "float32", or loss.importance_cap = 2.'
         )
-        return self._found("mismatch", self.steps[-1], what, advice, "mismatch_kl_no_lag")
+        return self._found("mismatch", last, what, advice, curve)
 
     def truncation(self) -> Finding | None:
         """A model that is learning to stop passes, and so does open-ended text that is always cut off."""
-        recent = self.steps[-8:]
+        recent = self.steps[-LONG:]
         share, cut, overall = (mean(recent, name) for name in ("truncated_frac", "truncated_reward", "reward"))
-        lasts = mean(recent[-FEW:], "truncated_frac") >= max(0.3, 0.7 * mean(recent[:FEW], "truncated_frac"))
-        earn_little = cut - self.lowest <= 0.25 * (overall - self.lowest) and self.level(cut) < 0.25
-        others_earn_more = overall > cut or share > 0.9  # for all that we know
-        if len(recent) < 8 or not (lasts and earn_little and others_earn_more):
+        lasts = mean(recent[-SHORT:], "truncated_frac") >= max(0.3, 0.7 * mean(recent[:SHORT], "truncated_frac"))
+        earn_little = cut - self._floor() <= 0.25 * (overall - self._floor()) and self.normalised(cut) < 0.25
+        others_earn_more = overall > cut or share > 0.9  # if nearly all are cut off, there is nothing to compare with
+        if len(recent) < LONG or not (lasts and earn_little and others_earn_more):
             return None
         limit = self.config.infer.max_new_tokens
         what = f"{share:.0%} of the completions reach the limit of {limit} tokens, and those earn {cut:.3g}"
         if share < 0.98:
-            what += f", where the others earn {max(self.lowest, (overall - share * cut) / (1 - share)):.3g}"
-        what += f".{self._example()}"
+            what += f", where the others earn {max(self._floor(), (overall - share * cut) / (1 - share)):.3g}"
+        what += "."
         advice = f"Raise infer.max_new_tokens to {2 * limit}. If the text runs on after the answer, set infer.stop."
         return self._found("truncation", recent[0], what, advice, "truncated_frac")
 
     def entropy(self) -> Finding | None:
-        recent, start = self.steps[-SOME:], self.steps[:1]
+        recent, start = self.steps[-MEDIUM:], self.steps[:1]
         before, now = mean(start, "variety"), mean(recent, "variety")
-        if len(self.steps) <= SOME or not now < min(ALIKE, before / 3) or not self._progress() < LEARNT:
+        if len(self.steps) <= MEDIUM or not now < min(ALIKE, before / 3) or not self._progress() < LEARNT:
             return None
         what = (
             f"The samples of a group have grown alike while the reward is only {mean(recent, 'reward'):.3g}: variety "
             f"fell from {before:.2f} to {now:.2f}, and entropy from {mean(start, 'entropy'):.2f} to "
-            f"{mean(recent, 'entropy'):.2f}.{self._example()}"
+            f"{mean(recent, 'entropy'):.2f}."
         )
         lr = self.config.train.lr
-        advice = f"Lower train.lr from {lr:g} to {lr / 3:g}, or raise loss.entropy_coef by 0.01."
+        advice = f"Lower train.lr to {lr / 3:.2g}, or raise loss.entropy_coef by 0.01."
         return self._found("entropy", recent[0], what, advice, "variety")
 
     def no_signal(self) -> Finding | None:
-        recent, infer = self.steps[-SOME:], self.config.infer
+        recent, infer = self.steps[-MEDIUM:], self.config.infer
         share, reward = mean(recent, "no_signal_frac"), mean(recent, "reward")
-        if len(recent) < SOME or not share >= 0.95:
+        if "no_signal" in self.findings or len(recent) < MEDIUM or not share >= 0.95:
             return None
         what = f"In {share:.0%} of the groups all rewards are equal, which gives the loss no gradient."
         progress, solved = self._progress(), False
-        is_unearned = "hacking" in self.findings or self.level(mean(self.steps[:1], "reward")) >= SOLVED
+        is_unearned = (
+            self.hacking() or self.hacking_held_out() or self.normalised(mean(self.steps[:1], "reward")) >= SOLVED
+        )
         if math.isnan(reward):
             what += " No sample has a valid reward."
             advice = "See what the reward functions return, with run.py CONFIG --check."
         elif infer.group_size == 1:
             what += " A group has one sample."
             advice = "Raise infer.group_size to 8 or more."
-        elif self.level(reward) >= SOLVED and is_unearned:
-            what += f" Nearly all pass, with a reward of {reward:.3g}, without having learnt the task.{self._example()}"
+        elif self.normalised(reward) >= SOLVED and is_unearned:
+            what += f" Nearly all pass, with a reward of {reward:.3g}, without having learnt the task."
             advice = "Check that a wrong answer gets less. If it does, use harder prompts."
         elif progress >= SOLVED:
-            passing = "Nearly all pass" if self.level(reward) >= SOLVED else "Nearly all held-out prompts pass"
+            passing = "Nearly all pass" if self.normalised(reward) >= SOLVED else "Nearly all held-out prompts pass"
             what, solved = f"{what} {passing}, and the reward is {reward:.3g}: the task is solved.", True
             advice = "Stop here, or add harder prompts. Read some samples, to be sure that they earn their reward."
-        elif self.level(reward) < FAILING:
-            what += f" Nearly all fail, with a reward of {reward:.3g}.{self._example()}"
+        elif self.normalised(reward) < FAILING:
+            what += f" Nearly all fail, with a reward of {reward:.3g}."
             advice = (
                 "See with run.py CONFIG --check that a right answer is rewarded. If it is, use easier prompts, a "
                 "stronger model or a supervised warm-up, or raise infer.group_size."
@@ -269,58 +293,62 @@ class Diagnosis:
 
     def hacking(self) -> Finding | None:
         """One reward function has risen, and another that had room to has not."""
-        recent = self.steps[-SOME:]
-        start = self._start_of_rise(self.steps[:FEW], recent)
+        recent = self.steps[-MEDIUM:]
+        start = self._start_of_rise(self.steps[:SHORT], recent)
         parts = [name for name in recent[-1] if name.startswith("reward_") and name not in NOT_FUNCTIONS]
-        if len(self.steps) < MANY or len(parts) < 2 or not start:
+        if len(self.steps) < LONG or len(parts) < 2 or not start:
             return None
-        weights = {f"reward_{reward.name.rpartition(':')[2]}": reward.weight for reward in self.config.rewards}
         for name in parts:
-            before, now, weight = mean(start, name), mean(recent, name), weights.get(name, 1.0)
+            before, now, weight = mean(start, name), mean(recent, name), _weights(self.config).get(name, 1.0)
             # Scores from 0 to 1 have a known best. Of others we can only tell that one which counts has fallen.
             if 0 <= before <= 1 and 0 <= now <= 1:
                 is_left_behind = weight >= 0 and now < min(before + 0.05, LEARNT)
             else:
                 is_left_behind = weight * (now - before) < -0.2 * abs(weight * before)
             if is_left_behind:
-                what = f"{self._rise(start, recent)}, but {name} went from {before:.3g} to {now:.3g}.{self._example()}"
-                return self._found("hacking", recent[0], what, HACKING_ADVICE, name)
+                what = f"{self._rise(start, recent)}, but {name} went from {before:.3g} to {now:.3g}."
+                advice = HACKING_ADVICE + " If that one is only slower to learn, go on."
+                return self._found("hacking", recent[0], what, advice, name)
         return None
 
     def hacking_held_out(self) -> Finding | None:
         """Against the first result and the latest ones: a run may learn at first, and only then find a cheat."""
+        if not self.results:
+            return None
         last, name = self.results[-1], headline(self.results)
         end = bisect_left(self.steps, last["step"], key=_number)
-        recent = self.steps[max(0, end - FEW) : end]
-        for earlier in self.results[:1] + self.results[-MANY:-1]:
+        recent = self.steps[max(0, end - SHORT) : end]
+        for earlier in self.results[:1] + self.results[-10:-1]:
             first = bisect_left(self.steps, earlier["step"], key=_number)
-            start = self._start_of_rise(self.steps[first : min(first + FEW, max(0, end - FEW))], recent)
+            start = self._start_of_rise(self.steps[first : min(first + SHORT, max(0, end - SHORT))], recent)
             before, now = earlier.get(name), last[name]
             if not is_number(before) or not start or LEARNT <= now <= 1:
                 continue
             error = math.hypot(*(result.get(f"stderr_{name}") or 0 for result in (earlier, last)))
             # Samples that only catch up with a greedy evaluation are no sign.
-            catches_up = 0 <= now <= 1 and self.level(mean(recent, "reward")) < now + 0.25
-            if now - before <= max(2 * error, 0.05 * abs(before)) and not catches_up:
+            catches_up = 0 <= now <= 1 and self.normalised(mean(recent, "reward")) < now + 0.25
+            is_flat = now - before <= min(max(2 * error, 0.05 * abs(before)), 0.1 * max(1, abs(before)))
+            if is_flat and not catches_up:
                 what = f"{self._rise(start, recent)}, but held-out {name} went from {before:.3g} to {now:.3g}."
                 advice = HACKING_ADVICE + " If the model has learnt the prompts by heart, add more."
-                return self._found("hacking", recent[0], what + self._example(), advice, "reward")
+                return self._found("hacking", recent[0], what, advice, "reward")
         return None
 
     def stalled(self) -> Finding | None:
-        recent, config = self.steps[-MANY:], self.config
+        recent, config = self.steps[-LONG:], self.config
         moves = values(recent, "update_kl")
-        if len(moves) < MANY or _number(recent[-1]) < config.train.warmup_steps + MANY - 1:
+        if len(moves) < LONG or _number(recent[-1]) < config.train.warmup_steps + LONG - 1:
             return None
-        start, end = self.steps[:SOME], recent[-SOME:]
+        start, end = self.steps[:MEDIUM], recent[-MEDIUM:]
         gain = mean(end, "reward") - mean(start, "reward")
         if not mean(recent, "no_signal_frac") < 0.9 or gain > 2 * self._error(start, end):
             return None
         kl = median(moves)
         # How far a typical log-probability would move over the run, if all updates pulled the same way.
         reach = math.sqrt(2 * kl) * max(config.steps, 50)
-        # In 16 bits, rounding hides small updates. A long run may need no more, so it gets a fifth of its steps.
-        is_hidden = kl < 2 * self.rounding and len(self.steps) >= config.steps / 5
+        # In 16 bits, rounding hides small updates. Then go by how far AdamW can move a weight over the run.
+        weights_reach = config.train.lr * max(config.steps, 50) / (10 if config.lora.rank else 1)
+        is_hidden = kl < 2 * self.rounding and weights_reach < 1e-4
         if not (reach < 1 or is_hidden) or self._progress() >= LEARNT:
             return None
         what = (
@@ -332,19 +360,24 @@ class Diagnosis:
 
     # What the checks share
 
-    def level(self, reward: float) -> float:
-        """0 is the worst reward and 1 the best: those seen so far, or 0 and `full_reward` if these lie between."""
-        low, high = self.lowest, self.highest
-        if low >= 0 or low == high:
-            low, high = min(low, 0), max(high, full_reward(self.config))
+    def normalised(self, reward: float) -> float:
+        """Map a reward to a scale on which 0 is failure, and 1 is full marks from every function that is no penalty."""
+        low, high = min(self._floor(), 0), max(self.highest, full_reward(self.config, self.steps[0]))
         return (reward - low) / (high - low)
 
+    def _floor(self) -> float:
+        """The reward of a bad episode. One outlier does not move it."""
+        return min(max(values(self.best, "min_reward"), default=0), self.worst_mean)
+
     def _progress(self) -> float:
-        """The better of the training reward's level and a held-out score from 0 to 1. NaN if neither tells."""
-        known = [] if self.is_relative else [self.level(mean(self.steps[-SOME:], "reward"))]
-        for result in [x for x in self.results[-2:] if x["step"] < _number(self.steps[-1])][-1:]:
-            if 0 <= result[headline([result])] <= 1:
-                known.append(result[headline([result])])
+        """The better of the normalised training reward and a held-out score from 0 to 1. NaN if neither tells."""
+        # A ranking and a game against itself have the same mean reward however good the policy is.
+        has_roles = any(name.startswith("role/") for name in self.steps[-1])
+        is_relative = has_roles or any(reward.per_group for reward in self.config.rewards)
+        known = [] if is_relative else [self.normalised(mean(self.steps[-MEDIUM:], "reward"))]
+        earlier = [x[headline([x])] for x in self.results[-2:] if x["step"] < _number(self.steps[-1])]
+        if earlier and 0 <= earlier[-1] <= 1:
+            known.append(earlier[-1])
         return max(known, default=math.nan)
 
     def _error(self, one: list[Metrics], other: list[Metrics]) -> float:
@@ -352,15 +385,16 @@ class Diagnosis:
         groups = self.config.infer.prompts_per_step
         return math.hypot(*(mean(steps, "std_reward") / math.sqrt(groups * len(steps) or 1) for steps in (one, other)))
 
-    def _has_fallen(self, steps: list[Metrics]) -> bool:
-        """By over half of the way from the best steps to the lowest reward."""
-        return not self.is_relative and mean(steps, "reward") < (mean(self.best, "reward") + self.lowest) / 2
+    def _has_fallen(self, steps: list[Metrics], by: float = 0.5) -> bool:
+        """By more than this share of the way from the best steps to the floor."""
+        best = mean(self.best, "reward")
+        return best - mean(steps, "reward") > by * (best - self._floor())
 
     def _start_of_rise(self, steps: list[Metrics], end: list[Metrics]) -> list[Metrics]:
         """Those of the first `steps` that `end` is well above, if any. A fast rise leaves only the very first low."""
         for start in (steps, steps[:1]):
             before, now = mean(start, "reward"), mean(end, "reward")
-            if self.level(now) - self.level(before) >= 0.3 and now - before > 2 * self._error(start, end):
+            if self.normalised(now) - self.normalised(before) >= 0.3 and now - before > 2 * self._error(start, end):
                 return start
         return []
 
@@ -380,12 +414,28 @@ class Diagnosis:
         return ""
 
     def _way_back(self) -> str:
-        kept = [step for step in numbered(self.run.path / "weights") if step <= (self.last_good_step or 0)]
-        start = f", with model.name = {self.run.weights(kept[-1])}" if kept else ""
-        return f"Start anew in another output_dir with a lower train.lr{start}."
+        out = self.run.path
+        best = [version.number] if (version := Version.read(out / "best")) else []
+        kept = [
+            x
+            for x in [*numbered(out / "weights"), *numbered(out / "checkpoints"), *best]
+            if 0 < x <= self.last_good_step
+        ]
+        export = (
+            f" To start from step {max(kept)}, export it with eval.py CONFIG --step {max(kept)} --export FOLDER."
+            if kept
+            else ""
+        )
+        return f"Start anew in another output_dir, with a lower train.lr.{export}"
 
     def _found(self, kind: str, first: Metrics, what: str, advice: str, curve: str, solved: bool = False) -> Finding:
         return Finding(kind, _number(first), what, advice, curve, solved, _number(self.steps[-1]))
+
+
+def _changes_task(note: dict[str, Any]) -> bool:
+    """`note` is a line of changes.jsonl."""
+    settings = any(key.startswith(("rewards", "data.", "environment.", "agent.")) for key in note.get("settings", {}))
+    return settings or "data_digest" in note or any(name.startswith("user") for name in note.get("files", []))
 
 
 def _number(step: Metrics) -> int:

@@ -15,7 +15,7 @@ from flatgrpo.rollouts import Sample
 from flatgrpo.trainer.distributed import World
 
 ONE_CPU = World()
-PROBE_EVERY, PROBE_TOKENS = 16, 16  # a probe has one group in so many, and so many tokens of each of its samples
+PROBE_EVERY, PROBE_TOKENS = 16, 16  # see `Batch.probe`
 
 
 class Scores(NamedTuple):
@@ -78,7 +78,7 @@ class Batch:
         self.start: Scores | None = None  # the policy's before the first update, which sets them
 
     def probe(self) -> tuple["Batch", Tensor]:
-        """A small part to measure an update on, and its tokens' slots in this batch."""
+        """The first 16 scored tokens of each sample in every 16th group, and their slots in this batch."""
         groups = list(dict.fromkeys(sample.group for sample in self.samples))
         chosen = set(groups[::PROBE_EVERY])
         rows = [row for row, sample in enumerate(self.samples) if sample.group in chosen]

@@ -6,13 +6,14 @@ import pytest
 import torch
 
 from flatgrpo.config import Config
+from flatgrpo.runs import history
 from flatgrpo.runs.diagnosis import Diagnosis
 
 import textbook
 import tiny
 
 
-def step(reward, **more):
+def step(reward, /, **more):
     """Of a healthy run with rewards of 0 and 1."""
     spread = {"min_reward": float(reward == 1), "max_reward": float(reward > 0)}
     spread |= {"std_reward": math.sqrt(reward * (1 - reward)), "no_signal_frac": 0.3 if 0 < reward < 1 else 1.0}
@@ -22,7 +23,7 @@ def step(reward, **more):
 
 def diagnosed(metrics, held_out=(), dtype=torch.float32, **settings):
     config = Config(**{"model": {"name": "m"}, "steps": 40, "infer": {"prompts_per_step": 16}} | settings)
-    results = {at: {"accuracy": x, "stderr_accuracy": 0.03, "headline": "accuracy"} for at, x in dict(held_out).items()}
+    results = {at: {"accuracy": x, "stderr_accuracy": 0.07, "headline": "accuracy"} for at, x in dict(held_out).items()}
     diagnosis = Diagnosis(config, dtype)
     diagnosis.replay(dict(enumerate(metrics)), results)
     return diagnosis
@@ -38,7 +39,7 @@ CASES = {
     "solved": (RISING + [step(1, variety=0)] * 5, {}, {"no_signal": (20, "solved")}),
     "only a format's share": ([step(0.1, max_reward=0.1, no_signal_frac=1)] * 5, {}, {"no_signal": (0, "all fail")}),
     "alike": (RISING[:5] + [step(0.3, variety=0.02)] * 5, {}, {"entropy": (5, "0.80 to 0.02")}),
-    "cut off": ([step(0.2, **CUT)] * 8, {}, {"truncation": (0, "others earn 0.5")}),
+    "cut off": ([step(0.2, **CUT)] * 10, {}, {"truncation": (0, "others earn 0.5")}),
     "held-out stays": (RISING, {0: 0.1, 20: 0.12}, {"hacking": (17, "0.1 to 0.12")}),
     "a reward stays": (
         [x | {"reward_a": x["reward"], "reward_b": 0.1} for x in RISING],
@@ -47,9 +48,26 @@ CASES = {
     ),
     "mismatch": ([step(0.1), step(0.1, mismatch_kl_no_lag=1e-3)], {}, {"mismatch": (1, "0.001")}),
     "stalled": ([step(0.2, update_kl=1e-7)] * 10, {}, {"stalled": (0, "1e-07")}),
+    "mismatch under lag": (
+        [step(0.1, mismatch_kl_no_lag=None, mismatch_kl=2.0, policy_lag=1)],
+        {},
+        {"mismatch": (0, "lag")},
+    ),
+    "format but never right": (
+        [step(0, reward=-0.5, min_reward=-1, no_signal_frac=0)] + [step(0)] * 5,
+        {},
+        {"no_signal": (1, "never")},
+    ),
+    "an outlier and unscored steps": (
+        [step(0.6, min_reward=-10), step(0.6), step(0.6), *[{"reward": None}] * 3, *[step(0, entropy=8)] * 3],
+        {},
+        {"collapse": (6, "noise")},
+    ),
     # What looks like a fault and is none:
     "learning": (RISING, {0: 0.1, 10: 0.5, 20: 0.8}, {}),
     "catching up with greedy": (RISING[:13], {0: 0.6, 13: 0.6}, {}),
+    "a gain on few prompts": (RISING, {0: 0.26, 20: 0.44}, {}),
+    "lag": ([step(0.1, mismatch_kl_no_lag=None, mismatch_kl=0.02, policy_lag=1)], {}, {}),
     "rare rewards": ([step(0.01), step(0), step(0), step(0)] * 5, {}, {}),
     "learning to stop": ([x | CUT | {"truncated_frac": 0.8**n} for n, x in enumerate(RISING)], {}, {}),
     "open-ended text": ([x | {"truncated_frac": 1, "truncated_reward": x["reward"]} for x in RISING], {}, {}),
@@ -68,9 +86,17 @@ def test_each_kind_is_named_with_its_step_and_figures_and_its_lookalikes_are_not
         assert words in findings[kind].what and findings[kind].solved == (case == "solved")
 
 
-def test_updates_that_rounding_hides_are_stalled_only_after_a_fifth_of_the_run():
+def test_updates_that_rounding_hides_are_stalled_only_at_a_rate_that_cannot_move_the_weights():
     flat = [step(0.2, update_kl=5e-4, mismatch_kl_no_lag=4e-4)] * 40
-    assert diagnosed(flat, dtype=torch.bfloat16, steps=200).findings["stalled"].seen_at == 39
+    assert "stalled" in diagnosed(flat, dtype=torch.bfloat16, steps=300, train={"lr": 1e-7}).findings
+    assert not diagnosed(flat, dtype=torch.bfloat16, steps=300, train={"lr": 2e-6}).findings
+
+
+def test_a_resume_with_another_reward_is_no_collapse(tmp_path):
+    metrics = RISING + [step(0.1, completion_len=10)] * 5
+    assert "collapse" in diagnosed(metrics, output_dir=tmp_path).findings
+    history.note(tmp_path, 20, files=["user/reward.py"])
+    assert not diagnosed(metrics, output_dir=tmp_path).findings
 
 
 def test_a_collapse_stops_the_run_only_while_it_is_dead():
@@ -103,7 +129,7 @@ def test_a_collapsed_run_says_so_once_saves_and_stops_on_all_ranks(model_folder,
     write_collapse(out, 25)
     stopped = tiny.script("train.py", *flags, "--weights.keep_every=2", ranks=2, check=False)
     assert stopped.returncode and stopped.stdout.count("finding: collapse, from step 3") == 1
-    assert "The last good step is 2. Start anew" in stopped.stdout and f"{out}/weights/step_000002." in stopped.stdout
+    assert "The last good step is 2. Start anew" in stopped.stdout and "--step 2 --export" in stopped.stdout
     assert "done" not in stopped.stdout and "\x1b" not in stopped.stdout
     assert (out / "checkpoints/step_000023").is_dir() and len(tiny.read_metrics(out)) == 23
     for dead in tiny.read_metrics(out)[3:]:
