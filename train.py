@@ -35,8 +35,8 @@ def main() -> None:
             del samples, parts  # all ranks' rows; the batches have only this rank's
 
             trainer.add_reference_logprobs(batches)  # and the teacher's, if there is one
-            if len(batches) > 1:
-                trainer.score_step(batches)  # later minibatches need their log-probabilities from before any update
+            if len(batches) > 1:  # later minibatches need their log-probabilities from before any update
+                trainer.score_step(batches[1:])
             metrics["lr"] = utils.set_lr(optimizer, step, config.steps, config.train)
             for _ in range(config.train.updates_per_batch):
                 updates = []

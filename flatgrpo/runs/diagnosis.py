@@ -240,7 +240,11 @@ class Diagnosis:
         return self._found("truncation", recent[0], what, advice, "truncated_frac")
 
     def entropy(self) -> Finding | None:
-        recent, start = self.steps[-MEDIUM:], self.steps[:1]
+        start, recent = self.steps[:1], self.steps[-MEDIUM:]
+        if mean(recent, "variety") > ALIKE / 3:  # healthy runs dip this low for a while, and go on learning
+            earlier, recent = self.steps[-LONG:-MEDIUM], self.steps[-LONG:]
+            if mean(recent[-MEDIUM:], "reward") - mean(earlier, "reward") > self._error(earlier, recent[-MEDIUM:]):
+                return None
         before, now = mean(start, "variety"), mean(recent, "variety")
         if len(self.steps) <= MEDIUM or not now < min(ALIKE, before / 3) or not self._progress() < LEARNT:
             return None
