@@ -211,11 +211,10 @@ class Diagnosis:
             moves = values(self.steps[-LONG - math.ceil(lag) :], "update_kl")
             curve, limit = "mismatch_kl", limit + 30 * lag**2 * max(moves, default=math.inf)
             explained = "rounding and the rows' lag explain"
-        if not mean([last], curve) > limit:
+        mismatch = mean(self.steps[-SHORT:], curve)
+        if not mismatch > limit:
             return None
-        what = (
-            f"The sampler and the trainer disagree: mismatch_kl is {last[curve]:.2g}, and {explained} only {limit:.1g}."
-        )
+        what = f"The sampler and the trainer disagree: mismatch_kl is {mismatch:.2g}, and {explained} only {limit:.1g}."
         advice = (
             "Check that the sampler has the trainer's weights, type and temperature, and records every eviction. "
             'If the cause is rounding in 16 bits, set model.dtype = "float32", or loss.importance_cap = 2.'

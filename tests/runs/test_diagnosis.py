@@ -46,7 +46,7 @@ CASES = {
         {},
         {"hacking": (6, "reward_b")},
     ),
-    "mismatch": ([step(0.1), step(0.1, mismatch_kl_no_lag=1e-3)], {}, {"mismatch": (1, "0.001")}),
+    "mismatch": ([step(0.1), step(0.1, mismatch_kl_no_lag=1e-3)], {}, {"mismatch": (1, "0.0005")}),
     "stalled": ([step(0.2, update_kl=1e-7)] * 10, {}, {"stalled": (0, "1e-07")}),
     "mismatch under lag": (
         [step(0.1, mismatch_kl_no_lag=None, mismatch_kl=2.0, policy_lag=1)],
