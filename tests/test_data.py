@@ -184,7 +184,8 @@ def test_a_file_is_torn_if_its_end_or_its_middle_is_damaged(tmp_path):
 def test_a_part_without_a_reward_can_be_trained_on(tmp_path, samples):
     rollouts.write(path := tmp_path / "part.parquet", samples)
     batch, metrics = read([path])
-    assert (batch.samples, metrics["samples"], metrics["tokens"], metrics["reward"]) == ([], len(samples), 0, None)
+    assert (metrics["samples"], metrics["tokens"], metrics["reward"]) == (len(samples), 0, None)
+    assert not batch.denominators.any() and not batch.weights.any()
 
 
 def read_with(tmp_path, records, **loss):

@@ -370,7 +370,7 @@ class Diagnosis:
 
     def _floor(self) -> float:
         """The reward of a bad episode. One outlier does not move it."""
-        return min(max(values(self.best, "min_reward"), default=0), self.worst_mean)
+        return min(max(values(self.best + self.steps[-SHORT:], "min_reward"), default=0), self.worst_mean)
 
     def _progress(self) -> float:
         """The better of the normalised training reward and a held-out score from 0 to 1. NaN if neither tells."""
