@@ -254,6 +254,8 @@ class Diagnosis:
         )
         lr = self.config.train.lr
         advice = f"Lower train.lr to {lr / 3:.2g}, or raise loss.entropy_coef by 0.01."
+        if "collapse" in self.findings:
+            advice = self.findings["collapse"].advice
         return self._found("entropy", recent[0], what, advice, "variety")
 
     def no_signal(self) -> Finding | None:
