@@ -225,7 +225,8 @@ class Diagnosis:
         """A model that is learning to stop passes, and so does open-ended text that is always cut off."""
         recent = self.steps[-LONG:]
         share, cut, overall = (mean(recent, name) for name in ("truncated_frac", "truncated_reward", "reward"))
-        lasts = mean(recent[-SHORT:], "truncated_frac") >= max(0.3, 0.7 * mean(recent[:SHORT], "truncated_frac"))
+        at_first, at_last = mean(recent[:SHORT], "truncated_frac"), mean(recent[-SHORT:], "truncated_frac")
+        lasts = min(share, at_last) >= 0.3 and at_last >= 0.7 * at_first
         earn_little = cut - self._floor() <= 0.25 * (overall - self._floor()) and self.normalised(cut) < 0.25
         others_earn_more = overall > cut or share > 0.9  # if nearly all are cut off, there is nothing to compare with
         if len(recent) < LONG or not (lasts and earn_little and others_earn_more):
@@ -318,7 +319,7 @@ class Diagnosis:
 
     def hacking_held_out(self) -> Finding | None:
         """Against the first result and the latest ones: a run may learn at first, and only then find a cheat."""
-        if not self.results:
+        if not (self.results and self.steps):
             return None
         last, name = self.results[-1], headline(self.results)
         end = bisect_left(self.steps, last["step"], key=_number)

@@ -73,6 +73,7 @@ CASES = {
     "open-ended text": ([x | {"truncated_frac": 1, "truncated_reward": x["reward"]} for x in RISING], {}, {}),
     "a format known from the start": ([x | {"reward_a": x["reward"], "reward_b": 1.0} for x in RISING], {}, {}),
     "small updates that pay": ([x | {"update_kl": 1e-5} for x in RISING[::2]], {}, {}),
+    "no step yet": ([], {0: 0.1}, {}),
     "an old run": ([{"reward": 0.5, "entropy": None}] * 12, {}, {}),
 }
 
