@@ -242,8 +242,8 @@ class Diagnosis:
     def entropy(self) -> Finding | None:
         start, recent = self.steps[:1], self.steps[-MEDIUM:]
         if mean(recent, "variety") > ALIKE / 3:  # healthy runs dip this low for a while, and go on learning
-            earlier, recent = self.steps[-LONG:-MEDIUM], self.steps[-LONG:]
-            if mean(recent[-MEDIUM:], "reward") - mean(earlier, "reward") > self._error(earlier, recent[-MEDIUM:]):
+            recent = self.steps[-LONG:]
+            if self._is_improving():
                 return None
         before, now = mean(start, "variety"), mean(recent, "variety")
         if len(self.steps) <= MEDIUM or not now < min(ALIKE, before / 3) or not self._progress() < LEARNT:
@@ -403,6 +403,17 @@ class Diagnosis:
             if self.normalised(now) - self.normalised(before) >= 0.3 and now - before > 2 * self._error(start, end):
                 return start
         return []
+
+    def _is_improving(self) -> bool:
+        """By more than a standard error: in the latest steps, or between the latest two results after step 0."""
+        earlier, later = self.steps[-LONG:-MEDIUM], self.steps[-MEDIUM:]
+        if mean(later, "reward") - mean(earlier, "reward") > self._error(earlier, later):
+            return True
+        results = [x for x in self.results[-3:] if 0 < x["step"] < _number(self.steps[-1])][-2:]
+        if len(results) < 2:
+            return False
+        before, now = (x[headline([x])] for x in results)
+        return now - before > (results[1].get(f"stderr_{headline(results)}") or 0)
 
     def _is_growing_alike(self) -> bool:
         return mean(self.steps[-1:], "variety") < min(ALIKE, mean(self.steps[:1], "variety") / 3)

@@ -39,6 +39,7 @@ CASES = {
     "solved": (RISING + [step(1, variety=0)] * 5, {}, {"no_signal": (20, "solved")}),
     "only a format's share": ([step(0.1, max_reward=0.1, no_signal_frac=1)] * 5, {}, {"no_signal": (0, "all fail")}),
     "alike": (RISING[:5] + [step(0.3, variety=0.02)] * 5, {}, {"entropy": (5, "0.80 to 0.02")}),
+    "alike and flat": (RISING[:5] + [step(0.5, variety=0.07)] * 12, {2: 0.5, 4: 0.5}, {"entropy": (5, "0.07")}),
     "cut off": ([step(0.2, **CUT)] * 10, {}, {"truncation": (0, "others earn 0.5")}),
     "held-out stays": (RISING, {0: 0.1, 20: 0.12}, {"hacking": (17, "0.1 to 0.12")}),
     "a reward stays": (
@@ -73,6 +74,7 @@ CASES = {
     "open-ended text": ([x | {"truncated_frac": 1, "truncated_reward": x["reward"]} for x in RISING], {}, {}),
     "a format known from the start": ([x | {"reward_a": x["reward"], "reward_b": 1.0} for x in RISING], {}, {}),
     "small updates that pay": ([x | {"update_kl": 1e-5} for x in RISING[::2]], {}, {}),
+    "alike but gaining": (RISING[:5] + [step(0.5, variety=0.07)] * 12, {2: 0.3, 4: 0.5}, {}),
     "no step yet": ([], {0: 0.1}, {}),
     "an old run": ([{"reward": 0.5, "entropy": None}] * 12, {}, {}),
 }
