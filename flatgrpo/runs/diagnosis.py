@@ -30,7 +30,7 @@ SHORT, MEDIUM, LONG = 3, 5, 10  # windows: the steps that a check looks back ove
 DEAD_STEPS = 20  # with no signal after a collapse, until `train.stop_on_collapse` stops the run
 FAILING, LEARNT, SOLVED = 0.15, 0.7, 0.9  # on the scale of `Diagnosis.normalised`
 ALIKE = 0.1  # variety
-JUMP = 3.0  # update_kl. The first update of a healthy run may reach 1.
+JUMP = 8.0  # update_kl. A healthy run of the quickstart has reached 5.
 # k3 is half the squared gap, so these stand for log-probabilities that typically differ by 0.0045 and by 0.14.
 MISMATCH_LIMIT = {"torch.float32": 1e-5, "torch.bfloat16": 1e-2, "torch.float16": 1e-2}
 NOT_FUNCTIONS = ("reward_error_frac", "reward_before_resampling")  # metrics that are named like a reward function's
