@@ -242,10 +242,8 @@ def _warnings(episodes: list[Sample], prompt_ids: list[int], task: Task) -> Iter
 
 def _too_easy(trivial: dict[str, float], samples: list[Sample], config: Config) -> Iterator[str]:
     """A reply does well if it gets half of the full reward. On another scale, it must beat the model's own."""
-    own, full = (
-        [sample.reward for sample in samples if sample.has_reward],
-        full_reward(config, samples[0].episode_metrics()),
-    )
+    own = [sample.reward for sample in samples if sample.has_reward]
+    full = full_reward(config, samples[0].episode_metrics())
     has_known_scale = all(0 <= reward <= full for reward in [*own, *trivial.values()])
     for name, reward in trivial.items():
         if reward >= full / 2 if has_known_scale else bool(own) and reward > fmean(own):

@@ -9,7 +9,7 @@ benchmarks/diagnosis.py plants each fault in real runs. Run it after you change 
 import math
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from statistics import fmean, median, pstdev
@@ -91,7 +91,7 @@ def mean(steps: Sequence[Metrics], name: str) -> float:
     return fmean(values(steps, name) or [math.nan])
 
 
-def full_reward(config: Config, metrics: Metrics) -> float:
+def full_reward(config: Config, metrics: Mapping[str, float | None]) -> float:
     """What a reply earns if every reward function gives it 1, except those that `metrics` show to be penalties."""
     weights = [weight for name, weight in _weights(config).items() if weight > 0 and (metrics.get(name) or 0) >= 0]
     return sum(weights) or 1.0
@@ -327,9 +327,9 @@ class Diagnosis:
         for earlier in self.results[:1] + self.results[-10:-1]:
             first = bisect_left(self.steps, earlier["step"], key=_number)
             start = self._start_of_rise(self.steps[first : min(first + SHORT, max(0, end - SHORT))], recent)
-            before, now = earlier.get(name), last[name]
-            if not is_number(before) or not start or LEARNT <= now <= 1:
+            if not is_number(earlier.get(name)) or not start or LEARNT <= last[name] <= 1:
                 continue
+            before, now = earlier[name], last[name]
             error = math.hypot(*(result.get(f"stderr_{name}") or 0 for result in (earlier, last)))
             # Samples that only catch up with a greedy evaluation are no sign.
             catches_up = 0 <= now <= 1 and self.normalised(mean(recent, "reward")) < now + 0.25

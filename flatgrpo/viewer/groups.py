@@ -17,7 +17,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from huggingface_hub import try_to_load_from_cache
 from tokenizers import Tokenizer
 
 from flatgrpo import compaction, images, rollouts
@@ -51,6 +50,8 @@ def by_group(samples: list[Sample]) -> list[list[Rows]]:
 class GroupView:
     def __init__(self, run: Path, config: Config) -> None:
         """The tokenizer comes from the run's weights, the model's folder or the hub cache. Nothing is downloaded."""
+        from huggingface_hub import try_to_load_from_cache  # not at the top: in a notebook, its import prints a warning
+
         self.config, self.tokenizer = config, None
         for place in (run / "final", run / "weights" / "latest", Path(config.model.name).expanduser(), None):
             with suppress(Exception):  # tokenizers raises nothing narrower

@@ -336,7 +336,7 @@ def test_unchanged_weights_give_ratio_one_over_turns_rewritten_rows_and_eviction
     lost.parent.mkdir(parents=True)
     pq.write_table(pq.read_table(path).drop_columns("evictions"), lost)
     output = tiny.script("train.py", config, "--steps", 1, "--output_dir", tmp_path / "lost").stdout
-    assert "warning: rows with no policy lag have a mismatch_kl" in output
+    assert "mismatch, from step 0: The sampler and the trainer disagree" in output
 
 
 def test_evaluation_has_settings_of_its_own(model_folder, tmp_path):

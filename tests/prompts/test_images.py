@@ -288,7 +288,7 @@ def test_a_step_stores_each_image_once_and_the_trainer_gets_it_back(folder, tmp_
 
     records = [record for part in range(2) for record in evaluate(task, engine, part, tmp_path)]
     assert {record["prompt_id"]: record["reward"] // 24 for record in records} == {0: 1, 1: 1, 2: 0}
-    preview.show([sample for sample in samples if sample.extra["prompt_id"] == 0], task.train[0], task)
+    preview.show([sample for sample in samples if sample.extra["prompt_id"] == 0], task.train[0], task, {})
     assert re.search(r"\[<\|image_pad\|> x 6\].*Images: 24 x 16 pixels, in 6 tokens", capsys.readouterr().out, re.S)
     groups = GroupView(tmp_path, config).groups(rollouts.read(path, all_columns=True), 10**6)["groups"]
     shown = {g["prompt_id"]: [pixels(base64.b64decode(x["jpeg"])).shape for x in g.get("images", ())] for g in groups}
