@@ -184,12 +184,16 @@ class Diagnosis:
         before, now = mean(best, "reward"), mean(recent, "reward")
         # A run that dies at its first update may never have had a reward above the noise.
         is_dead = mean(recent, "no_signal_frac") >= 0.9 and self._has_fallen(recent, by=0.9)
-        if not (is_dead or before - now > 2 * self._error(best, recent)):
+        luck = max(2, math.sqrt(2 * math.log(len(self.steps))))  # the best of many steps is this many errors too high
+        if not (is_dead or before - now > luck * self._error(best, recent)):
             return None
         first = len(self.steps) - 1
         while first > 1 and self._has_fallen([self.steps[first - 1]]):
             first -= 1
-        signs = _degeneration(best, recent) or _degeneration(self.steps[:1], recent)
+        signs, at_start = _degeneration(best, recent), mean(self.steps[:1], "reward")
+        # Learning too makes samples shorter and more alike than at the start, so that counts only if the gain is gone.
+        if not signs and (is_dead or now - at_start < (before - at_start) / 4):
+            signs = _degeneration(self.steps[:1], recent)
         jump = max(values(self.steps[max(0, first - SHORT) : first + 1], "update_kl"), default=0)
         if not signs and jump < JUMP:
             return None
@@ -200,7 +204,9 @@ class Diagnosis:
         if jump >= JUMP:
             what += f" One update moved the policy by a KL of {jump:.2g}."
         what += f" The last good step is {self.last_good_step}."
-        advice = f"Lower train.lr to {(good.get('lr') or lr) / 10:.2g}, in a new output_dir."
+        if _number(good) < self.config.train.warmup_steps:
+            lr = good.get("lr") or lr
+        advice = f"Lower train.lr to {lr / 10:.2g}, in a new output_dir."
         return self._found("collapse", self.steps[first], what, advice, "reward")
 
     def mismatch(self) -> Finding | None:

@@ -34,6 +34,11 @@ CUT = {"truncated_frac": 0.6, "truncated_reward": 0.0}
 CASES = {
     "noise": (RISING[:10] + [step(0, entropy=9)] * 3, {}, {"collapse": (10, "noise")}),
     "dead at the first update": ([step(0.01, update_kl=20)] + [step(0)] * 3, {}, {"collapse": (1, "KL of 20")}),
+    "back to the start, as alike as at its best": (
+        [step(0.1)] + [step(0.7, variety=0.2)] * 5 + [step(0.1, variety=0.2)] * 3,
+        {},
+        {"collapse": (6, "0.80 to 0.20")},
+    ),
     "all fail": ([step(0)] * 5, {}, {"no_signal": (0, "all fail")}),
     "all pass at once": ([step(1)] * 5, {}, {"no_signal": (0, "without having learnt")}),
     "solved": (RISING + [step(1, variety=0)] * 5, {}, {"no_signal": (20, "solved")}),
@@ -75,6 +80,11 @@ CASES = {
     "a format known from the start": ([x | {"reward_a": x["reward"], "reward_b": 1.0} for x in RISING], {}, {}),
     "small updates that pay": ([x | {"update_kl": 1e-5} for x in RISING[::2]], {}, {}),
     "alike but gaining": (RISING[:5] + [step(0.5, variety=0.07)] * 12, {2: 0.3, 4: 0.5}, {}),
+    "a dip, long after the samples grew alike": (
+        [step(0.02)] + [step(x, variety=0.2) for x in [0.4] * 25 + [0.7] * 3 + [0.25] * 3],
+        {},
+        {},
+    ),
     "no step yet": ([], {0: 0.1}, {}),
     "an old run": ([{"reward": 0.5, "entropy": None}] * 12, {}, {}),
 }
@@ -93,6 +103,12 @@ def test_updates_that_rounding_hides_are_stalled_only_at_a_rate_that_cannot_move
     flat = [step(0.2, update_kl=5e-4, mismatch_kl_no_lag=4e-4)] * 40
     assert "stalled" in diagnosed(flat, dtype=torch.bfloat16, steps=300, train={"lr": 1e-7}).findings
     assert not diagnosed(flat, dtype=torch.bfloat16, steps=300, train={"lr": 2e-6}).findings
+
+
+def test_the_rate_advised_after_a_collapse_follows_a_warm_up_but_no_decay():
+    metrics = [x | {"lr": 1e-4} for x in CASES["noise"][0]]
+    assert "lr to 1e-05" in diagnosed(metrics, train={"lr": 1e-3, "warmup_steps": 100}).findings["collapse"].advice
+    assert "lr to 0.0001" in diagnosed(metrics, train={"lr": 1e-3, "schedule": "linear"}).findings["collapse"].advice
 
 
 def test_a_resume_with_another_reward_is_no_collapse(tmp_path):
