@@ -48,14 +48,14 @@ def group_advantages(
     """(reward - baseline) / (sample standard deviation + 1e-6), over valid samples. NaN and None are invalid.
 
     baseline: the group's "mean", or "leave_one_out" for the mean of the sample's valid peers.
-    scale: the deviation of the "group", of the whole "batch", or "none".
+    scale: the deviation of the "group" or of the whole "batch", the group's "mean" absolute reward, or "none".
     The result is exactly 0 for an invalid sample, and in a group with one valid sample or with equal rewards.
 
     The trainer calls it once a step on each rank, with the valid episodes of the whole step. All ranks must agree.
     With process rewards, `process_advantages` calls it again for each place in an episode.
     """
     _require_choice("baseline", baseline, "mean", "leave_one_out")
-    _require_choice("scale", scale, "group", "batch", "none")
+    _require_choice("scale", scale, "group", "batch", "mean", "none")
     dtype = _wide(rewards).dtype if isinstance(rewards, Tensor) else torch.float32
     if not isinstance(rewards, Tensor):
         rewards = torch.tensor([torch.nan if r is None else r for r in rewards], dtype=torch.float64)
@@ -78,6 +78,8 @@ def group_advantages(
     advantages = centred if baseline == "mean" else centred * count / (count - 1)
     if scale == "group":
         advantages = advantages / ((over_group(centred**2, "sum") / (count - 1)).sqrt() + STD_EPSILON)
+    elif scale == "mean":
+        advantages = advantages / (over_group(r.abs(), "mean") + STD_EPSILON)
     elif scale == "batch" and len(r) > 1:
         advantages = advantages / (r.std() + STD_EPSILON)
     # Compare the rewards themselves: the mean of equal rewards can be off by a rounding error.

@@ -348,9 +348,10 @@ class LossConfig(Section):
     """The ratio is clipped above at 1 plus this."""
     baseline: Literal["mean", "leave_one_out"] = "mean"
     """The group's `"mean"`, or `"leave_one_out"` for the mean of the other samples."""
-    scale: Literal["group", "batch", "reward", "none"] = "group"
+    scale: Literal["group", "batch", "reward", "mean", "none"] = "group"
     """Divide advantages by the standard deviation of the `"group"`, of the `"batch"`, or by `"none"`. `"reward"`
-    normalises each reward within the group before it is weighted."""
+    normalises each reward within the group before it is weighted. `"mean"` divides by the group's mean absolute
+    reward, which gives a rare success more weight."""
     ratio: Literal["token", "sequence"] = "token"
     """One ratio for each `"token"`, or the geometric mean over a `"sequence"`."""
     trust_region: Literal["clip", "clamp", "probability", "none"] = "clip"

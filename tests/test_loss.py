@@ -91,6 +91,7 @@ def test_known_advantages():
     assert group_advantages(T([0.3] * 8), T([0] * 8)).tolist() == [0] * 8
     assert group_advantages([0.3] * 7 + [0.9], [0] * 8).tolist() == approx([-0.354] * 7 + [2.475], abs=1e-3)
     assert group_advantages([1, 0, None, 1], [0] * 4, scale="none").tolist() == approx([1 / 3, -2 / 3, 0, 1 / 3])
+    assert group_advantages([1, 0, 0, 0], [0] * 4, scale="mean").tolist() == approx([3, -1, -1, -1], abs=1e-4)
     assert group_advantages([], []).tolist() == []
 
 
@@ -102,7 +103,7 @@ def test_leave_one_out_counts_only_valid_peers():
 @given(
     st.lists(st.tuples(st.sampled_from([None, 0.0, 0.3, 1.0, -2.5]), st.sampled_from([-4, 7, 2**40])), max_size=14),
     st.sampled_from(["mean", "leave_one_out"]),
-    st.sampled_from(["group", "batch", "none"]),
+    st.sampled_from(["group", "batch", "mean", "none"]),
 )
 def test_advantages_equal_a_loop_over_samples(samples, baseline, scale):
     expected = []
@@ -113,6 +114,8 @@ def test_advantages_equal_a_loop_over_samples(samples, baseline, scale):
             continue
         centre = statistics.mean(peers if baseline == "leave_one_out" else [*peers, reward])
         spread = statistics.stdev([*peers, reward] if scale == "group" else [r for r, _ in samples if r is not None])
+        if scale == "mean":
+            spread = statistics.mean(map(abs, [*peers, reward]))
         expected.append((reward - centre) / (1 if scale == "none" else spread + 1e-6))
     found = group_advantages([r for r, _ in samples], [g for _, g in samples], baseline=baseline, scale=scale)
     assert found.tolist() == approx(expected, abs=1e-6)
