@@ -411,10 +411,11 @@ class Diagnosis:
         return []
 
     def _is_improving(self) -> bool:
-        """By more than a standard error: in the latest steps, or between the latest two results after step 0."""
-        earlier, later = self.steps[-LONG:-MEDIUM], self.steps[-MEDIUM:]
-        if mean(later, "reward") - mean(earlier, "reward") > self._error(earlier, later):
-            return True
+        """By more than a standard error: in the latest steps, the latest third, or the latest results after step 0."""
+        for window in (MEDIUM, len(self.steps) // 3 or 1):
+            earlier, later = self.steps[-2 * window : -window], self.steps[-window:]
+            if mean(later, "reward") - mean(earlier, "reward") > self._error(earlier, later):
+                return True
         results = [x for x in self.results[-3:] if 0 < x["step"] < _number(self.steps[-1])][-2:]
         if len(results) < 2:
             return False

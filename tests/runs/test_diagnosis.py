@@ -85,6 +85,11 @@ CASES = {
         {},
         {},
     ),
+    "alike but slowly gaining": (
+        [step(0.2 + 0.006 * n, variety=0.8 if n < 50 else 0.07) for n in range(75)],
+        {},
+        {},
+    ),
     "no step yet": ([], {0: 0.1}, {}),
     "an old run": ([{"reward": 0.5, "entropy": None}] * 12, {}, {}),
 }
