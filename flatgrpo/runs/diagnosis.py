@@ -108,6 +108,7 @@ class Diagnosis:
     def __init__(self, config: Config, dtype: object) -> None:
         self.config, self.run = config, RunDir(config)
         self.mismatch_limit = MISMATCH_LIMIT.get(str(dtype), max(MISMATCH_LIMIT.values()))
+        self.learns_from_rewards = config.loss.primary.function not in ("sft", "opd")
         self.findings: dict[str, Finding] = {}  # by kind
         self.last_good_step = 0  # after a collapse
         self.rounding = 0.0  # the latest mismatch on rows with no lag
@@ -142,7 +143,7 @@ class Diagnosis:
         if values(latest, "reward") and (not self.best or mean(latest, "reward") > mean(self.best, "reward")):
             self.best = latest
 
-        if self.config.loss.primary.function in ("sft", "opd"):  # these learn with no reward
+        if not self.learns_from_rewards:
             return self._new(self.mismatch())
         found = self._new(self.collapse(), self.entropy())
         if "collapse" not in self.findings:  # or these would be mere results of it
@@ -151,7 +152,7 @@ class Diagnosis:
 
     def add_result(self, result: Result) -> list[Finding]:
         """Returns the new findings."""
-        if not is_number(result.get(headline([result]))):
+        if not (self.learns_from_rewards and is_number(result.get(headline([result])))):
             return []
         self.results = [x for x in self.results if x.get("eval_hash") == result.get("eval_hash")] + [result]
         return [] if "collapse" in self.findings else self._new(self.hacking_held_out())

@@ -104,6 +104,13 @@ def test_each_kind_is_named_with_its_step_and_figures_and_its_lookalikes_are_not
         assert words in findings[kind].what and findings[kind].solved == (case == "solved")
 
 
+@pytest.mark.parametrize("case", CASES)
+def test_a_run_that_learns_from_no_reward_is_checked_only_for_mismatch(case):
+    steps, held_out, expected = CASES[case]
+    findings = diagnosed(steps, held_out, loss={"teacher": "t", "primary": {"function": "opd"}}).findings
+    assert findings.keys() == expected.keys() & {"mismatch"}
+
+
 def test_updates_that_rounding_hides_are_stalled_only_at_a_rate_that_cannot_move_the_weights():
     flat = [step(0.2, update_kl=5e-4, mismatch_kl_no_lag=4e-4)] * 40
     assert "stalled" in diagnosed(flat, dtype=torch.bfloat16, steps=300, train={"lr": 1e-7}).findings
