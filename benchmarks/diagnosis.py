@@ -23,14 +23,14 @@ COMMON = {
     "eval.every": 0,
     "steps": 14,
 }
-COMMON |= {"train.schedule": "constant", "train.minibatches": 1}
+COMMON |= {"train.schedule": "constant", "train.minibatches": 1, "loss.scale": "group"}
 PRAISES, CITY = "examples/judge.py:praises", f"{TOY}:names_the_city"
 TASKS = {
     "praise": ("configs/ranking.toml", PRAISES, {"train.lr": 2e-5, "infer.max_new_tokens": 6}),
     "facts": (
         "configs/quickstart.toml",
         CITY,
-        {"train.lr": 2e-5, "infer.prompts_per_step": 8, "infer.max_new_tokens": 2},
+        {"train.lr": 2e-5, "infer.prompts_per_step": 8, "infer.group_size": 16, "infer.max_new_tokens": 2},
     ),
 }
 

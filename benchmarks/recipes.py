@@ -22,7 +22,8 @@ TASKS = {  # the config, its seconds, and its changes
     "facts": (
         "configs/quickstart.toml",
         36,
-        {"eval.every": 6, "eval.max_prompts": 150, "train.lr": 3e-5, "infer.group_size": 8, "infer.max_new_tokens": 2},
+        {"eval.every": 6, "eval.max_prompts": 150, "train.lr": 3e-5, "infer.max_new_tokens": 2}
+        | {"infer.prompts_per_step": 16},
     ),
     "praise": (
         "configs/ranking.toml",

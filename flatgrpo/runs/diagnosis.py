@@ -208,6 +208,8 @@ class Diagnosis:
         if _number(good) < self.config.train.warmup_steps:
             lr = good.get("lr") or lr
         advice = f"Lower train.lr to {lr / 10:.2g}, in a new output_dir."
+        if (bonus := self.config.loss.entropy_coef) and mean(recent, "entropy") > mean(best, "entropy") and jump < JUMP:
+            advice = f"Lower loss.entropy_coef to {bonus / 10:.2g}, in a new output_dir: it outweighs the reward."
         return self._found("collapse", self.steps[first], what, advice, "reward")
 
     def mismatch(self) -> Finding | None:

@@ -123,6 +123,13 @@ def test_the_rate_advised_after_a_collapse_follows_a_warm_up_but_no_decay():
     assert "lr to 0.0001" in diagnosed(metrics, train={"lr": 1e-3, "schedule": "linear"}).findings["collapse"].advice
 
 
+def test_noise_from_an_entropy_bonus_is_put_down_to_it_unless_an_update_jumped():
+    noise, bonus = CASES["noise"][0], {"loss": {"entropy_coef": 0.04}}
+    assert "entropy_coef to 0.004" in diagnosed(noise, **bonus).findings["collapse"].advice
+    jumped = noise[:9] + [noise[9] | {"update_kl": 20}] + noise[10:]
+    assert "train.lr" in diagnosed(jumped, **bonus).findings["collapse"].advice
+
+
 def test_a_resume_with_another_reward_is_no_collapse(tmp_path):
     metrics = RISING + [step(0.1, completion_len=10)] * 5
     assert "collapse" in diagnosed(metrics, output_dir=tmp_path).findings
