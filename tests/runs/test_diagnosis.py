@@ -126,7 +126,7 @@ def test_the_rate_advised_after_a_collapse_follows_a_warm_up_but_no_decay():
 def test_noise_from_an_entropy_bonus_is_put_down_to_it_unless_an_update_jumped():
     noise, bonus = CASES["noise"][0], {"loss": {"entropy_coef": 0.04}}
     assert "entropy_coef to 0.004" in diagnosed(noise, **bonus).findings["collapse"].advice
-    jumped = noise[:9] + [noise[9] | {"update_kl": 20}] + noise[10:]
+    jumped = [*noise[:9], noise[9] | {"update_kl": 20}, *noise[10:]]
     assert "train.lr" in diagnosed(jumped, **bonus).findings["collapse"].advice
 
 
