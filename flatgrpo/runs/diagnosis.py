@@ -299,6 +299,8 @@ class Diagnosis:
             )
         elif progress >= LEARNT or "entropy" in self.findings or self._is_growing_alike():
             return None
+        elif share < 0.99 and self._is_improving():  # of prompts of mixed difficulty, a few are enough to learn from
+            return None
         else:
             what += f" The mean reward is {reward:.3g}, so a prompt passes always or never, or all get the same."
             advice = (

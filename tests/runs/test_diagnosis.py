@@ -130,6 +130,15 @@ def test_noise_from_an_entropy_bonus_is_put_down_to_it_unless_an_update_jumped()
     assert "train.lr" in diagnosed(jumped, **bonus).findings["collapse"].advice
 
 
+def test_few_groups_with_signal_are_no_fault_while_the_reward_rises():
+    def run(rise, share):
+        return diagnosed([step(0.3 + rise * n, no_signal_frac=0.5 if n < 8 else share) for n in range(14)]).findings
+
+    assert not run(rise=0.025, share=0.96)
+    assert "always or never" in run(rise=0, share=0.96)["no_signal"].what
+    assert "always or never" in run(rise=0.025, share=1)["no_signal"].what
+
+
 def test_a_resume_with_another_reward_is_no_collapse(tmp_path):
     metrics = RISING + [step(0.1, completion_len=10)] * 5
     assert "collapse" in diagnosed(metrics, output_dir=tmp_path).findings
