@@ -275,6 +275,7 @@ class Diagnosis:
             return None
         what = f"In {share:.0%} of the groups all rewards are equal, which gives the loss no gradient."
         progress, solved = self._progress(), False
+        few_suffice = share < 0.99 and self._is_improving()  # as with prompts of mixed difficulty
         is_unearned = (
             self.hacking() or self.hacking_held_out() or self.normalised(mean(self.steps[:1], "reward")) >= SOLVED
         )
@@ -297,9 +298,7 @@ class Diagnosis:
                 "See with run.py CONFIG --check that a right answer is rewarded. If it is, use easier prompts, a "
                 "stronger model or a supervised warm-up, or raise infer.group_size."
             )
-        elif progress >= LEARNT or "entropy" in self.findings or self._is_growing_alike():
-            return None
-        elif share < 0.99 and self._is_improving():  # of prompts of mixed difficulty, a few are enough to learn from
+        elif progress >= LEARNT or few_suffice or "entropy" in self.findings or self._is_growing_alike():
             return None
         else:
             what += f" The mean reward is {reward:.3g}, so a prompt passes always or never, or all get the same."
