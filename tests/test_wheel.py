@@ -61,7 +61,7 @@ def test_the_quickstart_runs_from_any_folder_beside_a_users_own_modules(site, mo
     flatgrpo(site, tmp_path, "run", *flags, "--infer.prompts_per_step", 2, "--eval.max_prompts", 4)
     run = tmp_path / "outputs" / "quickstart"
     texts = [pq.read_table(step)["completion"].to_pylist() for step in sorted((run / "rollouts").iterdir())]
-    expected = [len(re.findall("[abc]", "".join(step))) / 32 for step in texts]
+    expected = [len(re.findall("[abc]", "".join(step))) / 16 for step in texts]
     assert [record["reward_mine"] for record in tiny.read_metrics(run)] == expected and len(expected) == 2
     assert min(expected) > 0 and not torch.equal(tiny.flat(run / "final"), tiny.flat(model_folder()))
     assert (
