@@ -36,10 +36,10 @@ def short_simulated_pages(monkeypatch):
 @pytest.fixture(scope="module")
 def wide_folder(tmp_path_factory):
     @cache
-    def folder(architecture="qwen3"):
+    def folder(architecture="qwen3", **changes):
         kind, settings = copy.deepcopy((tiny.ARCHITECTURES | tiny.FAMILIES)[architecture])
         torch.manual_seed(0)
-        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **tiny.COMMON | settings | WIDE))
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **tiny.COMMON | settings | WIDE | changes))
         model.bfloat16().save_pretrained(path := tmp_path_factory.mktemp(architecture))
         return str(path)
 
@@ -78,7 +78,8 @@ def has_graphs(engine):
 @pytest.mark.parametrize("architecture", ["qwen3", "gemma2", "gpt_oss", "qwen3_5"])
 @torch.no_grad()
 def test_bfloat16_is_as_close_to_float32_as_the_plain_forward_is(wide_folder, device, architecture, backend):
-    folder = wide_folder(architecture)
+    # All experts run. Otherwise rounding picks one of two that nearly tie, and that one token outweighs all others.
+    folder = wide_folder(architecture, **({"num_experts_per_tok": 4} if architecture == "gpt_oss" else {}))
     engine = load(folder, device, torch.bfloat16, backend)
     rounded = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16, attn_implementation="eager").to(device)
     ours, theirs = [], []
