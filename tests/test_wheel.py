@@ -68,7 +68,7 @@ def test_the_quickstart_runs_from_any_folder_beside_a_users_own_modules(site, mo
         json.loads((run / "config.json").read_text())["data"]["path"] == f"{site}/flatgrpo/examples/facts.py:training"
     )
 
-    assert "0 of 64 records" in flatgrpo(site, tmp_path, "repetition", run / "rollouts", "--output", "r.json").stdout
+    assert "0 of 32 records" in flatgrpo(site, tmp_path, "repetition", run / "rollouts", "--output", "r.json").stdout
 
 
 def test_built_in_configs_find_their_examples_and_a_users_paths_stay_relative(site, tmp_path):
